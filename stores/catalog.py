@@ -1,0 +1,121 @@
+"""The catalog: one row per file seen.
+
+A run appends numbered parts, in which a later row replaces an earlier one of the same source and
+path. When the run ends the parts are folded into one file.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stores import parquet
+from stores.errors import damaged
+from stores.files import names_in, read_all
+
+STORED, SET_ASIDE, IGNORED = "stored", "set_aside", "ignored"
+REMOVED = "removed on request"
+SCHEMA = pa.schema(
+    [
+        ("source", pa.string()),
+        ("path", pa.string()),
+        ("content_hash", pa.string()),
+        ("status", pa.string()),
+        ("reason", pa.string()),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+        ("format", pa.string()),
+        ("progressive", pa.bool_()),
+        ("size", pa.int64()),
+        ("mtime", pa.timestamp("us", "UTC")),
+        ("archive", pa.string()),  # the file that holds this one
+        ("stamp", pa.int64()),  # changes whenever the file, or its archive, does
+        ("retry", pa.bool_()),  # the next run reads it again, changed or not
+        ("features", pa.string()),  # the array sets that were written for it, joined by commas
+    ]
+)
+_IDENTITY = ["source", "path", "archive", "stamp", "status"]
+
+
+def read(root: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    columns = list(columns or SCHEMA.names)
+    folder = root / "catalog"
+    if len(parts := read_all(folder, ".parquet", lambda path: parquet.read(path, columns))) <= 1:
+        return parts[0].select(columns) if parts else SCHEMA.empty_table().select(columns)
+    if not set(_IDENTITY) <= set(columns):
+        return read(root, list(dict.fromkeys(columns + _IDENTITY))).select(columns)
+    return latest(pa.concat_tables(parts)).select(columns)
+
+
+def file_column(table: pa.Table) -> pa.ChunkedArray:
+    """The path of the file on disk that each row came from."""
+    return pc.coalesce(table["archive"], table["path"])
+
+
+def _last_of_each(source: pa.ChunkedArray, path: pa.ChunkedArray) -> np.ndarray:
+    """For each row, the number of the last row with the same two values."""
+
+    def codes(column: pa.ChunkedArray) -> np.ndarray:
+        encoded = column.cast(pa.large_string()).combine_chunks().dictionary_encode()
+        return np.from_dlpack(encoded.indices).astype(np.int64)
+
+    _, group = np.unique(codes(source) << 32 | codes(path), return_inverse=True)
+    last = np.zeros(len(group), np.int64)
+    np.maximum.at(last, group, np.arange(len(group)))
+    return last[group]
+
+
+def latest(table: pa.Table) -> pa.Table:
+    if not len(table):
+        return table
+    keep = _last_of_each(table["source"], table["path"]) == np.arange(len(table))
+    if table["archive"].null_count < len(table):
+        # Complaints about an archive go when it is replaced. Its stored members stay, as a deleted file's row does.
+        stamps = table["stamp"].to_numpy()
+        current = stamps == stamps[_last_of_each(table["source"], file_column(table))]
+        keep &= current | pc.equal(table["status"], STORED).to_numpy()
+    return table if keep.all() else table.filter(keep)
+
+
+def append(root: Path, table: pa.Table) -> Path:
+    """Add a part. The caller holds the store's lock."""
+    folder = root / "catalog"
+    last = (names_in(folder, ".parquet") or ["0"])[-1].removesuffix(".parquet")
+    if not last.isdigit():
+        raise damaged(folder, f"{last}.parquet does not belong there")
+    path = folder / f"{int(last) + 1:010d}.parquet"
+    parquet.write(path, table)
+    return path
+
+
+def rewrite(root: Path, table: pa.Table) -> None:
+    """Make `table` the whole catalog."""
+    kept = append(root, table)
+    for name in names_in(kept.parent, ".parquet"):
+        if name != kept.name:
+            (kept.parent / name).unlink()
+
+
+def is_folded(root: Path) -> bool:
+    return len(names_in(root / "catalog", ".parquet")) <= 1
+
+
+def with_values(table: pa.Table, mask: np.ndarray | pa.ChunkedArray, **values: object) -> pa.Table:
+    """The table with the given columns set to one value each in the rows of `mask`."""
+    for name, value in values.items():
+        column = pc.if_else(mask, pa.scalar(value, SCHEMA.field(name).type), table[name])
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table
+
+
+def tally(column: pa.ChunkedArray) -> dict[str, int]:
+    """How often each value occurs, commonest first."""
+    pairs = [(item["values"], item["counts"]) for item in pc.value_counts(column.drop_null()).to_pylist()]
+    return dict(sorted(pairs, key=lambda pair: -pair[1]))
+
+
+def reason_tally(reasons: pa.ChunkedArray) -> dict[str, int]:
+    """Reasons by kind, which is the part before the colon."""
+    return tally(pc.list_element(pc.split_pattern(reasons.drop_null(), ":", max_splits=1), 0))

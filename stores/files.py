@@ -1,0 +1,102 @@
+"""Durable writes, locks and folder listings that hold under crashes and concurrent readers."""
+
+import fcntl
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from stores.errors import Pool5Error
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        path.mkdir(parents=True, exist_ok=True)
+        sync(path.parent)
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Give a temporary path to write to; on success it is synced and takes `path`'s place."""
+    make_folder(path.parent)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")  # the dot hides it from pandas
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+@contextmanager
+def exclusive(lock_path: Path) -> Iterator[None]:
+    """Hold a lock that the kernel frees however the process ends. A second holder is refused at once."""
+    with lock_path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Pool5Error(
+                f"Another pool5 command is writing to {lock_path.parent}. Run this one again when it has ended."
+            ) from None
+        yield
+
+
+def names_in(folder: Path, suffix: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if name.endswith(suffix) and not name.startswith("."))
+    except FileNotFoundError:
+        return []
+
+
+def read_all(folder: Path, suffix: str, read: Callable[[Path], T]) -> list[T]:
+    """Read every file of a folder, in name order, while a writer may be merging them.
+
+    Writers add the merged file before they delete its parts, so the result is whole once a fresh
+    listing shows that none of the files read has gone and that it missed none the first time.
+    """
+    done: dict[str, T] = {}
+    while True:
+        names = names_in(folder, suffix)
+        settled = names == names_in(folder, suffix)
+        for name in names:
+            if name not in done:
+                try:
+                    done[name] = read(folder / name)
+                except FileNotFoundError:
+                    if os.path.lexists(folder / name):  # a dead link would otherwise loop for ever
+                        raise
+                    settled = False
+        if settled:
+            return [done[name] for name in names]
+
+
+def folder_bytes(folder: Path) -> int:
+    total = 0
+    for entry in os.scandir(folder):
+        try:
+            total += folder_bytes(Path(entry.path)) if entry.is_dir() else entry.stat().st_size
+        except FileNotFoundError:  # a writer's temporary file
+            continue
+    return total
+
+
+def human_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

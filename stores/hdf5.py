@@ -1,0 +1,113 @@
+"""The bytes of a shard: an ordinary HDF5 file whose datasets lie at known offsets.
+
+h5py lays out an empty file once per shape. The data then goes in and comes out with plain system
+calls, so h5py's global lock and its handling of full disks are never in the way.
+"""
+
+import errno
+import fcntl
+import functools
+import io
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from stores.keys import KEY, digest
+
+BLOCK = 4096  # the HDF5 user block, which holds our Layout, and the alignment that direct I/O needs
+MAGIC = b"pool5 shard\n"
+COLUMNS = {"keys": KEY, "checksums": np.dtype("<u8"), "scales": np.dtype("<f4")}
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: int
+    shape: tuple[int, ...]
+    dtype: str
+    offsets: dict[str, int]
+    keys_hash: str = ""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def file_bytes(self) -> int:
+        return self.offsets["features"] + self.rows * self.row_bytes
+
+
+@functools.lru_cache(maxsize=256)
+def _skeleton(rows: int, shape: tuple[int, ...], dtype: str, columns: tuple[str, ...]) -> tuple[bytes, Layout]:
+    import h5py
+
+    def unfilled() -> h5py.h5p.PropDCID:
+        settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        return settings
+
+    buffer, chunks = io.BytesIO(), []  # type: ignore[var-annotated]
+    options = {"userblock_size": BLOCK, "alignment_threshold": BLOCK, "alignment_interval": BLOCK}
+    with h5py.File(buffer, "w", libver=("v110", "v110"), **options) as file:
+        offsets = {
+            name: file.create_dataset(name, (rows,), COLUMNS[name], dcpl=unfilled(), fill_time="never").id.get_offset()
+            for name in columns
+        }
+        # A fixed shape, early allocation and no filters give HDF5's "implicit" index: chunks end to end.
+        features = file.create_dataset(
+            "features", (rows, *shape), dtype, chunks=(1, *shape), dcpl=unfilled(), fill_time="never"
+        )
+        features.id.chunk_iter(lambda chunk: chunks.append(chunk.byte_offset))
+    layout = Layout(rows, shape, dtype, {**offsets, "features": chunks[0]})
+    metadata = buffer.getvalue()
+    if chunks != list(range(chunks[0], layout.file_bytes, layout.row_bytes)) or len(metadata) > chunks[0]:
+        raise RuntimeError(f"HDF5 {h5py.version.hdf5_version} laid out a shard in a way that cannot be mapped")
+    return metadata, layout
+
+
+def write(path: Path, features: np.ndarray, columns: dict[str, np.ndarray]) -> None:
+    metadata, layout = _skeleton(len(features), features.shape[1:], features.dtype.name, tuple(columns))
+    head = bytearray(metadata.ljust(layout.offsets["features"], b"\0"))
+    header = MAGIC + json.dumps(asdict(replace(layout, keys_hash=digest(columns["keys"])))).encode()
+    head[:BLOCK] = header.ljust(BLOCK)
+    for name, values in columns.items():
+        data = values.astype(COLUMNS[name]).tobytes()
+        head[layout.offsets[name] : layout.offsets[name] + len(data)] = data
+    body = features.reshape(-1).view(np.uint8)
+    with path.open("wb") as file:
+        file.write(head)
+        file.flush()
+        done = _write_direct(file.fileno(), body, len(head))
+        file.seek(len(head) + done)
+        file.write(body[done:].data)
+
+
+def _write_direct(descriptor: int, data: np.ndarray, offset: int) -> int:
+    """Write what alignment allows past the page cache, which saves a copy. Returns the bytes written."""
+    if not hasattr(os, "O_DIRECT") or offset % BLOCK or data.ctypes.data % BLOCK:
+        return 0
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        return os.pwrite(descriptor, data[: len(data) // BLOCK * BLOCK].data, offset)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.EFAULT):  # this file system or this memory has no direct I/O
+            return 0
+        raise
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+
+
+def parse_header(block: bytes) -> Layout:
+    """Raises ValueError for anything but a well-formed header."""
+    try:
+        fields = json.loads(block.removeprefix(MAGIC))
+        layout = Layout(**{**fields, "shape": tuple(fields["shape"])})
+        if min(layout.file_bytes, layout.offsets["keys"], layout.offsets["checksums"]) > 0:
+            return layout
+    except (ValueError, TypeError, KeyError, SyntaxError):
+        pass
+    raise ValueError("its header is unreadable")

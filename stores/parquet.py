@@ -1,0 +1,54 @@
+"""The store's Parquet files: written atomically with page checksums, which every read checks."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stores.errors import DamagedStore, damaged
+from stores.files import atomic_path
+
+ROW_GROUP = 32_768  # also the most rows that one damaged page can cost
+
+
+def write(path: Path, table: pa.Table) -> None:
+    with atomic_path(path) as temporary, pa.OSFile(os.fsencode(temporary), "w") as file:
+        pq.write_table(table, file, row_group_size=ROW_GROUP, write_page_checksum=True, write_statistics=False)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pa.OSFile(os.fsencode(path)) as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, not the file's
+            raise
+        raise damaged(path, str(error).strip().partition("\n")[0]) from None
+
+
+def read(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    with _opened(path) as file:
+        table = file.read(columns, use_threads=file.metadata.num_rows > ROW_GROUP)
+        if len(table) != file.metadata.num_rows or (columns and len(columns) != table.num_columns):
+            raise damaged(path, "rows or columns are missing")
+        return table
+
+
+def salvage(path: Path) -> list[pa.Table]:
+    """The row groups that can still be read."""
+    groups, count = [], 0
+    with suppress(DamagedStore), _opened(path) as file:
+        count = file.num_row_groups
+    for group in range(count):
+        with suppress(DamagedStore), _opened(path) as file:
+            groups.append(file.read_row_group(group))
+    return groups
+
+
+def row_count(path: Path) -> int:
+    with _opened(path) as file:
+        return file.metadata.num_rows

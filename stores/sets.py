@@ -1,0 +1,173 @@
+"""A feature set: a folder of shards, looked up by content hash."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from stores.errors import DamagedStore, Pool5Error, damaged
+from stores.files import read_all
+from stores.keys import Hashes, KeyIndex, as_keys, join
+from stores.shards import ArrayShard, Rows
+from stores.tags import Tag, TagShard, to_tags
+
+S = TypeVar("S", ArrayShard, TagShard)
+T = TypeVar("T")
+MAX_MAPS = 30_000  # Linux allows a process 65,530
+
+
+class Absent(Pool5Error):
+    """A feature set has no row for the hash at `index`."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+class FeatureSet(Generic[S]):
+    """The shards that a folder held when it was last listed. A lookup that misses lists it again."""
+
+    shard_type: type[S]
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.refresh()
+
+    def refresh(self) -> None:
+        def load(path: Path) -> S | DamagedStore:
+            try:
+                return self.shard_type(path)
+            except DamagedStore as error:
+                return error
+
+        found = read_all(self.folder, self.shard_type.suffix, load)
+        self.shards: list[S] = [shard for shard in found if not isinstance(shard, DamagedStore)]
+        self.damage = [error for error in found if isinstance(error, DamagedStore)]
+        self._starts = np.cumsum([0] + [len(shard.keys) for shard in self.shards])
+        self.__dict__.pop("index", None)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Every row's key, shard after shard. A key can repeat after an interrupted `compact`."""
+        return join([shard.keys for shard in self.shards])
+
+    @cached_property
+    def index(self) -> KeyIndex:
+        return KeyIndex(self.keys)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def distinct(self) -> Iterator[tuple[S, np.ndarray]]:
+        """Each shard, with a mask of the rows that lookups use: every key is in exactly one mask."""
+        used = self.index.find(self.keys) == np.arange(len(self))
+        for shard, start in zip(self.shards, self._starts, strict=False):
+            yield shard, used[start : start + len(shard.keys)]
+
+    def _read(self, hashes: Hashes, read: Callable[[np.ndarray, np.ndarray], T]) -> T:
+        """Call `read` with the shard number and the row of each hash."""
+        keys, fresh = as_keys(hashes), False
+        while True:
+            at = self.index.find(keys)
+            if at.min(initial=0) >= 0:
+                shards = np.searchsorted(self._starts, at, side="right") - 1
+                try:
+                    return read(shards, at - self._starts[shards])
+                except FileNotFoundError:  # compacted since the listing
+                    pass
+            elif fresh and self.damage:
+                raise self.damage[0]
+            elif fresh:
+                first = int(at.argmin())
+                raise Absent(
+                    f"{self.folder} has no row for {(at < 0).sum():,} of the images asked for (the first has content "
+                    f"hash {keys[first].decode()}). Run `pool5 extract --features {self.folder.name}` on their crawl; "
+                    "if it has been run, a shard is missing: run `pool5 verify`.",
+                    first,
+                )
+            self.refresh()
+            fresh = True
+
+
+class Selection:
+    """Chosen rows of a feature set, numbered from 0. They stay readable while the store is extended or compacted."""
+
+    def __init__(
+        self, maps: dict[int, tuple[Path, Rows]], shards: np.ndarray, rows: np.ndarray, shape: tuple, dtype: np.dtype
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._maps, self._shards, self._rows = maps, shards, rows
+        self._features = {number: mapped.features for number, (_, mapped) in maps.items()}
+        self._checked = np.zeros(len(rows), bool)
+        self.scales: np.ndarray | None = None
+        if dtype == np.uint8:
+            scales = [maps[shard][1].scales[row] for shard, row in self._places(slice(None))]  # type: ignore[index]
+            self.scales = np.array(scales, np.float32)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _places(self, indices: np.ndarray | slice) -> Iterator[tuple[int, int]]:
+        return zip(self._shards[indices].tolist(), self._rows[indices].tolist(), strict=True)
+
+    def gather(self, indices: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Copy rows as they are stored. Each row's checksum is checked the first time it is read."""
+        indices = np.asarray(indices, np.intp)
+        unchecked = indices[~self._checked[indices]]
+        for shard, row in self._places(unchecked):
+            path, mapped = self._maps[shard]
+            if mapped.checksum(row) != mapped.checksums[row]:
+                raise damaged(path, f"row {row} fails its checksum")
+        self._checked[unchecked] = True
+        out = np.empty((len(indices), *self.shape), self.dtype) if out is None else out[: len(indices)]
+        for position, (shard, row) in enumerate(self._places(indices)):
+            out[position] = self._features[shard][row]
+        return out
+
+    def read(self) -> np.ndarray:
+        """All rows, as float16."""
+        values = self.gather(np.arange(len(self)))
+        if self.scales is None:
+            return values
+        out = np.empty(values.shape, np.float16)
+        for row, scale in enumerate(self.scales):  # a table per row, as numpy converts to float16 slowly
+            (np.arange(256) * scale).astype(np.float16).take(values[row], out=out[row], mode="clip")
+        return out
+
+
+class ArraySet(FeatureSet[ArrayShard]):
+    shard_type = ArrayShard
+
+    def __init__(self, folder: Path, shape: tuple[int, ...], dtype: str) -> None:
+        super().__init__(folder)
+        self.shape, self.dtype = shape, np.dtype(dtype)
+
+    def select(self, hashes: Hashes) -> Selection:
+        def read(shards: np.ndarray, rows: np.ndarray) -> Selection:
+            numbers = np.unique(shards).tolist()
+            if len(numbers) > MAX_MAPS:
+                raise Pool5Error(f"These rows lie in {len(numbers):,} shards, too many to map. Run `pool5 compact`.")
+            maps = {number: (self.shards[number].path, self.shards[number].map()) for number in numbers}
+            for path, mapped in maps.values():
+                if mapped.features.shape[1:] != self.shape or mapped.features.dtype != self.dtype:
+                    raise damaged(path, "its rows are not of this feature set's shape and type")
+            return Selection(maps, shards, rows, self.shape, self.dtype)
+
+        return self._read(hashes, read)
+
+
+class TagSet(FeatureSet[TagShard]):
+    shard_type = TagShard
+
+    def tags(self, hashes: Hashes) -> list[list[Tag]]:
+        def read(shards: np.ndarray, rows: np.ndarray) -> list[list[Tag]]:
+            found: dict[int, list[Tag]] = {}
+            order = np.argsort(shards, kind="stable")
+            numbers, starts = np.unique(shards[order], return_index=True)
+            for number, places in zip(numbers, np.split(order, starts[1:]), strict=False):
+                found.update(zip(places.tolist(), to_tags(self.shards[number].take(rows[places])), strict=True))
+            return [found[place] for place in range(len(rows))]
+
+        return self._read(hashes, read)

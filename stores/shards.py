@@ -1,0 +1,165 @@
+"""Shards of feature arrays: written once, checksummed by row, read through memory maps."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from stores import hdf5
+from stores.errors import damaged
+from stores.files import atomic_path
+from stores.keys import KEY, Hashes, as_keys, digest
+
+
+class NonFinite(ValueError):
+    """Nothing was written, as the rows in the mask `bad` hold an infinity or a NaN."""
+
+    def __init__(self, bad: np.ndarray) -> None:
+        super().__init__(f"{bad.sum()} rows of features are not finite")
+        self.bad = bad
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of one feature set. With `scales`, `features` is uint8 and row i stands for features[i] * scales[i]."""
+
+    keys: np.ndarray
+    checksums: np.ndarray
+    features: np.ndarray
+    scales: np.ndarray | None = None
+
+    def __getitem__(self, index: np.ndarray) -> "Rows":
+        scales = None if self.scales is None else self.scales[index]
+        return Rows(self.keys[index], self.checksums[index], self.features[index], scales)
+
+    def checksum(self, row: int) -> int:
+        # Seeded by the key and the scale, so that right numbers under a wrong key fail too.
+        label = self.keys[row] + (b"" if self.scales is None else self.scales[row].tobytes())
+        return xxhash.xxh3_64_intdigest(self.features[row].data, xxhash.xxh3_64_intdigest(label))
+
+    def sound(self) -> np.ndarray:
+        return np.array([self.checksum(row) for row in range(len(self.keys))], np.uint64) == self.checksums
+
+    def save(self, folder: Path) -> Path:
+        columns = {"keys": self.keys, "checksums": self.checksums}
+        if self.scales is not None:
+            columns["scales"] = self.scales
+        path = folder / f"{digest(self.keys)}.h5"
+        with atomic_path(path) as temporary:
+            hdf5.write(temporary, self.features, columns)
+        return path
+
+
+def write_shard(folder: Path, hashes: Hashes, features: np.ndarray, scales: np.ndarray | None = None) -> Path:
+    if features.dtype != (np.float16 if scales is None else np.uint8) or len(features) != len(hashes):
+        raise ValueError("a shard takes one float16 row, or one uint8 row and its scale, per hash")
+    features = np.ascontiguousarray(features)
+    if scales is None:
+        # float16 arithmetic is slow in numpy. Infinities and NaNs are the largest bit patterns of each sign.
+        flat = features.reshape(len(features), -1)
+        bad = (flat.view(np.int16).max(axis=1) >= 0x7C00) | (flat.view(np.uint16).max(axis=1) >= 0xFC00)
+    else:
+        scales = scales.astype(np.float32)
+        bad = ~np.isfinite(scales)
+    if bad.any():
+        raise NonFinite(bad)
+    rows = Rows(as_keys(hashes), np.empty(len(features), np.uint64), features, scales)
+    rows.checksums[:] = [rows.checksum(row) for row in range(len(features))]
+    return rows.save(folder)
+
+
+class ArrayShard:
+    """One HDF5 file. Opening it reads its keys alone, and no file descriptor stays open."""
+
+    suffix = ".h5"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb", buffering=0) as file:
+            try:
+                self.layout = hdf5.parse_header(file.read(hdf5.BLOCK))
+            except ValueError as error:
+                raise damaged(path, error) from None
+            self.size = os.fstat(file.fileno()).st_size
+            self._check_size(self.size)
+            data = os.pread(file.fileno(), self.layout.rows * KEY.itemsize, self.layout.offsets["keys"])
+        self.keys = np.frombuffer(data, KEY, len(data) // KEY.itemsize)
+        if digest(self.keys) != self.layout.keys_hash:
+            raise damaged(path, "its keys fail their checksum")
+
+    def _check_size(self, size: int) -> None:
+        if size != self.layout.file_bytes:
+            raise damaged(self.path, f"it has {size:,} bytes and should have {self.layout.file_bytes:,}")
+
+    def map(self) -> Rows:
+        data = _map(self.path)
+        self._check_size(len(data))
+        return _view(data, self.layout, self.layout.rows)
+
+    def take(self, index: np.ndarray) -> Rows:
+        rows = self.map()[index]
+        if not rows.sound().all():
+            raise damaged(self.path, "a row fails its checksum")
+        return rows
+
+    @staticmethod
+    def merge(folder: Path, parts: Sequence[Rows]) -> Path:
+        def joined(field: str) -> np.ndarray:
+            return np.concatenate([getattr(part, field) for part in parts])
+
+        scales = None if parts[0].scales is None else joined("scales")
+        return Rows(joined("keys"), joined("checksums"), joined("features"), scales).save(folder)
+
+    @classmethod
+    def inspect(cls, path: Path) -> tuple[str | None, Rows | None]:
+        """What is wrong with a file, if anything, and then its rows that are still sound."""
+        # Our header and HDF5's own metadata lead to the same rows, so either one can be lost.
+        mapped, problem = None, None
+        data = _map(path)
+        try:
+            layout = hdf5.parse_header(data[: hdf5.BLOCK].tobytes())
+            whole = max(0, min(layout.rows, (len(data) - layout.offsets["features"]) // layout.row_bytes))
+            mapped = _view(data, layout, whole)
+            sound = mapped.sound()
+            if len(data) != layout.file_bytes:
+                problem = f"it has {len(data):,} bytes and should have {layout.file_bytes:,}"
+            elif not sound.all() or digest(mapped.keys) != layout.keys_hash:
+                problem = f"{(~sound).sum()} of its {layout.rows} rows fail their checksum"
+            mapped = mapped[sound] if problem else mapped
+        except ValueError as error:
+            problem = str(error)
+        try:
+            plain = _read_with_h5py(path, slice(None) if problem else slice(-1, None))
+        except (OSError, KeyError, RuntimeError):
+            return problem or "h5py cannot read it", mapped
+        if problem is None:
+            return (None, None) if plain.sound().all() else ("h5py reads other values from it", mapped)
+        plain = plain[plain.sound()]
+        return problem, mapped if mapped is not None and len(mapped.keys) >= len(plain.keys) else plain
+
+
+def _map(path: Path) -> np.ndarray:
+    # Unlike Python's mmap, Arrow's keeps no descriptor: thousands of shards fit under any `ulimit -n`.
+    with pa.memory_map(os.fsencode(path)) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8)
+
+
+def _view(data: np.ndarray, layout: hdf5.Layout, rows: int) -> Rows:
+    def part(name: str, dtype: np.dtype, row_bytes: int) -> np.ndarray:
+        return data[layout.offsets[name] :][: rows * row_bytes].view(dtype)
+
+    columns = {name: part(name, kind, kind.itemsize) for name, kind in hdf5.COLUMNS.items() if name in layout.offsets}
+    features = part("features", np.dtype(layout.dtype), layout.row_bytes).reshape(rows, *layout.shape)
+    return Rows(features=features, **columns)
+
+
+def _read_with_h5py(path: Path, rows: slice) -> Rows:
+    import h5py
+
+    with h5py.File(path, "r", locking=False) as file:
+        scales = file["scales"][rows] if "scales" in file else None
+        return Rows(file["keys"][rows], file["checksums"][rows], file["features"][rows], scales)

@@ -1,0 +1,110 @@
+"""FeatureStore: reading a store from Python."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from stores import catalog, manifest, references
+from stores.errors import InputError, Pool5Error
+from stores.files import StrPath, names_in
+from stores.keys import Hashes
+from stores.references import HASH, Match, Resolver
+from stores.sets import Absent, ArraySet, Selection, TagSet
+from stores.tags import Tag
+
+T = TypeVar("T")
+
+
+class FeatureStore:
+    """A read-only view of a store. It is safe beside a running `extract` or `compact`, and sees what they add.
+
+    An image is named by any trailing part of its path, or by its content hash.
+    """
+
+    def __init__(self, path: StrPath = "store") -> None:
+        self.root = Path(path).absolute()
+        self.recipes = manifest.recipes(Path(path))
+        self._sets: dict[str, ArraySet | TagSet] = {}
+        self._resolver: tuple[list[str], Resolver] | None = None
+
+    def __repr__(self) -> str:
+        return f"FeatureStore({str(self.root)!r})"
+
+    def __reduce__(self) -> tuple:
+        return FeatureStore, (self.root,)  # a DataLoader worker opens the store afresh
+
+    def features(self, name: str, images: Sequence[StrPath]) -> np.ndarray:
+        """float16 features, one row per image, in the order asked."""
+        return self._read(name, images, self.arrays(name).select).read()
+
+    def tags(self, images: Sequence[StrPath], name: str = manifest.DEFAULT_TAGS) -> list[list[Tag]]:
+        """Each image's tags, best first."""
+        tags = self.feature_set(name)
+        if not isinstance(tags, TagSet):
+            raise InputError(f"{name} holds arrays, not tags. Read it with `features`.")
+        return self._read(name, images, tags.tags)
+
+    def catalog(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """One row per file seen."""
+        return catalog.read(self.root, columns)
+
+    def sources(self) -> list[str]:
+        return sorted(self.catalog(["source"])["source"].unique().to_pylist())
+
+    def select(self, name: str, hashes: Hashes) -> Selection:
+        """Rows by content hash, mapped for gathering many batches from."""
+        return self.arrays(name).select(hashes)
+
+    def resolve(self, images: Sequence[StrPath], within: StrPath | None = None) -> list[Match | None]:
+        """What the catalog says of each image (None: never seen), counting only paths under `within` if given."""
+        if isinstance(images, str | Path):
+            raise InputError(f"Give a list of images, as in [{str(images)!r}].")
+        parts = names_in(self.root / "catalog", ".parquet")
+        if self._resolver is None or self._resolver[0] != parts:
+            self._resolver = parts, Resolver(self.catalog(references.COLUMNS))
+        return self._resolver[1].resolve(images, within)
+
+    def hashes(self, images: Sequence[StrPath]) -> list[str]:
+        """The content hash of each image. One that is not stored is an error that says why."""
+        hashes = []
+        for image, match in zip(images, self.resolve(images), strict=True):
+            if match is None and HASH.fullmatch(str(image)):  # its file may since have been overwritten
+                hashes.append(str(image))
+            elif match is None:
+                raise InputError(f"{str(image)!r} is not in the store {self.root}. Run `pool5 extract` on its crawl.")
+            elif match.status != catalog.STORED or match.content_hash is None:
+                raise InputError(
+                    f"{match.path} has no features. It was {match.status.replace('_', ' ')}: {match.reason}."
+                )
+            else:
+                hashes.append(match.content_hash)
+        return hashes
+
+    def feature_set(self, name: str) -> ArraySet | TagSet:
+        if name not in self._sets:
+            if name not in self.recipes:
+                self.recipes = manifest.recipes(self.root)
+            if name not in self.recipes:
+                raise InputError(
+                    f"The store {self.root} has no {name} (it has: {', '.join(self.recipes) or 'nothing yet'}). "
+                    f"Add it with `pool5 extract --features {'tags' if name == manifest.EMBEDDING else name}`."
+                )
+            recipe, folder = self.recipes[name], self.root / name
+            is_tags = recipe["kind"] == "tags"
+            self._sets[name] = TagSet(folder) if is_tags else ArraySet(folder, tuple(recipe["shape"]), recipe["dtype"])
+        return self._sets[name]
+
+    def arrays(self, name: str) -> ArraySet:
+        arrays = self.feature_set(name)
+        if not isinstance(arrays, ArraySet):
+            raise InputError(f"{name} holds tags. Read them with `tags`; their embeddings are {manifest.EMBEDDING!r}.")
+        return arrays
+
+    def _read(self, name: str, images: Sequence[StrPath], read: Callable[[list[str]], T]) -> T:
+        try:
+            return read(self.hashes(images))
+        except Absent as error:
+            raise Pool5Error(f"{str(images[error.index])!r} has no {name}. {error}") from None

@@ -1,0 +1,56 @@
+"""Shards of tags: Parquet files with one row per image."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stores import parquet
+from stores.errors import DamagedStore
+from stores.keys import Hashes, as_keys, digest
+
+
+class Tag(NamedTuple):
+    label: str
+    score: float
+    mid: str | None
+
+
+def write_tags(folder: Path, hashes: Hashes, columns: Mapping[str, pa.Array]) -> Path:
+    """`columns` holds the list columns `labels`, `scores` and `mids`."""
+    return TagShard.merge(folder, [pa.table({"content_hash": pa.array(as_keys(hashes)).cast(pa.string()), **columns})])
+
+
+def to_tags(table: pa.Table) -> list[list[Tag]]:
+    columns = (table[name].to_pylist() for name in ("labels", "scores", "mids"))
+    return [list(map(Tag, *row)) for row in zip(*columns, strict=True)]
+
+
+class TagShard:
+    suffix = ".parquet"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = path.stat().st_size
+        self.keys = as_keys(parquet.read(path, ["content_hash"])["content_hash"])
+
+    def take(self, index: np.ndarray) -> pa.Table:
+        return parquet.read(self.path).take(index)
+
+    @staticmethod
+    def merge(folder: Path, parts: Sequence[pa.Table]) -> Path:
+        table = pa.concat_tables(parts)
+        path = folder / f"{digest(as_keys(table['content_hash']))}.parquet"
+        parquet.write(path, table)
+        return path
+
+    @classmethod
+    def inspect(cls, path: Path) -> tuple[str | None, None]:
+        """What is wrong with a file, if anything. Nothing is salvaged: tags are made again from the embeddings."""
+        try:
+            parquet.read(path, ["content_hash", "labels", "scores", "mids"])
+        except DamagedStore:
+            return "it is not readable Parquet, or fails its checksums", None
+        return None, None

@@ -1,0 +1,54 @@
+"""Stores made straight from arrays, for tests and benchmarks that need no extraction."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from stores import FeatureStore, catalog, manifest
+from stores.keys import content_hash
+from stores.shards import write_shard
+from stores.tags import write_tags
+
+
+def build_store(root, paths, arrays=None, tags=None, set_aside=(), source="/crawl", shard_rows=512, dtype="float16"):
+    """Add images to a store, made if need be.
+
+    `arrays` maps a set's name to one row per path, and `tags` is one list of labels per path.
+    An image's content is taken to be its source and path.
+    """
+    root, arrays = Path(root), arrays or {}
+    hashes = [content_hash(f"{source}/{path}".encode()) for path in paths]
+    parts = [slice(start, start + shard_rows) for start in range(0, len(paths), shard_rows)]
+    manifest.create(root)
+    for name, values in arrays.items():
+        kind = dtype if values.ndim == 4 else "float16"
+        manifest.register(root, name, {"kind": "array", "weights": "none", "shape": [*values.shape[1:]], "dtype": kind})
+        for part in parts:
+            if kind == "uint8":
+                scales = values[part].max(axis=(1, 2, 3)).astype(np.float32) / 255
+                codes = np.rint(values[part] / scales[:, None, None, None]).astype(np.uint8)
+                write_shard(root / name, hashes[part], codes, scales)
+            else:
+                write_shard(root / name, hashes[part], values[part].astype(np.float16, copy=False))
+    if tags is None and manifest.EMBEDDING in arrays:
+        tags = [["Thing"]] * len(paths)
+    if tags is not None:
+        vocabulary = manifest.vocabulary_path(root, "tags")
+        vocabulary.parent.mkdir(exist_ok=True)
+        vocabulary.write_bytes(b"")
+        manifest.register(root, "tags", {"kind": "tags", "vocabulary_hash": content_hash(b"")})
+        for part in parts:
+            scores = [[1 / (rank + 1) for rank in range(len(row))] for row in tags[part]]
+            columns = {
+                "labels": pa.array(tags[part], pa.list_(pa.string())),
+                "scores": pa.array(scores, pa.list_(pa.float32())),
+                "mids": pa.array([[f"/m/{label}" for label in row] for row in tags[part]], pa.list_(pa.string())),
+            }
+            write_tags(root / "tags", hashes[part], columns)
+    common = {"source": source, "stamp": 0, "retry": False}
+    stored = {**common, "status": "stored", "width": 640, "height": 480, "features": ",".join(arrays) or None}
+    rows = [{**stored, "path": path, "content_hash": value} for path, value in zip(paths, hashes, strict=True)]
+    rows += [{**common, "path": path, "status": "set_aside", "reason": "truncated"} for path in set_aside]
+    catalog.append(root, pa.Table.from_pylist(rows, catalog.SCHEMA))
+    return FeatureStore(root)
