@@ -1,0 +1,17 @@
+"""Three multimodal models that train from a feature store: CAMN, CQA and possession."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from models.run import Run, load
+    from models.training import train
+
+__all__ = ["Run", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that the parts that need no torch start quickly.
+    if name not in __all__:
+        raise AttributeError(f"module 'models' has no attribute {name!r}")
+    return getattr(import_module("models.training" if name == "train" else "models.run"), name)

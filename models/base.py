@@ -1,0 +1,70 @@
+"""What a model gives the shared training, evaluation and prediction code."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic
+
+import numpy as np
+from torch import Tensor
+
+from models.config import C
+from models.loop import Trainer
+from models.resources import Resources
+from models.results import Evaluation, mean_over_folds
+from models.splits import Split, fold_splits, random_split, time_split
+from stores.tables import Table
+
+__all__ = ["Model", "Split"]
+
+
+class Model(ABC, Generic[C]):
+    name: ClassVar[str]
+    kind: ClassVar[str]  # the table that it reads: posts, questions or pairs
+
+    def __init__(self, config: C, resources: Resources) -> None:
+        self.config = config
+        self.resources = resources
+
+    @staticmethod
+    @abstractmethod
+    def configure(preset: str, variant: str | None) -> C:
+        """The settings of a preset and variant, before the user's own."""
+
+    def splits(self, table: Table) -> list[Split]:
+        """One split, or one for each fold."""
+        config = self.config
+        if config.folds:
+            return fold_splits(len(table), config.folds, config.validation_share, config.split_seed)
+        shares = config.validation_share, config.test_share
+        if table.times is not None and config.preset != "paper":
+            return [time_split(table.times, *shares)]
+        return [random_split(len(table), *shares, config.split_seed)]
+
+    @abstractmethod
+    def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
+        """Learn from `train` alone, calling `trainer.fit` once for each stage.
+
+        The refit is a second call on the same object, with all rows and no validation part, so
+        whatever was chosen on validation is kept as an attribute. A resumed run calls this again
+        from the top: it must depend on nothing but the rows and the settings.
+        """
+
+    @abstractmethod
+    def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
+        """Metrics beside the baselines, with this many examples for the report."""
+
+    @abstractmethod
+    def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
+        """The rows that `predict` writes."""
+
+    @abstractmethod
+    def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor | np.ndarray]]:
+        """The contents of vocabulary.json and weights.safetensors."""
+
+    @abstractmethod
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """Take back what `state` gave. The tensors are on the CPU."""
+
+    @staticmethod
+    def combine(folds: list[Evaluation]) -> Evaluation:
+        return mean_over_folds(folds)

@@ -1,0 +1,27 @@
+"""Where a model runs, and at what precision."""
+
+import torch
+
+from stores.errors import InputError
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if str(name).partition(":")[0] not in ("cpu", "cuda"):
+        raise InputError(f"There is no device named {name!r}. Use cpu or cuda.")
+    if str(name) != "cpu" and not torch.cuda.is_available():
+        raise InputError("PyTorch finds no CUDA GPU on this machine. Use --device cpu.")
+    return torch.device(name)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware has it: emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    enabled = precision == "bfloat16" or (precision == "auto" and has_bfloat16(device))
+    return torch.autocast(device.type, torch.bfloat16 if enabled else None, enabled=enabled)

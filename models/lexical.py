@@ -1,0 +1,39 @@
+"""TF-IDF over lists of words, with a state that is plain data."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+from scipy import sparse
+
+
+class Tfidf:
+    def __init__(self, words: Sequence[str], idf: np.ndarray) -> None:
+        self.words = list(words)
+        self.idf = np.asarray(idf, dtype=np.float32)
+        self.numbers = {word: number for number, word in enumerate(self.words)}
+
+    @classmethod
+    def fit(cls, texts: Sequence[Sequence[str]], min_count: int = 1, max_size: int | None = None) -> "Tfidf":
+        """Keep the words that are in at least `min_count` texts, the commonest first."""
+        counts = Counter(chain.from_iterable(map(dict.fromkeys, texts))).most_common(max_size)
+        kept = {word: count for word, count in counts if count >= min_count}
+        return cls(list(kept), np.log((1 + len(texts)) / (1 + np.array([*kept.values()]))) + 1)
+
+    def counts(self, texts: Sequence[Sequence[str]]) -> sparse.csr_matrix:
+        """(texts, words): how often each word occurs."""
+        columns = np.array([self.numbers.get(word, -1) for text in texts for word in text], int)
+        rows = np.repeat(np.arange(len(texts)), np.array([len(text) for text in texts], int))
+        known = columns >= 0
+        ones = np.ones(known.sum(), dtype=np.float32)
+        shape = (len(texts), len(self.words))
+        return sparse.csr_matrix((ones, (rows[known], columns[known])), shape=shape)
+
+    def transform(self, texts: Sequence[Sequence[str]]) -> sparse.csr_matrix:
+        """(texts, words): (1 + log count) * idf, each row of unit length."""
+        matrix = self.counts(texts)
+        matrix.data = (1 + np.log(matrix.data)) * self.idf[matrix.indices]
+        lengths = np.sqrt(np.asarray(matrix.power(2).sum(axis=1)).ravel())
+        matrix.data /= np.repeat(lengths, np.diff(matrix.indptr))
+        return matrix

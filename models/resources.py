@@ -1,0 +1,77 @@
+"""What a model draws on besides its table: the device, the store and pretrained text encoders."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from models.devices import autocast, choose_device
+from models.encoder import SentenceEncoder, sentence_encoder
+from models.loader import ImageBank
+from stores import FeatureStore, Tag, manifest, removals
+from stores.errors import InputError
+from stores.tables import Table
+
+
+class Resources:
+    def __init__(
+        self,
+        store: Path | str = "store",
+        device: str | torch.device | None = None,
+        weights: Path | str | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.store_path = Path(store)
+        self.device = choose_device(device)
+        self.weights = Path(weights) if weights else None
+        self.progress = progress
+        self.recipes: dict[str, Any] = {}  # of the feature sets used, saved with the run
+
+    @cached_property
+    def store(self) -> FeatureStore:
+        return FeatureStore(self.store_path)
+
+    def has(self, name: str) -> bool:
+        """Whether there is a store with this feature set."""
+        return (self.store_path / manifest.FILE).exists() and name in self.store.recipes
+
+    def images(self, name: str, pictures: Table | Sequence[str | None]) -> ImageBank:
+        """The features of a table's pictures, or of these content hashes."""
+        self._use(name)
+        hashes = pictures.image_hashes if isinstance(pictures, Table) else pictures
+        removed = removals.read(self.store_path)  # a run can remember a picture that has since been erased
+        return ImageBank(self.store, name, [None if value in removed else value for value in hashes], self.device)
+
+    def tags(self, table: Table) -> list[list[Tag]]:
+        """Each row's tags, best first; none for a row without a picture."""
+        self._use("tags")
+        hashes = list(dict.fromkeys(filter(None, table.image_hashes)))
+        tags = dict(zip(hashes, self.store.tags(hashes), strict=True))
+        return [tags[value] if value else [] for value in table.image_hashes]
+
+    def encoder(self, name: str) -> SentenceEncoder:
+        """A frozen text encoder, by its name on the hub or its folder."""
+        encoder = sentence_encoder(name, self.weights, self.device)
+        encoder.progress = self.progress
+        return encoder
+
+    @contextmanager
+    def inference(self, precision: str) -> Iterator[None]:
+        with torch.no_grad(), autocast(self.device, precision):
+            yield
+
+    def _use(self, name: str) -> None:
+        """Record a feature set's recipe, or hold it to the one on record."""
+        self.store.feature_set(name)  # names the remedy if there is none
+        recipe = self.store.recipes[name]
+        recorded = self.recipes.setdefault(name, recipe)
+        for field in recorded | recipe:
+            if recorded.get(field) != recipe.get(field):
+                raise InputError(
+                    f"The run was trained on {name} features with {field} = {recorded.get(field)!r}, and "
+                    f"{self.store_path} has {recipe.get(field)!r}. Use a store made with the run's recipe, "
+                    "or train again."
+                )

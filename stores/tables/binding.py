@@ -1,0 +1,85 @@
+"""Bind each row's image reference to the content that it names, within one source."""
+
+import re
+from pathlib import Path
+
+import pyarrow as pa
+
+from stores import catalog, manifest
+from stores.errors import AmbiguousReference, InputError
+from stores.files import StrPath
+from stores.references import Match, location
+from stores.store import FeatureStore
+from stores.tables.table import HASH_COLUMN, Table
+
+WINDOWS_SEPARATOR = re.compile(r"\\(?!x[0-9a-f]{2})")  # \xNN is an escaped byte of a name
+
+
+def bind_images(
+    table: Table, store: StrPath = "store", images_root: StrPath | None = None, missing_images: str = "error"
+) -> Table:
+    """The table with its `image_hashes`. A picture that was set aside is masked.
+
+    One that the store has never seen is an error, unless `missing_images` is "mask".
+    """
+    if missing_images not in ("error", "mask"):
+        raise InputError(f"missing_images is {missing_images!r}. Use error or mask.")
+    if HASH_COLUMN in table or not table.filled("image"):
+        return table
+    rows = [row for row, reference in enumerate(table["image"]) if reference]
+    has_store = Path(store, manifest.FILE).exists()
+    matches = _resolve(table, rows, FeatureStore(store), images_root) if has_store else [None] * len(rows)
+    missing = [row for row, match in zip(rows, matches, strict=True) if match is None]
+    if missing and missing_images == "error":
+        where = f"under {images_root} in" if images_root else "in"
+        cause = f"was never extracted {where} the store {store}" if has_store else f"needs a store, and {store} is none"
+        raise InputError(
+            f"{table.places[missing[0]]}: the picture {table['image'][missing[0]]!r} {cause} "
+            f"({len(missing):,} of {len(rows):,} pictures are missing). Run `pool5 extract --images DIR` on their "
+            "crawl, name another --store, or pass --missing-images mask if they are dead links."
+        )
+    hashes: list[str | None] = [None] * len(table)
+    for row, match in zip(rows, matches, strict=True):
+        if match and match.status == catalog.STORED:
+            hashes[row] = match.content_hash
+    return table.with_column(HASH_COLUMN, pa.array(hashes, pa.string()))
+
+
+def _resolve(table: Table, rows: list[int], store: FeatureStore, root: StrPath | None) -> list[Match | None]:
+    references = [WINDOWS_SEPARATOR.sub("/", table["image"][row]) for row in rows]
+    sources = _outermost(store.sources())
+    listed = "".join(f"\n  {source}" for source in sources[:10])
+    if root is not None and not any(_holds(s, location(root)) or _holds(location(root), s) for s in sources):
+        raise InputError(f"Nothing was extracted from {root}. Extract it, or give --images-root one of:{listed}")
+    try:
+        matches = store.resolve(references, root)
+    except AmbiguousReference as error:
+        raise InputError(
+            f"{table.places[rows[error.index]]}: {error}\nOr name the table's own crawl with --images-root."
+        ) from None
+    if root is None and len(sources) > 1:
+        for row, reference, match in zip(rows, references, matches, strict=True):
+            if match and not _names_its_source(reference, match, sources):
+                raise InputError(
+                    f"{table.places[row]}: the store has several sources, and {reference!r} does not say which one "
+                    f"it is from. Crawlers reuse names, so give --images-root the table's own:{listed}"
+                )
+    return matches
+
+
+def _names_its_source(reference: str, match: Match, sources: list[str]) -> bool:
+    """Whether the reference could not mean a file, present or not, of any other source."""
+    if reference == match.content_hash or reference.startswith(("/", "../")):
+        return True
+    source = next(source for source in sources if _holds(source, match.path))
+    parts = [part for part in reference.split("/") if part not in ("", ".")]
+    lead = "/".join(parts[: -match.path[len(source) :].count("/")])  # what it has of the source's own path
+    return bool(lead) and sum(f"/{other}".endswith(f"/{lead}") for other in sources) == 1
+
+
+def _outermost(sources: list[str]) -> list[str]:
+    return [source for source in sources if not any(other != source and _holds(other, source) for other in sources)]
+
+
+def _holds(folder: str, path: str) -> bool:
+    return f"{path}/".startswith(folder.removesuffix("/") + "/")

@@ -1,0 +1,118 @@
+"""One cell to one clean value. Each function raises ValueError with the cause and the remedy."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stores.tables.files import MAX_CELL_CHARACTERS
+from stores.tables.schema import Role
+
+# How R, pandas, databases and spreadsheets write an empty cell.
+EMPTY_MARKS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"])
+SPREADSHEET_ERRORS = frozenset(["#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#ERROR!"])
+SCIENTIFIC = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
+WHOLE_WITH_POINT = re.compile(r"(\d+)\.0+")
+QUOTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
+# Not after a letter or digit (an e-mail address) or a slash (a link).
+HANDLE = re.compile(r"(?<![A-Za-z0-9_/])[@＠]([A-Za-z0-9_]+(?:[^\W\u2e80-\uffff]+)?|\w+)")
+
+
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.strip() in EMPTY_MARKS
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def text(cell: Any) -> str:
+    if not isinstance(cell, str):
+        if isinstance(cell, list | dict | bytes | np.ndarray):
+            raise ValueError(f"expected text, found a {type(cell).__name__}. Store it as a string")
+        return "" if is_empty(cell) else str(cell)
+    if len(cell) > MAX_CELL_CHARACTERS:
+        raise ValueError(f"longer than {MAX_CELL_CHARACTERS:,} characters. Shorten it")
+    if cell in SPREADSHEET_ERRORS:
+        raise ValueError(f"a spreadsheet replaced the value with {cell}. Export again from the original data")
+    # A post cut in the middle of an emoji has half a surrogate pair, which UTF-8 cannot hold.
+    return cell if cell.isascii() else cell.encode(errors="replace").decode()
+
+
+def word(cell: Any) -> str | None:
+    return None if is_empty(cell) else text(cell).strip()
+
+
+def label(cell: Any) -> str | None:
+    return None if is_empty(cell) else text(cell).strip().lower()
+
+
+def identifier(cell: Any) -> str | None:
+    value = text(cell).strip()
+    if SCIENTIFIC.fullmatch(value) or (isinstance(cell, float) and abs(cell) >= 2**53):
+        raise ValueError(
+            f"{value} is an id that was rounded to a number, as spreadsheets do, and its digits "
+            "are lost. Export again from the original data, with this column as text"
+        )
+    whole = WHOLE_WITH_POINT.fullmatch(value)
+    return whole[1] if whole else value or None
+
+
+def user(cell: Any) -> str | None:
+    name = unicodedata.normalize("NFKC", identifier(cell) or "")
+    return name.removeprefix("@").strip().lower() or None
+
+
+def users(cell: Any) -> list[str]:
+    is_joined = isinstance(cell, str) and not cell.lstrip().startswith("[") and not SCIENTIFIC.fullmatch(cell)
+    if is_joined and re.search(r"[,;]|[^|\s]\s+@", cell):
+        raise ValueError(f"{cell[:80]!r} looks like several users. Join them with |")
+    return _distinct(map(user, _items(cell)))
+
+
+def categories(cell: Any) -> list[str]:
+    paths = (unicodedata.normalize("NFC", text(item)).split(">") for item in _items(cell))
+    return _distinct(" > ".join(filter(None, map(str.strip, path))) for path in paths)
+
+
+def offset(cell: Any) -> int | None:
+    if is_empty(cell):
+        return None
+    value = identifier(cell) or ""
+    if not value.isdecimal() or int(value) > MAX_CELL_CHARACTERS:
+        raise ValueError(f"{value[:80]!r} is not a character offset. Give a whole number from 0")
+    return int(value)
+
+
+def handles(post: str) -> list[str]:
+    """The users that a text mentions."""
+    return _distinct(map(user, HANDLE.findall(post)))
+
+
+def _items(cell: Any) -> list[Any]:
+    if isinstance(cell, list | tuple | np.ndarray):
+        return list(cell)
+    if is_empty(cell):
+        return []
+    if not isinstance(cell, str):
+        return [cell]
+    value = text(cell).strip()
+    if value.startswith("[") and value.endswith("]"):  # a list as pandas writes it to CSV
+        return ["".join(groups) for groups in QUOTED_ITEM.findall(value[1:-1])]
+    return value.split("|")
+
+
+def _distinct(values: Any) -> list[str]:
+    return list(dict.fromkeys(filter(None, values)))
+
+
+PARSERS: dict[Role, Callable[[Any], Any]] = {
+    "id": identifier,
+    "user": user,
+    "users": users,
+    "text": text,
+    "word": word,
+    "label": label,
+    "categories": categories,
+    "offset": offset,
+}

@@ -1,0 +1,115 @@
+"""A checked table, held as Arrow columns."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from stores.tables.schema import KINDS
+
+HASH_COLUMN = "image_hash"
+
+
+class Table:
+    """Rows of one kind. `table["text"]` is a column as a list; `"title" in table` tests for one."""
+
+    def __init__(self, kind: str, arrow: pa.Table, places: "Places | None" = None) -> None:
+        self.kind = kind
+        self.arrow = arrow
+        self.places = places or Places(f"the {kind} table", "row", range(1, len(arrow) + 1))
+        self._lists: dict[str, list[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self.arrow)
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.arrow.column_names
+
+    def __getitem__(self, column: str) -> list[Any]:
+        if column not in self._lists:
+            values = self.arrow[column].to_pylist()
+            # Imports with different columns leave nulls where a file had no such column.
+            match KINDS[self.kind].columns.get(column):
+                case "text":
+                    values = [value or "" for value in values]
+                case "users" | "categories":
+                    values = [value or [] for value in values]
+            self._lists[column] = values
+        return self._lists[column]
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> "Table":
+        rows = np.asarray(indices, dtype=np.int64)
+        numbers = np.asarray(self.places.numbers)[rows]
+        return Table(self.kind, self.arrow.take(rows), Places(self.places.name, self.places.unit, numbers))
+
+    def with_column(self, name: str, values: pa.Array | pa.ChunkedArray) -> "Table":
+        others = self.arrow.drop_columns(name) if name in self else self.arrow
+        return Table(self.kind, others.append_column(name, values), self.places)
+
+    @property
+    def ids(self) -> list[str]:
+        return self[KINDS[self.kind].key[0]]
+
+    def row_keys(self) -> list[tuple[Any, ...]]:
+        """What identifies each row."""
+        return list(zip(*(self._optional(name) for name in KINDS[self.kind].key), strict=True))
+
+    @cached_property
+    def times(self) -> np.ndarray | None:
+        """Microseconds since 1970 in UTC. A row without a time counts as the oldest."""
+        if not self.filled("created_at"):
+            return None
+        times = self.arrow["created_at"].cast(pa.int64())
+        return times.fill_null(pc.min(times).as_py() - 1).to_numpy()
+
+    @property
+    def image_hashes(self) -> list[str | None]:
+        """Each row's picture as a content hash, or None where it has none that can be used."""
+        return self._optional(HASH_COLUMN)
+
+    @property
+    def has_images(self) -> bool:
+        return self.filled(HASH_COLUMN) > 0
+
+    def filled(self, column: str) -> int:
+        """The number of rows with a value in this column."""
+        return len(self) - self.arrow[column].null_count if column in self else 0
+
+    def picture_counts(self) -> dict[str, int]:
+        named, usable = self.filled("image"), self.filled(HASH_COLUMN)
+        return {
+            "with a picture": usable,
+            "without a picture": len(self) - named,
+            "with a picture that is set aside or missing": named - usable,
+        }
+
+    def summary(self) -> str:
+        parts = [f"{count:,} {what}" for what, count in self.picture_counts().items() if count]
+        return f"{len(self):,} {self.kind}: {', '.join(parts)}"
+
+    def fingerprint(self) -> str:
+        """A hash of the contents, whatever file format they came in."""
+        digest = xxhash.xxh3_128()
+        for name in sorted(self.arrow.column_names):
+            values = self.times.tolist() if name == "created_at" and self.times is not None else None
+            digest.update(ascii((name, values or self[name])).encode())
+        return digest.hexdigest()
+
+    def _optional(self, column: str) -> list[Any]:
+        return self[column] if column in self else [None] * len(self)
+
+
+class Places:
+    """Where each row came from, for messages: `places[3]` is "posts.csv, line 5"."""
+
+    def __init__(self, name: str, unit: str, numbers: Sequence[int] | np.ndarray) -> None:
+        self.name = name
+        self.unit = unit
+        self.numbers = numbers
+
+    def __getitem__(self, row: int) -> str:
+        return f"{self.name}, {self.unit} {self.numbers[row]}"
