@@ -1,0 +1,59 @@
+"""What the networks and baselines share: six label distributions for each pair."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from models.loop import Trainer
+from models.possession.config import PossessionConfig
+from models.possession.labels import TASKS, Labels, Probabilities, balanced_weights, label_counts
+from models.possession.pairs import Pairs
+from models.resources import Resources
+
+Labelled = tuple[Pairs, Labels]
+State = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+class Classifier(ABC):
+    def __init__(self, config: PossessionConfig, resources: Resources) -> None:
+        self.config = config
+        self.resources = resources
+        self.picture_width = 0  # of the pooled features; 0 when training saw none
+        self.reads_tags = False
+
+    @abstractmethod
+    def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None: ...
+
+    @abstractmethod
+    def logits(self, pairs: Pairs) -> Probabilities:
+        """Unnormalised scores for at least the tasks that had labels."""
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None: ...
+
+    def choose_inputs(self, train: Pairs) -> None:
+        """Trained with no pictures, a model reads text alone and needs no store."""
+        picture = self.config.picture if train.table.has_images else None
+        self.picture_width = self.resources.images(picture, train.table).shape[-1] if picture else 0
+        self.reads_tags = train.table.has_images and self.config.tags > 0
+
+    def pooled(self, pairs: Pairs) -> np.ndarray:
+        """(pairs, picture_width), with zeros where there is no picture."""
+        if self.config.picture and self.picture_width and pairs.table.has_images:
+            return self.resources.images(self.config.picture, pairs.table).pooled()
+        return np.zeros((len(pairs), self.picture_width), np.float32)
+
+    def top_tags(self, pairs: Pairs) -> list[list[str]]:
+        if self.reads_tags and pairs.table.has_images:
+            return [[tag.label for tag in tags[: self.config.tags]] for tags in self.resources.tags(pairs.table)]
+        return [[] for _ in range(len(pairs))]
+
+    def label_weights(self, labels: Labels, task: str) -> np.ndarray:
+        if self.config.balance:
+            return balanced_weights(label_counts(labels[task], task))
+        return np.ones(len(TASKS[task]))

@@ -1,0 +1,76 @@
+"""Settings, presets and variants. A preset chooses the network, a variant what it is shown."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from models.config import Config
+from models.encoder import ENGLISH
+from models.possession.finder import FinderConfig
+from stores.errors import InputError
+
+
+@dataclass(kw_only=True)
+class PossessionConfig(Config, FinderConfig):
+    network: Literal["probe", "lstm", "logistic", "majority"] = "probe"
+    picture: str | None = "resnet50"  # the feature set that is pooled, or none
+    tags: int = 5  # how many of a picture's tags are read
+    balance: bool = True  # weigh each label of a task equally, however rare
+    min_examples: int = 10  # a label with fewer in the test rows is not scored
+
+    # The probe: linear heads over frozen embeddings.
+    encoder: str = ENGLISH
+    encoder_layers: int = 3  # middle layers keep the syntax that the last ones pool away
+    picture_weight: float = 0.3  # the spread of these features, that of the post's being 1
+    tags_weight: float = 0.5
+    l2: float = 0.4  # against the summed loss, so it matters less as the labels grow
+
+    # The paper's network. It states none of the sizes.
+    hidden: int = 100
+    marker: int = 16  # the width of the possessee embedding
+    max_tokens: int = 100  # around the possessee
+    spare_words: int = 100_000  # the commonest of each vector file, kept for words unseen in training
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "min_examples", "encoder_layers", "hidden", "marker", "max_tokens")
+        self.require_at_least(0, "tags", "picture_weight", "tags_weight", "l2", "spare_words")
+        if self.vectors and self.network == "probe":
+            raise InputError("The default model reads no word vectors. Add --preset paper, or leave out --vectors.")
+
+
+def default() -> PossessionConfig:
+    return PossessionConfig(epochs=6, batch_size=1024, learning_rate=0.03, test_share=0.2, precision="float32")
+
+
+def paper() -> PossessionConfig:
+    return PossessionConfig(
+        preset="paper",
+        network="lstm",
+        picture="inception",
+        balance=False,
+        epochs=200,
+        patience=10,
+        batch_size=32,
+        clip=0,
+        test_share=0.2,
+        validation_share=0.15 * 0.8,
+        precision="float32",
+    )
+
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "majority": {"network": "majority", "picture": None, "tags": 0},
+    "logistic": {"network": "logistic", "picture": None, "tags": 0},
+    "text": {"picture": None, "tags": 0},
+    "text-inception": {"picture": "inception", "tags": 0},
+    "text-resnet": {"picture": "resnet50", "tags": 0},
+    "text-tags": {"picture": None},
+    "text-both": {},
+}
+
+
+def configure(preset: str, variant: str | None) -> PossessionConfig:
+    name = (variant or "text-both").replace("+", "-")
+    if name not in VARIANTS:
+        raise InputError(f"possession has no variant named {variant!r}. Use one of {', '.join(VARIANTS)}.")
+    return replace(paper() if preset == "paper" else default(), variant=name, **VARIANTS[name])

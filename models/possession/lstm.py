@@ -1,0 +1,175 @@
+"""The paper's network (section 5.1, Figure 4), one for each of the six tasks.
+
+Shapes: B pairs, T tokens, G the GloVe vectors side by side, H hidden units, P pooled picture features.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.loader import Batch, in_order, prefetch, shuffled
+from models.loop import Trainer
+from models.possession.classifier import Classifier, Labelled, State
+from models.possession.finder import normalize, tokenize
+from models.possession.glove import read_vectors, side_by_side
+from models.possession.labels import TASKS, UNLABELLED, Probabilities
+from models.possession.pairs import Pairs
+from models.text import PAD, Vocabulary
+from stores.errors import InputError
+
+PREDICTION_BATCH = 256
+CHARACTERS_PER_TOKEN = 20  # far above any real text's; what lies beyond is never tokenised
+
+
+class Network(nn.Module):
+    def __init__(self, glove: int, marker: int, hidden: int, picture: int, tags: bool, labels: int) -> None:
+        super().__init__()
+        self.marker = nn.Embedding(2, marker)
+        self.text = nn.LSTM(glove + marker, hidden, batch_first=True)
+        self.tags = nn.LSTM(glove, hidden, batch_first=True) if tags else None
+        self.output = nn.Linear(hidden * (1 + tags) + picture, labels)
+        for lstm in filter(None, (self.text, self.tags)):
+            # As in Keras, which the paper used: the forget gate starts open.
+            nn.init.ones_(lstm.get_parameter("bias_ih_l0")[hidden : 2 * hidden])
+
+    def forward(self, batch: Batch, glove: Tensor) -> Tensor:
+        """`glove` is frozen and shared by the six networks, so it is no part of any."""
+        tokens = torch.cat([glove[batch["words"]].float(), self.marker(batch["marks"])], 2)  # (B, T, G + marker)
+        parts = [_last_state(self.text, tokens, batch["words"]), batch["picture"]]  # (B, H), (B, P)
+        if self.tags:
+            parts.append(_last_state(self.tags, glove[batch["tags"]].float(), batch["tags"]))
+        return self.output(torch.cat(parts, 1))
+
+
+def _last_state(lstm: nn.LSTM, inputs: Tensor, words: Tensor) -> Tensor:
+    """The state after each row's last word, and zeros for a row with none. Faster than packing."""
+    states = F.pad(lstm(inputs)[0], (0, 0, 1, 0))  # (B, 1 + T, H)
+    return states[torch.arange(len(words), device=words.device), (words != PAD).sum(1)]
+
+
+@dataclass
+class Tokens:
+    words: list[list[str]]
+    marks: list[list[bool]]  # which words are the possessee
+    tags: list[list[str]]
+
+
+class Lstms(Classifier):
+    vocabulary: Vocabulary
+    glove: Tensor  # (vocabulary, G) float16; zeros for padding and unknown words
+    networks: nn.ModuleDict
+
+    def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None:
+        if not self.config.vectors:
+            raise InputError("The paper's network needs GloVe vectors. Give --vectors FILE, once for each file.")
+        self.choose_inputs(train[0])
+        tokens = self._tokens(train[0])
+        needed = {word for text in (*tokens.words, *tokens.tags) for word in text}
+        vectors = side_by_side([read_vectors(path, needed, self.config.spare_words) for path in self.config.vectors])
+        if needed.isdisjoint(vectors.words):
+            raise InputError("The vector files hold no word of these posts. Give GloVe files for their language.")
+        self.vocabulary = Vocabulary(["<PAD>", "<UNKNOWN>", *vectors.words])
+        self.glove = F.pad(torch.from_numpy(vectors.matrix), (0, 0, 2, 0)).to(self.resources.device)
+        inputs = self._inputs(train[0], tokens)
+        held_out = validation and self._inputs(validation[0], self._tokens(validation[0]))
+        self.networks = nn.ModuleDict()
+        for task, truth in train[1].items():
+            if (truth != UNLABELLED).any():
+                check = _labelled(held_out, validation[1][task]) if validation and held_out else None
+                self._fit_task(task, _labelled(inputs, truth), check, self.label_weights(train[1], task), trainer)
+
+    def _fit_task(self, task: str, train: Batch, check: Batch | None, weights: np.ndarray, trainer: Trainer) -> None:
+        self.networks[_key(task)] = network = self._network(task)
+        weight = torch.tensor(weights, dtype=torch.float32, device=self.resources.device)
+        count, size = len(train["label"]), self.config.batch_size
+
+        def loss(batch: Batch) -> Tensor:
+            return F.cross_entropy(network(batch, self.glove), batch["label"], weight, reduction="none").mean()
+
+        def validate() -> float:
+            assert check
+            return -sum(loss(b).item() * len(b["label"]) for b in self._in_order(check)) / len(check["label"])
+
+        trainer.fit(
+            task,
+            network,
+            lambda rng: _batches(train, shuffled(count, size, rng)),
+            loss,
+            validate if check and len(check["label"]) else None,
+            steps=-(-count // size),
+        )
+
+    def logits(self, pairs: Pairs) -> Probabilities:
+        tasks = [task for task in TASKS if _key(task) in self.networks]
+        with self.resources.inference(self.config.precision):
+            batches = self._in_order(self._inputs(pairs, self._tokens(pairs)))
+            scores = [[self.networks[_key(task)](batch, self.glove) for task in tasks] for batch in batches]
+        by_task = zip(tasks, zip(*scores, strict=True), strict=True)
+        return {task: torch.cat(parts).float().cpu().numpy() for task, parts in by_task}
+
+    def state(self) -> State:
+        return {"words": self.vocabulary.words}, {"glove": self.glove, **self.networks.state_dict()}
+
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.vocabulary = Vocabulary(vocabulary["words"])
+        self.glove = tensors.pop("glove").to(self.resources.device)
+        trained = [task for task in TASKS if f"{_key(task)}.output.bias" in tensors]
+        self.networks = nn.ModuleDict({_key(task): self._network(task) for task in trained})
+        self.networks.load_state_dict(tensors)
+        self.networks.to(self.resources.device).eval()
+
+    def _network(self, task: str) -> Network:
+        sizes = self.glove.shape[1], self.config.marker, self.config.hidden, self.picture_width
+        return Network(*sizes, self.reads_tags, len(TASKS[task]))
+
+    def _tokens(self, pairs: Pairs) -> Tokens:
+        limit = self.config.max_tokens
+        tags = [[normalize(token.text) for token in tokenize(" ".join(labels))] for labels in self.top_tags(pairs)]
+        result = Tokens([], [], tags)
+        for text, span in pairs.contexts(limit * CHARACTERS_PER_TOKEN):
+            tokens = tokenize(text)
+            marks = [token.start < span.end and token.end > span.start for token in tokens]
+            first = max(0, min(marks.index(True) - limit // 2, len(tokens) - limit))
+            result.words.append([_glove_word(token.text) for token in tokens[first : first + limit]])
+            result.marks.append(marks[first : first + limit])
+        return result
+
+    def _inputs(self, pairs: Pairs, tokens: Tokens) -> Batch:
+        words, tags = (self.vocabulary.encode(t, max(1, *map(len, t))) for t in (tokens.words, tokens.tags))
+        marks = np.zeros_like(words)
+        for row, marked in zip(marks, tokens.marks, strict=True):
+            row[: len(marked)] = marked
+        return {"words": words, "marks": marks, "tags": tags, "picture": self.pooled(pairs)}
+
+    def _in_order(self, inputs: Batch) -> Iterator[Batch]:
+        return prefetch(_batches(inputs, in_order(len(inputs["words"]), PREDICTION_BATCH)), self.resources.device)
+
+
+def _key(task: str) -> str:
+    """A ModuleDict cannot hold "type", which names one of its methods."""
+    return f"{task}_network"
+
+
+def _glove_word(token: str) -> str:
+    """Twitter GloVe has one word for all handles and one for all links."""
+    word = normalize(token)
+    if word.startswith(("http://", "https://", "www.")):
+        return "<url>"
+    return "<user>" if word.startswith("@") and len(word) > 1 else word
+
+
+def _labelled(inputs: Batch, truth: np.ndarray) -> Batch:
+    return {name: values[truth != UNLABELLED] for name, values in (inputs | {"label": truth}).items()}
+
+
+def _batches(inputs: Batch, orders: Sequence[np.ndarray]) -> Iterator[Batch]:
+    """Each batch is cut to its own longest text."""
+    for rows in orders:
+        batch = {name: values[rows] for name, values in inputs.items()}
+        length = (batch["words"] != PAD).sum(1).max()
+        yield batch | {name: batch[name][:, :length] for name in ("words", "marks")}

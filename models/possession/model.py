@@ -1,0 +1,137 @@
+"""Possession as the shared training, evaluation and prediction code sees it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from models.base import Model, Split
+from models.loader import in_order
+from models.loop import Trainer
+from models.possession import metrics
+from models.possession.baselines import BagOfWords
+from models.possession.classifier import Classifier
+from models.possession.config import PossessionConfig, configure
+from models.possession.finder import Finder
+from models.possession.labels import ONLY_IF_POSSESSED, TASKS, UNLABELLED, Labels, Probabilities, label_counts
+from models.possession.lstm import Lstms
+from models.possession.pairs import Pairs, find_pairs, labelled_pairs
+from models.possession.probe import Probe
+from models.possession.splits import split_by_post
+from models.resources import Resources
+from models.results import Evaluation, Example
+from stores.tables import Table
+
+NETWORKS: dict[str, type[Classifier]] = {"probe": Probe, "lstm": Lstms}
+PAIRS_AT_A_TIME = 8192  # bounds the memory that features take
+
+
+class Possession(Model[PossessionConfig]):
+    name = "possession"
+    kind = "pairs"
+    configure = staticmethod(configure)
+
+    def __init__(self, config: PossessionConfig, resources: Resources) -> None:
+        super().__init__(config, resources)
+        self.finder = Finder(config)
+        self.counts: dict[str, np.ndarray] = {}  # task -> the training examples of each label
+        self.classifiers: dict[str, Classifier] = {"logistic": BagOfWords(config, resources)}
+        if config.network in NETWORKS:
+            self.classifiers[config.network] = NETWORKS[config.network](config, resources)
+
+    def splits(self, table: Table) -> list[Split]:
+        return split_by_post(table, self.config, validate_folds=self.config.network == "lstm")
+
+    def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
+        labelled = labelled_pairs(train)
+        held_out = None if validation is None else labelled_pairs(validation)
+        self.counts = {task: label_counts(labels, task) for task, labels in labelled[1].items()}
+        for classifier in self.classifiers.values():
+            classifier.fit(labelled, held_out, trainer)
+
+    def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
+        pairs, truth = labelled_pairs(table)
+        networks = {metrics.MODEL: self.config.network, "majority": "majority", "logistic": "logistic"}
+        scores = {name: self.probabilities(pairs, network) for name, network in networks.items()}
+        confusions = {name: metrics.confusions(truth, values) for name, values in scores.items()}
+        outcome = metrics.Outcome(confusions, self.counts, self.config.min_examples)
+        evaluation = metrics.score([outcome])
+        evaluation.raw = outcome
+        if unlabelled := len(table) - len(pairs):
+            evaluation.counts["rows without labels"] = unlabelled
+        # The rarer labels first, or the report of a skewed set would show nothing but "never".
+        turns = np.zeros(len(pairs), int)
+        for label in np.unique(truth["existence"]):
+            turns[truth["existence"] == label] = np.arange((truth["existence"] == label).sum())
+        shown = np.argsort(turns, kind="stable")[:examples]
+        evaluation.examples = [_example(pairs, row, scores[metrics.MODEL], truth) for row in shown]
+        return evaluation
+
+    @staticmethod
+    def combine(folds: list[Evaluation]) -> Evaluation:
+        pooled = metrics.score([fold.raw for fold in folds])
+        pooled.examples = folds[-1].examples
+        pooled.notes.insert(0, f"Pooled over {len(folds)} folds, with the standard deviation between them.")
+        return pooled
+
+    def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
+        pairs = find_pairs(table, self.finder)
+        scores = self.probabilities(pairs, self.config.network) if len(pairs) else {}
+        return [
+            {"post_id": post_id, "possessee": span.text, "start": span.start, **_decide(scores, row)}
+            for row, (post_id, span) in enumerate(zip(pairs.table.ids, pairs.spans, strict=True))
+        ]
+
+    def probabilities(self, pairs: Pairs, network: str) -> Probabilities:
+        """Each task on its own. A label that training never saw has none."""
+        trained = {task: counts for task, counts in self.counts.items() if counts.any()}
+        if network == "majority":
+            return {task: np.tile(counts / counts.sum(), (len(pairs), 1)) for task, counts in trained.items()}
+        parts = [self.classifiers[network].logits(pairs.take(rows)) for rows in in_order(len(pairs), PAIRS_AT_A_TIME)]
+        scores = {}
+        for task, counts in trained.items():
+            logits = np.where(counts > 0, np.concatenate([part[task] for part in parts]), -np.inf)
+            scores[task] = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        return scores
+
+    def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor | np.ndarray]]:
+        vocabulary: dict[str, Any] = {"counts": {task: counts.tolist() for task, counts in self.counts.items()}}
+        tensors: dict[str, Tensor] = {}
+        for name, classifier in self.classifiers.items():
+            own, weights = classifier.state()
+            vocabulary[name] = own | {"picture_width": classifier.picture_width, "reads_tags": classifier.reads_tags}
+            tensors |= {f"{name}/{key}": value for key, value in weights.items()}
+        return vocabulary, tensors
+
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.counts = {task: np.array(counts) for task, counts in vocabulary["counts"].items()}
+        for name, classifier in self.classifiers.items():
+            own, prefix = vocabulary[name], f"{name}/"
+            classifier.picture_width, classifier.reads_tags = own["picture_width"], own["reads_tags"]
+            classifier.restore(own, {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
+
+
+def _decide(scores: Probabilities, row: int) -> dict[str, Any]:
+    """The six labels, then every label's probability. Type and anchors need existence to be yes."""
+    labels: dict[str, str | None] = dict.fromkeys(TASKS)
+    chances: dict[str, float | None] = {}
+    for task, names in TASKS.items():
+        applies = task in scores and (task not in ONLY_IF_POSSESSED or labels["existence"] == "yes")
+        values = scores[task][row].tolist() if applies else []
+        if values:
+            labels[task] = names[values.index(max(values))]
+        chances |= {f"prob_{task}_{name}": round(values[i], 6) if values else None for i, name in enumerate(names)}
+    return labels | chances
+
+
+def _example(pairs: Pairs, row: int, scores: Probabilities, truth: Labels) -> Example:
+    text, span, decided = pairs.table["text"][row], pairs.spans[row], _decide(scores, row)
+    return Example(
+        pairs.table.ids[row],
+        f"{text[: span.start]}[{span.text}]{text[span.end :]}".split(),
+        predicted=[f"{task}: {decided[task]}" for task in TASKS if decided[task]],
+        truth=[f"{task}: {TASKS[task][truth[task][row]]}" for task in TASKS if truth[task][row] != UNLABELLED],
+        image_hash=pairs.table.image_hashes[row],
+        caption=f"possessee: {span.text}",
+    )

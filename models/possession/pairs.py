@@ -1,0 +1,94 @@
+"""(Post, possessee) pairs: a table with every possessee located and every label checked."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from models.possession.finder import Finder, Span
+from models.possession.labels import TASKS, UNLABELLED, Labels, checked_labels
+from stores.errors import InputError
+from stores.tables import Table
+
+
+@dataclass(frozen=True)
+class Pairs:
+    table: Table  # one row for each pair
+    spans: list[Span]
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Pairs":
+        return Pairs(self.table.take(rows), [self.spans[row] for row in rows])
+
+    def contexts(self, reach: int) -> list[tuple[str, Span]]:
+        """Each text cut to `reach` characters around its possessee, with the span within that."""
+        contexts = []
+        for text, span in zip(self.table["text"], self.spans, strict=True):
+            cut = max(0, span.start - reach)
+            contexts.append((text[cut : span.end + reach], Span(span.text, span.start - cut)))
+        return contexts
+
+
+def find_pairs(table: Table, finder: Finder) -> Pairs:
+    """The pair that each row gives, or the pairs found in its text when it gives none."""
+    rows, spans = [], []
+    for row, (text, (_, possessee, start)) in enumerate(zip(table["text"], table.row_keys(), strict=True)):
+        given = possessee is not None or start is not None
+        found = [locate(text, possessee, start, table.places[row])] if given else finder.find(text)
+        rows += [row] * len(found)
+        spans += found
+    return Pairs(table.take(rows), spans)
+
+
+def read_labels(table: Table) -> Labels:
+    columns = {task: table[task] for task in TASKS if task in table}
+    labels = {task: np.full(len(table), UNLABELLED) for task in TASKS}
+    for row in range(len(table)):
+        cells = {task: column[row] for task, column in columns.items()}
+        for task, label in checked_labels(cells, table.places[row]).items():
+            if label is not None:
+                labels[task][row] = TASKS[task].index(label)
+    return labels
+
+
+def labelled_rows(labels: Labels) -> np.ndarray:
+    return np.flatnonzero((np.stack(list(labels.values())) != UNLABELLED).any(0))
+
+
+def labelled_pairs(table: Table) -> tuple[Pairs, Labels]:
+    """The rows that have at least one label."""
+    labels = read_labels(table)
+    rows = labelled_rows(labels)
+    if not len(rows):
+        raise InputError(
+            f"{table.places.name} has no labels in the columns {', '.join(TASKS)}. "
+            "`pool5 candidates` writes pairs to label, and `pool5 labels` joins the labels back."
+        )
+    table = table.take(rows)
+    spans = [
+        locate(text, possessee, start, table.places[row])
+        for row, (text, (_, possessee, start)) in enumerate(zip(table["text"], table.row_keys(), strict=True))
+    ]
+    return Pairs(table, spans), {task: values[rows] for task, values in labels.items()}
+
+
+def locate(text: str, possessee: str | None, start: int | None, place: str) -> Span:
+    """The possessee at `start`, or without one its first mention as a whole word."""
+    if possessee is None:
+        raise InputError(f"{place} has a label or a start but no possessee. Name the object in that column.")
+    literal = re.escape(possessee)
+    if start is not None and re.compile(literal, re.I).match(text, start):
+        return Span(possessee, start)
+    first = re.search(rf"(?<!\w){literal}(?!\w)", text, re.I) or re.search(literal, text, re.I)
+    if first is None:
+        raise InputError(f"{place}: the possessee {possessee[:40]!r} is not in the text. Write it as the post does.")
+    if start is not None:
+        raise InputError(
+            f"{place}: the possessee {possessee[:40]!r} is at character {first.start()} of the "
+            f"text, counting from 0, and start says {start}. Correct start or empty it. If this "
+            "file came from `pool5 candidates`, join it to its posts with `pool5 labels` first."
+        )
+    return Span(possessee, first.start())

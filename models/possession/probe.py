@@ -1,0 +1,129 @@
+"""The default: six linear heads over frozen embeddings of the post, the possessee, the picture and its tags.
+
+Shapes: N pairs, F features, L labels of all six tasks side by side.
+"""
+
+from collections.abc import Iterator
+from itertools import islice, repeat
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.loader import Batch, shuffled
+from models.loop import Trainer
+from models.possession.classifier import Classifier, Labelled, State
+from models.possession.finder import FIRST_PERSON, Span, normalize, tokenize
+from models.possession.labels import TASKS, UNLABELLED, Probabilities
+from models.possession.pairs import Pairs
+
+WIDTHS = [len(labels) for labels in TASKS.values()]
+LEAST_STEPS = 40  # in an epoch: a small set is one batch, and is passed over repeatedly
+CUES_WEIGHT = 0.3
+CUE_REACH = 300  # characters
+
+Block = tuple[np.ndarray, np.ndarray, float]  # features, the rows that have them, their weight
+
+
+class Probe(Classifier):
+    heads: nn.Linear
+    centre: Tensor  # (F,)
+    scale: Tensor  # (F,)
+
+    def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None:
+        """The loss is convex and penalised, so it is run to its optimum with no early stopping."""
+        pairs, labels = train
+        config, device = self.config, self.resources.device
+        self.choose_inputs(pairs)
+        blocks = self._blocks(pairs)
+        centres, scales = zip(*map(_standardiser, blocks), strict=True)
+        self.centre, self.scale = torch.from_numpy(np.hstack(centres)), torch.from_numpy(np.hstack(scales))
+        features = self._joined(blocks).to(device)
+        truth = torch.from_numpy(np.stack(list(labels.values()), 1)).to(device)
+        weights = [torch.tensor(self.label_weights(labels, t), dtype=torch.float32, device=device) for t in TASKS]
+        self.heads = heads = nn.Linear(features.shape[1], sum(WIDTHS))
+        nn.init.zeros_(heads.weight)
+        nn.init.zeros_(heads.bias)
+        steps = max(LEAST_STEPS, len(pairs) // config.batch_size)
+
+        def batches(rng: np.random.Generator) -> Iterator[Batch]:
+            passes = (rows for n in repeat(len(pairs)) for rows in _whole_batches(n, config.batch_size, rng))
+            return ({"rows": rows} for rows in islice(passes, steps))
+
+        def loss(batch: Batch) -> Tensor:
+            rows = batch["rows"] if len(batch["rows"]) < len(pairs) else slice(None)
+            logits, wanted = heads(features[rows]).split(WIDTHS, 1), truth[rows].unbind(1)
+            total = config.l2 / 2 * heads.weight.square().sum() / len(pairs)
+            for scores, target, weight in zip(logits, wanted, weights, strict=True):
+                summed = F.cross_entropy(scores, target, weight, ignore_index=UNLABELLED, reduction="sum")
+                total = total + summed / len(target)
+            return total
+
+        trainer.fit("heads", heads, batches, loss, steps=steps)
+        heads.cpu()
+
+    def logits(self, pairs: Pairs) -> Probabilities:
+        with torch.no_grad():
+            scores = self.heads(self._joined(self._blocks(pairs))).split(WIDTHS, 1)
+        return {task: part.numpy() for task, part in zip(TASKS, scores, strict=True)}
+
+    def state(self) -> State:
+        return {}, {"centre": self.centre, "scale": self.scale, **self.heads.state_dict()}
+
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.centre, self.scale = tensors.pop("centre"), tensors.pop("scale")
+        self.heads = nn.Linear(len(self.centre), sum(WIDTHS))
+        self.heads.load_state_dict(tensors)
+
+    def _blocks(self, pairs: Pairs) -> list[Block]:
+        config, encoder = self.config, self.resources.encoder(self.config.encoder)
+        spans = [(span.start, span.end) for span in pairs.spans]
+        post, possessee = encoder.encode_spans(pairs.table["text"], spans, layers=config.encoder_layers)
+        cues = np.array([_cues(*context) for context in pairs.contexts(CUE_REACH)], np.float32)
+        everywhere = np.ones(len(pairs), bool)
+        blocks: list[Block] = [(post, everywhere, 1.0), (possessee, everywhere, 1.0), (cues, everywhere, CUES_WEIGHT)]
+        if self.picture_width:
+            pooled = F.normalize(torch.from_numpy(self.pooled(pairs))).numpy()
+            blocks.append((pooled, np.asarray(pooled.any(1)), config.picture_weight))
+        if self.reads_tags:
+            tags = self.top_tags(pairs)
+            tagged = np.array([bool(labels) for labels in tags])
+            blocks.append((encoder.encode([", ".join(labels) for labels in tags]), tagged, config.tags_weight))
+        return blocks
+
+    def _joined(self, blocks: list[Block]) -> Tensor:
+        """(N, F), standardised. A missing picture is the average one, which favours no label."""
+        features = torch.from_numpy(np.hstack([np.where(has[:, None], values, np.nan) for values, has, _ in blocks]))
+        return features.sub_(self.centre).mul_(self.scale).nan_to_num_()
+
+
+def _standardiser(block: Block) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and scale that give a block a total spread of its weight, whatever its width."""
+    values, has, weight = block
+    present = values[has] if has.any() else np.zeros_like(values)
+    spread = float(np.sqrt(present.var(0, dtype=np.float64).sum()))
+    # A block that never varies is dropped: scaling it up would only magnify rounding.
+    return present.mean(0), np.full(values.shape[1], weight / spread if spread > 1e-2 else 0, np.float32)
+
+
+def _whole_batches(count: int, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Without the short last one, whose noise would keep the heads from settling."""
+    return shuffled(count, batch_size, rng)[: max(1, count // batch_size)]
+
+
+def _cues(text: str, span: Span) -> list[bool]:
+    """Who is speaking and whose the object is said to be: what an uncased mean embedding blurs."""
+    tokens = tokenize(text)
+    words = {normalize(token.text) for token in tokens}
+    before = [normalize(token.text) for token in tokens if token.start < span.start and token.text.isalpha()][-3:]
+    return [
+        not words.isdisjoint(FIRST_PERSON),
+        not words.isdisjoint({"we", "our", "us"}),
+        not {"my", "our"}.isdisjoint(before),
+        not {"his", "her", "their", "your"}.isdisjoint(before),
+        not {"this", "these"}.isdisjoint(before),
+        not {"a", "an", "the"}.isdisjoint(before[-1:]),
+        span.text.islower(),
+    ]

@@ -1,0 +1,162 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from models import load, train
+from models.possession.config import VARIANTS
+from models.possession.labels import ONLY_IF_POSSESSED, TASKS
+from models.possession.lstm import Network
+from stores.errors import InputError
+from tests.models.builders import tiny_encoder
+
+PRESETS = ["default", "paper"]
+
+
+@pytest.fixture(scope="module")
+def fit(constructed, vectors, tmp_path_factory):
+    rows, store = constructed
+    presets = {
+        "default": {"encoder": tiny_encoder(tmp_path_factory.mktemp("encoder")), "epochs": 2},
+        "paper": {"vectors": vectors, "epochs": 8, "hidden": 16, "learning_rate": 0.03},
+    }
+
+    def fit(preset, variant=None, data=rows, device="cpu", **settings):
+        options = {"preset": preset, "variant": variant, "settings": presets[preset] | settings, "device": device}
+        return train("possession", data, store, tmp_path_factory.mktemp("run"), progress=False, **options)
+
+    return fit
+
+
+@pytest.fixture(scope="module", params=PRESETS)
+def run(request, fit):
+    return fit(request.param)
+
+
+def held_out(run, task):
+    macro = "macro(yes+never)" if task == "existence" else "macro"  # the set has no unk
+    return run.metrics["test"]["metrics"][f"{task}/{macro}/f1"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_tags_decide_what_text_cannot(fit, preset):
+    text, with_tags = fit(preset, "text"), fit(preset, "text-tags")
+    assert held_out(with_tags, "existence") >= 0.9
+    assert held_out(text, "existence") <= 0.7
+    assert held_out(text, "interest") >= 0.9
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_possessee_decides_between_two_objects_of_one_post(fit, preset):
+    rows = [
+        {"post_id": f"n{number}", "text": text, "possessee": thing, "existence": label}
+        for number, text in enumerate(["I love the bike, hate the guitar", "I hate the guitar, love the bike"] * 30)
+        for thing, label in (("bike", "yes"), ("guitar", "never"))
+    ]
+    metrics = fit(preset, data=rows).metrics["test"]
+    assert metrics["metrics"]["existence/macro(yes+never)/f1"] == 1
+    assert metrics["baselines"]["logistic"]["existence/macro(yes+never)/f1"] < 0.5
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_reads_only_its_own_features_and_loads_again(fit, constructed, variant):
+    run = fit("paper", variant, epochs=1)
+    read = {"text-inception": {"inception"}, "text-resnet": {"resnet50"}, "text-tags": {"tags"}}
+    assert set(run.model.resources.recipes) == (read | {"text-both": {"inception", "tags"}}).get(variant, set())
+    rows, store = constructed
+    assert load(run.folder, store, device="cpu").predict(rows[:9]) == run.predict(rows[:9])
+
+
+def test_predictions_are_coherent_and_carry_probabilities(run, constructed):
+    rows, store = constructed
+    predictions = load(run.folder, store, device="cpu").predict(rows)
+    assert predictions == run.predict(rows)
+    assert {row["existence"] for row in predictions} == {"yes", "never"}
+    for row in predictions:
+        for task, labels in TASKS.items():
+            chances = [row[f"prob_{task}_{label}"] for label in labels]
+            if task == "after" or (task in ONLY_IF_POSSESSED and row["existence"] != "yes"):
+                assert {row[task], *chances} == {None}
+            else:
+                assert sum(chances) == pytest.approx(1, abs=1e-4)
+                assert row[task] == labels[np.argmax(chances)]
+        assert row["prob_existence_unk"] == 0
+
+
+def test_plain_posts_give_a_row_for_each_possessee(run):
+    posts = [
+        {"post_id": "a", "text": "I love my guitar and my cell phone", "image": "0.jpg"},
+        {"post_id": "b", "text": "I watch the news"},
+        {"post_id": "c", "text": "word " * 5000 + "my bike"},
+    ]
+    found = [(row["post_id"], row["possessee"], row["start"]) for row in run.predict(posts)]
+    assert found == [("a", "guitar", 10), ("a", "cell phone", 24), ("c", "bike", 25003)]
+    assert run.predict(posts[1:2]) == []
+
+
+def test_a_prediction_does_not_depend_on_the_other_rows(run, constructed):
+    plain = {"post_id": "a", "text": "I love the bike"}
+    others = [*constructed[0][:5], {"post_id": "b", "text": "I really love the guitar that is here"}]
+    assert run.predict([plain, *others])[0] == pytest.approx(run.predict([plain])[0], abs=0.02)
+
+
+def test_words_unseen_in_training_are_embedded_without_the_vector_files(fit, vectors, tmp_path):
+    copies = [shutil.copy(path, tmp_path / f"{number}.txt") for number, path in enumerate(vectors)]
+    folder = fit("paper", "text", vectors=copies).folder
+    for path in copies:
+        path.unlink()
+    posts = [{"post_id": word, "text": f"I {word} the bike"} for word in ("love", "adore", "loathe")]
+    love, adore, loathe = load(folder, device="cpu").predict(posts)
+    assert (adore["interest"], loathe["interest"]) == ("yes", "no")
+    assert adore["prob_interest_yes"] == pytest.approx(love["prob_interest_yes"], abs=1e-5)
+
+
+def test_the_default_finds_a_rare_label(fit):
+    texts = ["I see the bike"] * 150 + ["I love the bike"] * 30 + ["I love the bike"] * 20
+    rows = [
+        {"post_id": f"n{i}", "text": text, "possessee": "bike", "existence": "never" if i < 180 else "yes"}
+        for i, text in enumerate(texts)
+    ]
+    assert fit("default", data=rows).predict(rows[-1:])[0]["existence"] == "yes"
+    assert fit("default", data=rows, balance=False).predict(rows[-1:])[0]["existence"] == "never"
+
+
+def test_folds_test_every_pair_once_and_give_a_spread(fit, constructed):
+    metrics = fit("default", folds=3).metrics
+    assert len(metrics["folds"]) == 3
+    assert metrics["test"]["counts"]["existence/yes"] == len(constructed[0]) / 2
+    assert metrics["test"]["spread"].keys() == metrics["test"]["metrics"].keys()
+
+
+def test_padding_does_not_change_the_papers_network():
+    network, glove = Network(4, 2, 3, 0, True, 2), torch.randn(9, 4)
+    short = {"words": [[2, 3]], "marks": [[0, 1]], "tags": [[4]], "picture": [[]]}
+    padded = short | {"words": [[2, 3, 0]], "marks": [[0, 1, 0]], "tags": [[4, 0, 0]]}
+    scores = [network({name: torch.tensor(v) for name, v in batch.items()}, glove) for batch in (short, padded)]
+    torch.testing.assert_close(*scores)
+
+
+@pytest.mark.parametrize(
+    ("preset", "options", "message"),
+    [
+        ("paper", {"vectors": []}, "Give --vectors FILE"),
+        ("default", {"vectors": ["glove.txt"]}, "Add --preset paper"),
+        ("default", {"variant": "tags"}, "text-tags"),
+        ("default", {"data": [{"post_id": "a", "text": "my bike"}]}, "has no labels"),
+    ],
+)
+def test_mistakes_name_their_remedy(fit, preset, options, message):
+    with pytest.raises(InputError, match=message):
+        fit(preset, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_run_trained_on_the_gpu_predicts_alike_on_both_devices(fit, constructed, preset):
+    run, (rows, store) = fit(preset, device="cuda"), constructed
+    assert held_out(run, "existence") >= 0.8
+    on_cpu, on_gpu = (load(run.folder, store, device=device).predict(rows) for device in ("cpu", "cuda"))
+    assert [r["prob_existence_yes"] for r in on_gpu] == pytest.approx(
+        [r["prob_existence_yes"] for r in on_cpu], abs=0.1
+    )
