@@ -2,13 +2,19 @@
 
 import json
 import logging
+import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
+from models.registry import MODELS
 from stores.errors import Pool5Error
+
+Command = Callable[..., None]
 
 store_option = click.option("--store", default="store", show_default=True, metavar="DIR", help="The feature store.")
 weights_option = click.option(
@@ -139,6 +145,193 @@ def remove(images: tuple[str, ...], store: str) -> None:
     from stores.remove import remove
 
     click.echo(f"Images removed: {remove(images, store):,}. Later runs will ignore them under any name.")
+
+
+@main.command()
+@store_option
+@click.option("--out", default="report.html", show_default=True, metavar="FILE.html", help="Where to write the page.")
+def report(store: str, out: str) -> None:
+    """Write one self-contained HTML page about the store."""
+    from pipeline.report import report
+
+    click.echo(f"Wrote {report(store, out)}")
+
+
+@main.command()
+@click.option(
+    "--vocabulary", required=True, metavar="FILE", help="Your labels: one a line, or a table with a `label` column."
+)
+@store_option
+@weights_option
+def tag(vocabulary: str, store: str, weights: str | None) -> None:
+    """Tag the store again with your own labels, keeping the default tags."""
+    from pipeline.retag import retag
+
+    click.echo(retag(store, vocabulary, weights).describe())
+
+
+@main.command()
+@click.argument("text", nargs=-1)
+@click.option("--like", metavar="IMAGE", help="An image file, or an image in the store, in place of TEXT.")
+@click.option("--top", default=10, show_default=True, type=click.IntRange(min=1), help="How many images to list.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@store_option
+@weights_option
+def search(text: tuple[str, ...], like: str | None, top: int, as_json: bool, store: str, weights: str | None) -> None:
+    """List the images closest to TEXT, or to another image."""
+    from pipeline.search import search
+
+    hits = search(store, " ".join(text) if text else None, like, top, weights)
+    click.echo(json.dumps([hit._asdict() for hit in hits]) if as_json else "\n".join(hit.describe() for hit in hits))
+
+
+def picture_options(command: Command) -> Command:
+    """How a table's image references are bound, for every command that reads a table."""
+    root = click.option(
+        "--images-root", metavar="PATH", help="The crawl that the table's pictures are from, if the store has several."
+    )
+    missing = click.option(
+        "--missing-images",
+        type=click.Choice(["error", "mask"]),
+        help="What to do about a picture that was never extracted.  [default: error]",
+    )
+    return store_option(root(missing(command)))
+
+
+def training_options(command: Command) -> Command:
+    for option in (
+        click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", callback=pairs, help="Change a setting."),
+        click.option("--config", "config_file", metavar="FILE", help="Settings, as TOML or JSON."),
+        click.option("--folds", type=click.IntRange(2), help="Measure by k-fold cross-validation."),
+        click.option("--vectors", multiple=True, metavar="FILE", help="A GloVe file, for possession. Repeatable."),
+        click.option("--preset", type=click.Choice(["default", "paper"]), help="paper: the model as it was published."),
+        weights_option,
+        device_option,
+        picture_options,
+        click.option("--data", metavar="FILE", help="The table.  [default: the one imported into the store]"),
+        click.argument("model", type=click.Choice(list(MODELS))),
+    ):
+        command = option(command)
+    return command
+
+
+def pairs(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    if bad := [value for value in values if "=" not in value]:
+        raise click.BadParameter(f"{bad[0]!r} is not of the form key=value.")
+    return dict(value.split("=", 1) for value in values)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were given, with --vectors and --folds among the settings."""
+    if vectors := options.pop("vectors", None):
+        options["settings"]["vectors"] = [os.path.abspath(path) for path in vectors]
+    if folds := options.pop("folds", None):
+        options["settings"]["folds"] = folds
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@main.command("import")
+@click.argument("kind", type=click.Choice(["posts", "questions", "pairs"]))
+@click.argument("source", metavar="FILE")
+@click.option(
+    "--format",
+    type=click.Choice(["table", "twitter", "stackexchange"]),
+    default="table",
+    show_default=True,
+    help="table: CSV, TSV, JSON Lines or Parquet. twitter: API JSON Lines. stackexchange: a dump's Posts.xml.",
+)
+@picture_options
+@click.option("--replace", is_flag=True, help="Drop all the rows imported before, not just those with the same id.")
+def import_(**options: Any) -> None:
+    """Add posts, questions or pairs to the store, bound to their pictures."""
+    from stores.tables import import_table
+
+    click.echo(import_table(**options))
+
+
+@main.command()
+@training_options
+@click.option("--variant", metavar="NAME", help="An ablation or comparison from the model's paper.")
+@click.option("--seed", type=click.IntRange(0), help="[default: 0]")
+@click.option("--refit/--no-refit", default=None, help="Finish by training on all rows.  [default: not under paper]")
+@click.option("--out", metavar="RUN", help="The run folder.  [default: a new one under runs/]")
+def train(**options: Any) -> None:
+    """Train a model and measure it on held-out rows. The same command resumes an interrupted run."""
+    from models import train
+    from models.folder import held_out
+
+    folder = train(**given(options)).folder
+    click.echo(f"On the test part:\n{held_out(folder)}\nSaved {folder}; see {folder / 'report.html'}")
+
+
+@main.command()
+@click.argument("run")
+@click.option("--data", metavar="FILE", help="Labelled rows.  [default: show the results on the run's test part]")
+@picture_options
+@device_option
+@weights_option
+@json_option
+def evaluate(
+    run: str, data: str | None, store: str, device: str | None, weights: str | None, as_json: bool, **binding: Any
+) -> None:
+    """Measure a trained run beside the baselines."""
+    from models.folder import held_out
+
+    if data is None:
+        result = held_out(run)
+    else:
+        from models import load
+
+        result = load(run, store, device=device, weights=weights, progress=True).evaluate(data, **given(binding))
+    click.echo(json.dumps(result.to_json()) if as_json else result)
+
+
+@main.command()
+@click.argument("run")
+@click.option("--data", required=True, metavar="FILE", help="The rows to predict for.")
+@click.option("--out", required=True, metavar="FILE", help="Where to write: .jsonl, .parquet or .csv.")
+@click.option("--top", default=5, show_default=True, type=click.IntRange(1), help="How many users or experts to list.")
+@picture_options
+@device_option
+@weights_option
+def predict(
+    run: str, data: str, out: str, top: int, store: str, device: str | None, weights: str | None, **binding: Any
+) -> None:
+    """Write a trained run's predictions for a table."""
+    from stores.tables.writer import check_output, write_rows
+
+    check_output(out, source=data)
+    from models import load
+
+    rows = load(run, store, device=device, weights=weights, progress=True).predict(data, top, **given(binding))
+    write_rows(rows, out)
+    click.echo(f"Wrote {len(rows):,} rows to {out}")
+
+
+@main.command()
+@training_options
+@click.option("--variant", "variants", multiple=True, metavar="NAME", help="A variant to train. Repeatable.")
+@click.option("--sweep", "sweeps", multiple=True, metavar="KEY=V1,V2", help="Values of a setting to try. Repeatable.")
+@click.option("--seeds", default=3, show_default=True, type=click.IntRange(1), help="Runs of each.")
+@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Keep the runs here.")
+@json_option
+def compare(as_json: bool, out: Path | None, **options: Any) -> None:
+    """Train variants or settings over several seeds, and print the table."""
+    from models.compare import compare
+
+    result = compare(out=out, **given(options))
+    click.echo(json.dumps(result.rows) if as_json else result)
+
+
+@main.command()
+@click.option("--data", required=True, metavar="FILE", help="Posts, with post_id and text.")
+@click.option("--out", required=True, metavar="FILE.csv", help="The sheet to write.")
+@click.option("--root", "roots", multiple=True, metavar="SYNSET", help="A WordNet root for possessees. Repeatable.")
+def candidates(data: str, out: str, roots: tuple[str, ...]) -> None:
+    """Write the (post, possessee) pairs found in posts as a sheet to label."""
+    from models.possession.labelling import write_candidates
+
+    click.echo(f"Wrote {write_candidates(data, out, roots):,} pairs to {out}")
 
 
 if __name__ == "__main__":

@@ -16,10 +16,12 @@ Rows = Sequence[Mapping[str, Any]]
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def check_output(path: Path | str) -> None:
+def check_output(path: Path | str, source: Path | str | None = None) -> None:
     """Refuse a name that `write_rows` could not write, before any work is spent on the rows."""
     if Path(path).suffix.lower() not in WRITERS or Path(path).is_dir():
         raise InputError(f"Cannot write {path}. Name a file that ends in {', '.join(WRITERS)}.")
+    if source and Path(path).resolve() == Path(source).resolve():
+        raise InputError(f"{path} is the input too, and would be overwritten. Give another --out.")
 
 
 def write_rows(rows: Rows, path: Path | str, columns: Sequence[str] = ()) -> None:
