@@ -334,5 +334,16 @@ def candidates(data: str, out: str, roots: tuple[str, ...]) -> None:
     click.echo(f"Wrote {write_candidates(data, out, roots):,} pairs to {out}")
 
 
+@main.command()
+@click.argument("sheets", metavar="SHEET...", nargs=-1, required=True)
+@click.option("--data", required=True, metavar="FILE", help="The posts that `candidates` was given.")
+@click.option("--out", required=True, metavar="FILE", help="The pairs table to write: .parquet or .jsonl.")
+def labels(sheets: tuple[str, ...], data: str, out: str) -> None:
+    """Join the labels in filled-in `candidates` sheets back to their posts, for `train possession`."""
+    from models.possession.labelling import join_labels
+
+    click.echo(f"Wrote {join_labels(sheets, data, out):,} labelled pairs to {out}")
+
+
 if __name__ == "__main__":
     main()
