@@ -9,6 +9,7 @@ from typing import Any
 
 from stores.errors import DamagedStore, InputError
 from stores.files import atomic_path, exclusive, make_folder
+from stores.keys import content_hash
 
 FORMAT = 1
 FILE = "store.json"
@@ -64,8 +65,20 @@ def register(root: Path, name: str, recipe: Recipe, computed_with: dict[str, str
         _write(root, manifest)
 
 
+def unregister(root: Path, name: str) -> None:
+    manifest = read(root)
+    if manifest["feature_sets"].pop(name, None):
+        _write(root, manifest)
+
+
 def vocabulary_path(root: Path, name: str) -> Path:
     return root / "vocabularies" / f"{name}.safetensors"
+
+
+def has_vocabulary(root: Path, name: str, recipe: Recipe) -> bool:
+    """Whether the store still holds the very file that a tag set was made with."""
+    path = vocabulary_path(root, name)
+    return path.exists() and content_hash(path.read_bytes()) == recipe["vocabulary_hash"]
 
 
 def create(root: Path) -> None:

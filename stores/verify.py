@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from stores import catalog, manifest, parquet, removals
 from stores.errors import DamagedStore
 from stores.files import StrPath, names_in, read_all
-from stores.keys import content_hash
 from stores.remove import erase_removed
 from stores.shards import ArrayShard
 from stores.store import FeatureStore
@@ -32,10 +31,8 @@ def verify(store: StrPath = "store", repair: bool = False) -> Findings:
         table = _check_catalog(root, findings, repair)
         for name, recipe in manifest.recipes(root).items():
             _check_shards(root / name, recipe, findings, repair)
-            path = manifest.vocabulary_path(root, name)
-            if recipe["kind"] == "tags" and not (
-                path.exists() and content_hash(path.read_bytes()) == recipe["vocabulary_hash"]
-            ):
+            if recipe["kind"] == "tags" and not manifest.has_vocabulary(root, name, recipe):
+                path = manifest.vocabulary_path(root, name)
                 findings.problems.append(f"{path}: missing, or not the vocabulary that made {name}")
         reader = FeatureStore(root)
         _check_promises(reader, table, findings, repair)
@@ -92,11 +89,12 @@ def _check_shards(folder: Path, recipe: manifest.Recipe, findings: Findings, rep
 def _check_promises(store: FeatureStore, table: pa.Table, findings: Findings, repair: bool) -> None:
     """Every set that a catalog row names must hold that row's content."""
     lost: dict[str, list[int]] = {}
+    tag_sets = [name for name, recipe in store.recipes.items() if recipe["kind"] == "tags"]
     mended = table
     for value in table["features"].drop_null().unique().to_pylist():
         rows = np.flatnonzero(pc.equal(table["features"], value).fill_null(False).to_numpy())
         hashes, names = table["content_hash"].take(rows), value.split(",")
-        tags = [manifest.DEFAULT_TAGS] if manifest.EMBEDDING in names else []
+        tags = tag_sets if manifest.EMBEDDING in names else []
         held = np.stack([store.feature_set(name).index.has(hashes) for name in names + tags], axis=1)
         for name, column in zip(names + tags, held.T, strict=True):
             if not column.all():

@@ -1,0 +1,41 @@
+"""What the process that holds the store's lock does for its workers, be they threads or a cluster."""
+
+import time
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from pipeline import tagging
+from pipeline.items import Job, Task
+from pipeline.ledger import Ledger
+from pipeline.plan import Plan
+from pipeline.progress import Progress
+from stores import manifest
+
+
+@dataclass
+class Coordinator:
+    job: Job
+    plan: Plan
+    ledger: Ledger
+    progress: Progress
+
+    def admit(self, recipes: dict[str, manifest.Recipe], computed_with: dict[str, str]) -> None:
+        """Record a loaded engine's recipes, or refuse it if the store has others."""
+        stored = manifest.recipes(self.job.store)
+        for name in recipes.keys() & stored.keys():
+            manifest.check_recipe(name, stored[name], recipes[name])
+        for name, recipe in recipes.items():
+            if name == manifest.EMBEDDING:
+                tagging.add_default(self.job.store)
+            record = {key: value.partition(" (")[0] for key, value in computed_with.items()}
+            manifest.register(self.job.store, name, recipe, record)
+
+    def announce(self, computed_with: dict[str, str], loading_since: float) -> None:
+        self.progress.say("Device: {device}, {precision}. Decoder: {decoder}.".format(**computed_with))
+        self.progress.restart_clock()
+        self.ledger.summary.load_seconds = round(time.monotonic() - loading_since, 3)
+
+    def done(self, task: Task, rows: pa.Table) -> None:
+        self.ledger.add(task.id, rows)
+        self.progress.finish(task, len(rows))

@@ -1,0 +1,130 @@
+"""The device's part of a shard: decode, run the networks, copy the features back."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from dask.system import CPU_COUNT
+
+from pipeline.decode import Decoder
+from pipeline.items import Item, Job
+from pipeline.networks.backbone import Backbone, Outputs
+from pipeline.networks.ops import ops_for
+from stores.catalog import STORED
+from stores.errors import InputError, Pool5Error
+
+Features = dict[str, tuple[list[Item], list[np.ndarray]]]  # by set: its items, and their rows (and scales)
+
+
+def choose_device(asked: str | None) -> tuple[torch.device, str]:
+    """The device, and words that say which it is and why."""
+    if asked == "cpu":
+        return torch.device("cpu"), "CPU (as asked)"
+    if torch.cuda.is_available():
+        return torch.device(
+            "cuda", 0
+        ), f"{torch.cuda.get_device_name(0)} ({'as asked' if asked else 'a GPU was found'})"
+    why = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
+    if asked:
+        raise InputError(f"--device cuda was asked for, but {why}. Check `nvidia-smi`, or use --device cpu.")
+    return torch.device("cpu"), f"CPU ({why})"
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise Pool5Error(
+            "The GPU ran out of memory. Stop other jobs on it, or ask for fewer --features at a time, and run the "
+            "same command again: it goes on from here."
+        ) from error
+
+
+class Engine:
+    """Several threads call it at once, each with a shard. One more thread runs all their batches in turn."""
+
+    def __init__(self, job: Job, neighbours: int = 0) -> None:
+        """`neighbours` is the number of workers that share this host, if this is one."""
+        self.device, words = choose_device(job.device)
+        self._gpu = self.device.type == "cuda"
+        cores = max(1, CPU_COUNT // max(1, neighbours))
+        if neighbours:
+            torch.set_num_threads(cores)  # Dask sets one thread
+        if self._gpu:
+            batch = 256 if torch.cuda.get_device_properties(0).total_memory > 20e9 else 64
+            self.shard_rows, self.shards_at_once = 512, 6
+        else:  # a shard is what a crash can cost, so it stays well under a minute of work
+            batch = max(4, cores)
+            self.shard_rows, self.shards_at_once = min(512, 32 * cores), 3
+        ops = ops_for(self.device)
+        self.decoder = Decoder(self.device, sorted({spec.side for spec in job.specs.values()}), cores)
+        self._network_thread = ThreadPoolExecutor(1, "networks")
+        self._local = threading.local()
+        with _memory_errors(), ThreadPoolExecutor(1) as side:
+            trial = side.submit(self.decoder.try_out)
+            self._backbones = {name: Backbone(spec, ops, job.weights, batch) for name, spec in job.specs.items()}
+            trial.result()
+            if self._gpu:
+                pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they share their memory
+                for backbone in self._backbones.values():
+                    backbone.capture(pool)
+                torch.cuda.synchronize()
+        self.recipes = {name: backbone.recipe for name, backbone in self._backbones.items()}
+        precision = str(ops.dtype).removeprefix("torch.")
+        self.computed_with = {"device": words, "decoder": self.decoder.name, "precision": precision}
+
+    def close(self) -> None:
+        self._network_thread.shutdown()
+        self.decoder.close()
+        self._backbones.clear()
+
+    def _stream(self) -> torch.cuda.Stream | None:
+        """This thread's own CUDA stream, so that its copies overlap the others' work."""
+        if self._gpu and not hasattr(self._local, "stream"):
+            self._local.stream = torch.cuda.Stream()
+        return getattr(self._local, "stream", None)
+
+    def _mark(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)) if self._gpu else None
+
+    def __call__(self, items: Sequence[Item], advance: Callable[[float], None]) -> Features:
+        """`advance` hears of each share of the work that is done, and may raise to stop it."""
+        with _memory_errors(), torch.cuda.stream(self._stream()):
+            pictures = self.decoder(items)
+            sound = [row for row, item in enumerate(items) if item.status == STORED]
+            rows = {name: some for name in self._backbones if (some := [r for r in sound if name in items[r].needs])}
+            inputs = {}
+            for name, some in rows.items():
+                every = pictures[self._backbones[name].spec.side]
+                inputs[name] = every if len(some) == len(items) else every[some]
+            outputs, done = self._network_thread.submit(self._run, inputs, self._mark(), advance).result()
+            if done is not None:
+                done.synchronize()  # a copy that waited on the GPU would hold up those queued behind it
+            host = {name: [t.to("cpu", non_blocking=True) for t in tensors] for name, tensors in outputs.items()}
+            if copied := self._mark():  # those copies go to pinned memory, which torch reuses
+                copied.synchronize()
+        return {name: ([items[r] for r in rows[name]], [t.numpy() for t in host[name]]) for name in rows}
+
+    def _run(
+        self, inputs: dict[str, torch.Tensor], ready: torch.cuda.Event | None, advance: Callable[[float], None]
+    ) -> tuple[dict[str, Outputs], torch.cuda.Event | None]:
+        outputs, total = {}, sum(map(len, inputs.values()))
+        with torch.cuda.stream(self._stream()):
+            if ready is not None:
+                ready.wait()
+            for name, pictures in inputs.items():
+                backbone, whole = self._backbones[name], None
+                for start in range(0, len(pictures), backbone.batch):
+                    parts = backbone(pictures[start : start + backbone.batch])
+                    whole = whole or tuple(
+                        torch.empty(len(pictures), *p.shape[1:], dtype=p.dtype, device=p.device) for p in parts
+                    )
+                    for tensor, part in zip(whole, parts, strict=True):
+                        tensor[start : start + len(part)] = part
+                    advance(len(parts[0]) / total)
+                outputs[name] = whole or ()
+            return outputs, self._mark()

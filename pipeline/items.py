@@ -1,0 +1,123 @@
+"""What passes between the stages of a run."""
+
+import errno
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from pipeline.registry import Spec
+from stores import catalog
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every worker of a run needs to know."""
+
+    id: str
+    store: Path
+    specs: dict[str, Spec]
+    device: str | None
+    weights: Path | None
+    sources: tuple[str, ...]
+
+
+class File(NamedTuple):
+    """A file as it was listed. `source` and `path` are escaped, as in the catalog."""
+
+    source: str
+    path: str
+    size: int
+    mtime: int  # microseconds
+    stamp: int
+    problem: str | None = None  # why listing it was already enough
+    fresh: bool = True  # new or changed, as opposed to read again
+
+
+def stamp_of(size: int, mtime_ns: int, change: int) -> int:
+    """`change` is the inode's change time, which catches an overwrite that keeps the size and the mtime."""
+    return (size * 0x9E3779B97F4A7C15 + mtime_ns * 0xC2B2AE3D27D4EB4F + change * 0x165667B19E3779F9) & (2**63 - 1)
+
+
+class Task(NamedTuple):
+    id: int
+    files: list[File]
+
+
+class Header(NamedTuple):
+    """What screening learned about a picture."""
+
+    format: str
+    width: int  # as stored, before `orientation`
+    height: int
+    orientation: int = 1
+    progressive: bool = False
+    plain: bool = False  # a JPEG that DALI decodes as Pillow would
+
+
+UNKNOWN = Header("", 0, 0)
+
+
+class Refusal(Exception):
+    """A file gets no features. The message is the reason: its kind, then any detail after a colon."""
+
+    def __init__(self, reason: str, status: str = catalog.SET_ASIDE, retry: bool = False) -> None:
+        super().__init__(reason)
+        self.status, self.retry = status, retry
+
+
+def unreadable(error: BaseException) -> Refusal:
+    """The refusal for a failed read, which is tried again next run. A fault of the machine is raised instead."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        raise error
+    if isinstance(error, FileNotFoundError):
+        return Refusal("could not be read: it has vanished, or is a dead link", retry=True)
+    return Refusal(f"could not be read: {getattr(error, 'strerror', None) or error}", retry=True)
+
+
+@dataclass(slots=True)
+class Item:
+    """A file, or a member of an archive, on its way to a catalog row."""
+
+    file: File
+    path: str
+    size: int
+    data: bytes = b""  # dropped as soon as it is not needed
+    in_archive: bool = False
+    link: str | None = None  # the path of the member that this one is a link to
+    content_hash: str | None = None
+    header: Header = UNKNOWN
+    status: str = catalog.STORED
+    reason: str | None = None
+    retry: bool = False
+    features: str | None = None
+    needs: tuple[str, ...] = ()  # the array sets to compute
+    computed: bool = False
+    owner: int | None = None  # the task that computes this content, when it is a copy
+
+    def refuse(self, refusal: Refusal) -> "Item":
+        self.status, self.reason, self.retry = refusal.status, str(refusal), refusal.retry
+        self.data, self.features = b"", None
+        return self
+
+
+RESULT = pa.schema([*catalog.SCHEMA, ("fresh", pa.bool_()), ("computed", pa.bool_()), ("owner", pa.int64())])
+
+
+def _row(item: Item) -> tuple:
+    width = height = kind = progressive = None
+    if (header := item.header).format:
+        kind, progressive = header.format, header.progressive
+        width, height = (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
+    file = item.file
+    return (
+        *(file.source, item.path, item.content_hash, item.status, item.reason, width, height, kind, progressive),
+        *(item.size, file.mtime, file.path if item.in_archive else None, file.stamp, item.retry, item.features),
+        *(file.fresh, item.computed, item.owner),
+    )
+
+
+def to_table(items: list[Item]) -> pa.Table:
+    """Catalog rows, plus what the coordinator needs to know about each."""
+    return pa.table([*zip(*map(_row, items), strict=True)], RESULT) if items else RESULT.empty_table()

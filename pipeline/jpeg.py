@@ -1,0 +1,120 @@
+"""Screening a JPEG from its markers, since the GPU's decoder accepts broken ones without a word."""
+
+import struct
+
+import numpy as np
+import simplejpeg
+
+from pipeline import colour, exif, kinds
+from pipeline.items import Header, Refusal
+
+SOS, EOI, APP1, APP2, APP14 = 0xDA, 0xD9, 0xE1, 0xE2, 0xEE
+FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
+HUFFMAN_FRAMES, PROGRESSIVE_FRAMES = {0xC0, 0xC1, 0xC2}, {0xC2, 0xC6, 0xCA, 0xCE}
+BETWEEN_SCANS = {SOS, 0xC4, 0xCC, 0xDB, 0xDC, 0xDD, 0xFE, *range(0xE0, 0xF0)}
+MAX_SEGMENTS = 10_000
+MAX_SCANS = 500  # real files have about ten; each costs a pass over the whole picture
+HOLE = 256  # this many zero bytes in a row may be a part that was never downloaded
+
+# Sampling factors by component: gray, 4:4:4, 4:2:2 and 4:2:0.
+PLAIN_SAMPLING = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
+PLAIN_SIDES = range(16, 16_385)  # the hardware decoder's largest side
+PLAIN_PIXELS = 64_000_000  # larger ones stay out of GPU memory
+
+_IN_HEADER = "truncated: it ends inside its header"
+
+
+def screen(data: bytes) -> Header:
+    frame, kind, orientation, profile, adobe, tidy = b"", 0, 0, b"", b"", True
+    at = 2
+    for _ in range(MAX_SEGMENTS):
+        if at + 4 > len(data):
+            raise Refusal(_IN_HEADER)
+        marker = data[at + 1]
+        if data[at] != 0xFF or marker in (0, 0xFF):  # filler, which libjpeg skips
+            at, tidy = data.find(b"\xff", at + 1) % (len(data) + 1), False
+            continue
+        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if end > len(data):
+            raise Refusal(_IN_HEADER)
+        if marker == SOS:
+            break
+        if marker in FRAMES:
+            tidy = tidy and not frame
+            frame, kind = data[at + 4 : end], marker
+        elif marker == APP1 and not orientation and data.startswith(b"Exif\0\0", at + 4):
+            orientation = exif.orientation(data[at + 4 : end])
+        elif marker == APP2 and data.startswith(b"ICC_PROFILE\0", at + 4):
+            tidy = tidy and (bool(profile) or data[at + 16 : at + 17] == b"\1")
+            profile += data[at + 18 : end]
+        elif marker == APP14 and data.startswith(b"Adobe", at + 4):
+            adobe = data[at + 15 : at + 16]  # its colour transform: 1 is YCbCr
+        at = end
+    else:
+        raise Refusal("corrupt: no picture follows its header")
+    if len(frame) < 9:
+        raise Refusal("corrupt: it has no frame header")
+    bits, height, width, components = struct.unpack_from(">BHHB", frame)
+    if not width or not height:
+        raise Refusal("corrupt: its header gives it no size")
+    kinds.check_pixels(width, height)
+    if components == 4 and not adobe:
+        raise Refusal("unsupported format: CMYK that does not say whether its inks are inverted")
+
+    last = _end_of_picture(data, end)
+    # Too little data for so many pixels is suspect too: each 8x8 block takes at least one bit.
+    if bytes(HOLE // 32) in data[end:last:32] or (last - end) * 8 < width * height // 64:
+        check_data(data)
+    plain = (
+        tidy
+        and kind in HUFFMAN_FRAMES
+        and bits == 8
+        and frame[7::3] in PLAIN_SAMPLING
+        and (components == 1 or (frame[6::3] in (b"\1\2\3", b"\0\1\2") and adobe in (b"", b"\1")))
+        and width in PLAIN_SIDES
+        and height in PLAIN_SIDES
+        and width * height <= PLAIN_PIXELS
+        and not (profile and colour.to_srgb(profile, "L" if components == 1 else "RGB"))
+    )
+    return Header("JPEG", width, height, orientation or 1, kind in PROGRESSIVE_FRAMES, plain)
+
+
+def _end_of_picture(data: bytes, start: int) -> int:
+    """Follow the markers after the first scan's header to the end marker. Thumbnails and trailers are no part of it."""
+    body = np.frombuffer(data, np.uint8, offset=start)
+    marks = np.logical_and(body[:-1] == 0xFF, body[1:]).nonzero()[0]  # FF 00 is an escaped data byte
+    if len(marks) > 64:  # drop restart markers and filler in bulk
+        codes = body[marks + 1]
+        marks = marks[(codes & 0xF8 != 0xD0) & (codes != 0xFF)]
+    resume, scans = start, 1
+    for offset in marks.data:
+        at = start + offset
+        marker = data[at + 1]
+        if at < resume or marker & 0xF8 == 0xD0 or marker == 0xFF:
+            continue
+        if marker == EOI:
+            return at
+        if marker not in BETWEEN_SCANS:
+            raise Refusal("corrupt: other data interrupts the picture")
+        scans += marker == SOS
+        if scans > MAX_SCANS:
+            raise Refusal(f"too large: more than {MAX_SCANS} scans")
+        resume = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    raise Refusal("truncated: it has no end marker")
+
+
+def check_data(data: bytes) -> None:
+    """Decode every block, at an eighth of the size, and refuse the file if libjpeg finds data missing or wrong."""
+    try:
+        colorspace = "CMYK" if simplejpeg.decode_jpeg_header(data, strict=False)[2] in ("CMYK", "YCCK") else "GRAY"
+        simplejpeg.decode_jpeg(data, colorspace, min_height=1, min_width=1, strict=True)
+    except (ValueError, KeyError) as error:
+        message = str(error)
+        if "nsufficient memory" in message:
+            raise MemoryError(message) from None
+        if "remature end" in message:
+            raise Refusal("truncated: its data ends before the picture does") from None
+        spare = message.partition(" extraneous bytes")[0].rpartition(" ")[2]
+        # Encoders often leave a few spare bytes. Errors other than "Corrupt" are for the decoder to meet.
+        if message.startswith("Corrupt") and "ICC" not in message and not (spare.isdigit() and int(spare) < 32):
+            raise Refusal(f"corrupt: {message.partition(': ')[2]}") from None

@@ -1,0 +1,43 @@
+"""Running a plan in this process."""
+
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from itertools import islice
+
+from pipeline import careful
+from pipeline.coordinator import Coordinator
+from pipeline.items import Task
+from pipeline.worker import TASKS_AT_ONCE, Claims, Worker
+from stores import FeatureStore
+
+
+def run(coordinator: Coordinator, store: FeatureStore) -> None:
+    tasks = coordinator.plan.tasks()
+    running: dict[Future, Task] = {}
+    worker = Worker(coordinator.job, store, Claims())
+    worker.on_progress = coordinator.progress.advance
+    with careful.settings(), closing(worker), ThreadPoolExecutor(TASKS_AT_ONCE, "task") as pool:
+        try:
+            while True:
+                running |= {pool.submit(worker.run, task): task for task in islice(tasks, TASKS_AT_ONCE - len(running))}
+                if not running:
+                    return
+                if worker.engine is None and worker.wants_engine.is_set():
+                    _load(coordinator, worker)  # in this thread, where Ctrl-C can interrupt a download
+                for future in wait(running, 0.2 if worker.engine else 0.01, FIRST_COMPLETED).done:
+                    coordinator.done(running.pop(future), future.result())
+                coordinator.progress.show()
+        except BaseException as error:
+            worker.stop(error)
+            raise
+
+
+def _load(coordinator: Coordinator, worker: Worker) -> None:
+    started = time.monotonic()
+    from pipeline.engine import Engine
+
+    engine = Engine(coordinator.job)
+    coordinator.admit(engine.recipes, engine.computed_with)
+    coordinator.announce(engine.computed_with, started)
+    worker.start(engine)

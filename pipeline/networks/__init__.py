@@ -1,0 +1,1 @@
+"""The pretrained networks, built from their published tensors for inference alone."""

@@ -1,0 +1,122 @@
+"""Which files a run must read: the listing, less what the catalog shows to be done."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline import kinds
+from pipeline.items import File, Task
+from pipeline.registry import Spec
+from stores import FeatureStore, catalog
+from stores.errors import Pool5Error
+from stores.files import human_bytes
+from stores.keys import as_keys
+
+TASK_IMAGES = 512
+TASK_FILES = 8192
+TASK_BYTES = 256 << 20
+ARCHIVED_IMAGE_BYTES = 100_000  # a guess, for estimates only
+
+
+@dataclass
+class Plan:
+    todo: dict[str, pa.Table] = field(default_factory=dict)  # by source: listing rows, `fresh` and `images`
+    unchanged: Counter[str] = field(default_factory=Counter)  # catalog rows, by status
+    retries: set[tuple[str, str]] = field(default_factory=set)  # set-aside rows that this run confirms or drops
+
+    def total(self, column: str) -> int:
+        return sum(pc.sum(table[column], min_count=0).as_py() for table in self.todo.values())
+
+    @property
+    def files(self) -> int:
+        return sum(map(len, self.todo.values()))
+
+    @property
+    def has_archives(self) -> bool:
+        return any(pc.any(_named(table, kinds.ARCHIVE_NAME)).as_py() for table in self.todo.values())
+
+    def tasks(self, images_each: int = TASK_IMAGES) -> Iterator[Task]:
+        files: list[File] = []
+        number = images = size = 0
+        for source, table in self.todo.items():
+            for batch in table.to_batches(TASK_FILES):
+                for *fields, count in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                    file = File(source, *fields)
+                    if files and (
+                        images + count > images_each or size + file.size > TASK_BYTES or len(files) == TASK_FILES
+                    ):
+                        yield Task(number, files)
+                        files, number, images, size = [], number + 1, 0, 0
+                    files.append(file)
+                    images, size = images + count, size + file.size
+        if files:
+            yield Task(number, files)
+
+
+def _named(table: pa.Table, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(table["path"], pattern)
+
+
+def _likely_images(files: pa.Table) -> np.ndarray:
+    other = pc.or_(_named(files, kinds.SIDECAR_NAME), _named(files, kinds.SYSTEM_NAME)).to_numpy()
+    archived = files["size"].to_numpy() // ARCHIVED_IMAGE_BYTES + 1
+    return np.where(_named(files, kinds.ARCHIVE_NAME).to_numpy(), archived, ~other)
+
+
+def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -> Plan:
+    result = Plan()
+    everything = store.catalog(["source", "path", "archive", "stamp", "status", "retry", "content_hash"])
+    for source, files in listings.items():
+        mine = pc.equal(everything["source"], source)
+        rows = everything if pc.all(mine).as_py() else everything.filter(mine)
+        at = pc.index_in(catalog.file_column(rows), files["path"]).fill_null(-1).to_numpy()
+        same = (at >= 0) & (rows["stamp"].to_numpy() == files["stamp"].to_numpy()[at])
+        retry, stored = rows["retry"].to_numpy(), pc.equal(rows["status"], catalog.STORED).to_numpy()
+
+        # The shards themselves say what is there, so that lost features are computed again.
+        unfinished = retry.copy()
+        keys = as_keys(rows["content_hash"].filter(same & stored))
+        for name in names:
+            unfinished[same & stored] |= ~store.feature_set(name).index.has(keys) if name in store.recipes else True
+
+        fresh = np.ones(len(files), bool)
+        fresh[at[same]] = False
+        todo = fresh.copy()
+        todo[at[same & unfinished]] = True
+        result.unchanged.update(catalog.tally(rows["status"].filter(same & ~todo[at])))
+        loose = pc.is_null(rows["archive"]).to_numpy()
+        result.retries |= {
+            (source, path) for path in rows["path"].filter(retry & ~stored & (loose | (at >= 0))).to_pylist()
+        }
+        if todo.any():
+            files = files.append_column("fresh", pa.array(fresh)).filter(todo).sort_by("path")
+            result.todo[source] = files.append_column("images", pa.array(_likely_images(files)))
+    return result
+
+
+def check_space(store: FeatureStore, work: Plan, specs: dict[str, Spec]) -> None:
+    """Stop now if the disk cannot hold the result."""
+    free = shutil.disk_usage(store.root).free
+    estimate = work.total("images") * sum(spec.row_bytes for spec in specs.values())
+    if estimate <= free:
+        return
+    from pipeline.read import read
+
+    # Copies and moved files take no space, and only their hashes can tell.
+    needed, counted = 0, set()
+    for task in work.tasks():
+        hashes = list({item.content_hash for item in read(task.files) if item.content_hash} - counted)
+        counted.update(hashes)
+        for name, spec in specs.items():
+            held = store.feature_set(name).index.has(hashes).sum() if name in store.recipes else 0
+            needed += (len(hashes) - held) * spec.row_bytes
+        if needed > free:
+            raise Pool5Error(
+                f"The features need up to {human_bytes(max(estimate, needed))}, and the disk under {store.root} has "
+                f"{human_bytes(free)} free. Free some space, use another --store, or ask for fewer --features."
+            )
