@@ -42,11 +42,11 @@ class Classifier(ABC):
         self.picture_width = self.resources.images(picture, train.table).shape[-1] if picture else 0
         self.reads_tags = train.table.has_images and self.config.tags > 0
 
-    def pooled(self, pairs: Pairs) -> np.ndarray:
-        """(pairs, picture_width), with zeros where there is no picture."""
-        if self.config.picture and self.picture_width and pairs.table.has_images:
-            return self.resources.images(self.config.picture, pairs.table).pooled()
-        return np.zeros((len(pairs), self.picture_width), np.float32)
+    def pooled(self, pairs: Pairs, name: str | None, width: int) -> np.ndarray:
+        """(pairs, width) of a feature set, with zeros where there is no picture."""
+        if name and width and pairs.table.has_images:
+            return self.resources.images(name, pairs.table).pooled()
+        return np.zeros((len(pairs), width), np.float32)
 
     def top_tags(self, pairs: Pairs) -> list[list[str]]:
         if self.reads_tags and pairs.table.has_images:

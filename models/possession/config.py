@@ -20,9 +20,10 @@ class PossessionConfig(Config, FinderConfig):
     # The probe: linear heads over frozen embeddings.
     encoder: str = ENGLISH
     encoder_layers: int = 3  # middle layers keep the syntax that the last ones pool away
-    picture_weight: float = 0.3  # the spread of these features, that of the post's being 1
-    tags_weight: float = 0.5
-    l2: float = 0.4  # against the summed loss, so it matters less as the labels grow
+    picture_weight: float = 0.5  # the spread of these features, that of the post's being 1
+    tags_weight: float = 0.4
+    siglip_weight: float = 1.0  # of the picture's embedding that the store keeps beside its tags
+    l2: float = 1.0  # against the summed loss, so it matters less as the labels grow
 
     # The paper's network. It states none of the sizes.
     hidden: int = 100
@@ -33,7 +34,7 @@ class PossessionConfig(Config, FinderConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_at_least(1, "min_examples", "encoder_layers", "hidden", "marker", "max_tokens")
-        self.require_at_least(0, "tags", "picture_weight", "tags_weight", "l2", "spare_words")
+        self.require_at_least(0, "tags", "picture_weight", "tags_weight", "siglip_weight", "l2", "spare_words")
         if self.vectors and self.network == "probe":
             raise InputError("The default model reads no word vectors. Add --preset paper, or leave out --vectors.")
 
@@ -64,7 +65,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "text": {"picture": None, "tags": 0},
     "text-inception": {"picture": "inception", "tags": 0},
     "text-resnet": {"picture": "resnet50", "tags": 0},
-    "text-tags": {"picture": None},
+    "text-tags": {"picture": None, "siglip_weight": 0.0},
     "text-both": {},
 }
 

@@ -144,7 +144,8 @@ class Lstms(Classifier):
         marks = np.zeros_like(words)
         for row, marked in zip(marks, tokens.marks, strict=True):
             row[: len(marked)] = marked
-        return {"words": words, "marks": marks, "tags": tags, "picture": self.pooled(pairs)}
+        picture = self.pooled(pairs, self.config.picture, self.picture_width)
+        return {"words": words, "marks": marks, "tags": tags, "picture": picture}
 
     def _in_order(self, inputs: Batch) -> Iterator[Batch]:
         return prefetch(_batches(inputs, in_order(len(inputs["words"]), PREDICTION_BATCH)), self.resources.device)

@@ -4,7 +4,7 @@ Shapes: N pairs, F features, L labels of all six tasks side by side.
 """
 
 from collections.abc import Iterator
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from models.possession.pairs import Pairs
 WIDTHS = [len(labels) for labels in TASKS.values()]
 LEAST_STEPS = 40  # in an epoch: a small set is one batch, and is passed over repeatedly
 CUES_WEIGHT = 0.3
+MATCH_SHARE = 0.6  # of the tags' weight
+SIGLIP = "siglip"
 CUE_REACH = 300  # characters
 
 Block = tuple[np.ndarray, np.ndarray, float]  # features, the rows that have them, their weight
@@ -31,12 +33,15 @@ class Probe(Classifier):
     heads: nn.Linear
     centre: Tensor  # (F,)
     scale: Tensor  # (F,)
+    siglip_width: int  # 0 when it is not read
 
     def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None:
         """The loss is convex and penalised, so it is run to its optimum with no early stopping."""
         pairs, labels = train
         config, device = self.config, self.resources.device
         self.choose_inputs(pairs)
+        reads_siglip = self.reads_tags and config.siglip_weight and self.resources.has(SIGLIP)
+        self.siglip_width = self.resources.images(SIGLIP, pairs.table).shape[-1] if reads_siglip else 0
         blocks = self._blocks(pairs)
         centres, scales = zip(*map(_standardiser, blocks), strict=True)
         self.centre, self.scale = torch.from_numpy(np.hstack(centres)), torch.from_numpy(np.hstack(scales))
@@ -70,9 +75,11 @@ class Probe(Classifier):
         return {task: part.numpy() for task, part in zip(TASKS, scores, strict=True)}
 
     def state(self) -> State:
-        return {}, {"centre": self.centre, "scale": self.scale, **self.heads.state_dict()}
+        tensors = {"centre": self.centre, "scale": self.scale, **self.heads.state_dict()}
+        return {"siglip_width": self.siglip_width}, tensors
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.siglip_width = vocabulary["siglip_width"]
         self.centre, self.scale = tensors.pop("centre"), tensors.pop("scale")
         self.heads = nn.Linear(len(self.centre), sum(WIDTHS))
         self.heads.load_state_dict(tensors)
@@ -84,14 +91,31 @@ class Probe(Classifier):
         cues = np.array([_cues(*context) for context in pairs.contexts(CUE_REACH)], np.float32)
         everywhere = np.ones(len(pairs), bool)
         blocks: list[Block] = [(post, everywhere, 1.0), (possessee, everywhere, 1.0), (cues, everywhere, CUES_WEIGHT)]
-        if self.picture_width:
-            pooled = F.normalize(torch.from_numpy(self.pooled(pairs))).numpy()
-            blocks.append((pooled, np.asarray(pooled.any(1)), config.picture_weight))
-        if self.reads_tags:
-            tags = self.top_tags(pairs)
-            tagged = np.array([bool(labels) for labels in tags])
-            blocks.append((encoder.encode([", ".join(labels) for labels in tags]), tagged, config.tags_weight))
-        return blocks
+        pictures = [
+            (config.picture, self.picture_width, config.picture_weight),
+            (SIGLIP, self.siglip_width, config.siglip_weight),
+        ]
+        for name, width, weight in pictures:
+            if width:
+                pooled = F.normalize(torch.from_numpy(self.pooled(pairs, name, width))).numpy()
+                blocks.append((pooled, np.asarray(pooled.any(1)), weight))
+        return blocks + self._tag_blocks(pairs) if self.reads_tags else blocks
+
+    def _tag_blocks(self, pairs: Pairs) -> list[Block]:
+        """The tags as a text, and how close the closest is to the possessee: is it in the picture?"""
+        encoder, weight = self.resources.encoder(self.config.encoder), self.config.tags_weight
+        tags, possessees = self.top_tags(pairs), [span.text for span in pairs.spans]
+        tagged = np.array([bool(labels) for labels in tags])
+        words = list(dict.fromkeys(chain(possessees, *tags)))
+        vectors = dict(zip(words, encoder.encode(words), strict=True))
+        match = [
+            [max((vectors[label] @ vectors[possessee] for label in labels), default=0)]
+            for possessee, labels in zip(possessees, tags, strict=True)
+        ]
+        return [
+            (encoder.encode([", ".join(labels) for labels in tags]), tagged, weight),
+            (np.array(match, np.float32), tagged, MATCH_SHARE * weight),
+        ]
 
     def _joined(self, blocks: list[Block]) -> Tensor:
         """(N, F), standardised. A missing picture is the average one, which favours no label."""

@@ -27,6 +27,7 @@ def constructed(tmp_path_factory):
         telling = rng.choice(OWNED_TAGS if owned else OTHER_TAGS, 2, replace=False)
         tags.append(rng.permutation([*telling, *rng.choice(FILLER_TAGS, 2, replace=False)]).tolist())
     arrays = {"resnet50": rng.random((POSTS, 7, 7, 8)), "inception": rng.random((POSTS, 8))}
+    arrays["siglip"] = rng.normal(size=(POSTS, 8))
     store = tmp_path_factory.mktemp("possession") / "store"
     build_store(store, [row["image"] for row in rows], arrays, tags)
     return rows, store

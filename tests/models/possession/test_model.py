@@ -1,4 +1,5 @@
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from models.possession.config import VARIANTS
 from models.possession.labels import ONLY_IF_POSSESSED, TASKS
 from models.possession.lstm import Network
 from stores.errors import InputError
+from tests.builders import build_store
 from tests.models.builders import tiny_encoder
 
 PRESETS = ["default", "paper"]
@@ -22,7 +24,7 @@ def fit(constructed, vectors, tmp_path_factory):
         "paper": {"vectors": vectors, "epochs": 8, "hidden": 16, "learning_rate": 0.03},
     }
 
-    def fit(preset, variant=None, data=rows, device="cpu", **settings):
+    def fit(preset, variant=None, data=rows, store=store, device="cpu", **settings):
         options = {"preset": preset, "variant": variant, "settings": presets[preset] | settings, "device": device}
         return train("possession", data, store, tmp_path_factory.mktemp("run"), progress=False, **options)
 
@@ -57,6 +59,22 @@ def test_the_possessee_decides_between_two_objects_of_one_post(fit, preset):
     metrics = fit(preset, data=rows).metrics["test"]
     assert metrics["metrics"]["existence/macro(yes+never)/f1"] == 1
     assert metrics["baselines"]["logistic"]["existence/macro(yes+never)/f1"] < 0.5
+
+
+def test_the_default_learns_whether_the_tags_name_the_possessee(fit, tmp_path):
+    """Neither the text nor the tags alone tell, and the objects asked about are new."""
+
+    def rows(things):
+        return [
+            {"post_id": f"n{i}", "text": "my " + thing, "possessee": thing, "image": f"{shown}.jpg"}
+            | {"existence": "yes" if shown == thing else "never"}
+            for i, (thing, shown) in enumerate(product(things, repeat=2))
+        ]
+
+    old, new = ["bike", "guitar", "van", "mug", "shoe", "drum", "wig"], ["jacket", "spoon"]
+    build_store(tmp_path, [f"{thing}.jpg" for thing in old + new], tags=[[thing] for thing in old + new])
+    run = fit("default", "text-tags", rows(old), store=tmp_path)
+    assert [row["existence"] for row in run.predict(rows(new))] == ["yes", "never", "never", "yes"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
