@@ -1,0 +1,158 @@
+"""`compare`: train variants or settings of one model over several seeds, and tabulate their test results."""
+
+import json
+import re
+import statistics
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from models.config import Config, read_settings
+from models.folder import CONFIG, METRICS, read_finished
+from models.registry import model_class
+from models.training import configure, load_table, train
+from stores.errors import InputError
+from stores.tables import TableSource
+
+DEFAULT = "default"  # as a variant: the default preset
+MAX_RUNS = 10_000
+
+
+@dataclass
+class Comparison:
+    """Each row has `name`, `settings`, `seeds`, and by metric its `mean`, `spread` and the `values` of its runs."""
+
+    rows: list[dict[str, Any]]
+
+    def __str__(self) -> str:
+        """A Markdown table of the means, with the standard deviation over seeds."""
+        metrics = list(dict.fromkeys(metric for row in self.rows for metric in row["mean"]))
+        cells = [["", *metrics], *([row["name"], *(_cell(row, metric) for metric in metrics)] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+
+
+def compare(
+    model: str,
+    *,
+    variants: Sequence[str] = (),
+    sweeps: Sequence[str] = (),
+    seeds: int = 3,
+    out: Path | str | None = None,
+    data: TableSource | None = None,
+    store: Path | str = "store",
+    preset: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    config_file: Path | str | None = None,
+    images_root: Path | str | None = None,
+    missing_images: str = "error",
+    device: str | None = None,
+    weights: Path | str | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Train every variant with every combination of the sweeps (`key=a,b`), all on the same split.
+
+    With `out` the runs are kept there, and the same call later continues where this one stopped.
+    """
+    kind = model_class(model)
+    shared = (read_settings(config_file) if config_file else {}) | dict(settings or {})
+    shared |= {"refit": False} | ({"preset": preset} if preset else {})
+    entries = _entries(variants, sweeps)
+    if not 1 <= seeds <= MAX_RUNS / len(entries):
+        raise InputError(f"{len(entries):,} rows over {seeds:,} seeds is not 1 to {MAX_RUNS:,} runs. Change --seeds.")
+    # All are checked before any is trained, so that a misspelling costs no time.
+    configs = {name: configure(kind, shared | changes) for name, changes in entries.items()}
+    table = load_table(kind.kind, data, store, images_root, missing_images)
+    fingerprint = table.fingerprint()
+
+    rows, baselines = [], {}
+    with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="pool5-compare-") as root:
+        for name, changes in entries.items():
+            first, tests = configs[name].seed, []
+            for seed in range(first, first + seeds):
+                chosen = shared | changes | {"seed": seed}
+                folder = Path(root, _folder_name(name), f"seed-{seed}")
+                if (folder / METRICS).exists():
+                    _require_same(folder, model, configure(kind, chosen), fingerprint)
+                else:
+                    if progress:
+                        print(f"training {name}, seed {seed}", file=sys.stderr)
+                    train(model, table, store, folder, settings=chosen, device=device, weights=weights, progress=False)
+                tests.append(read_finished(folder, METRICS)["test"])
+                if not tests[-1]["metrics"]:
+                    raise InputError(f"{name} has no test results to compare. {' '.join(tests[-1]['notes'])}")
+            rows.append(_row(name, changes, [*range(first, first + seeds)], [test["metrics"] for test in tests]))
+            baselines[name] = tests[0]["baselines"]
+    return Comparison(rows + _baseline_rows(baselines))
+
+
+def _entries(variants: Sequence[str], sweeps: Sequence[str]) -> dict[str, dict[str, str]]:
+    """The settings of each row, by its name."""
+    names = [name.strip() for value in variants for name in value.split(",") if name.strip()]
+    axes = [[(name, {"preset": DEFAULT, "variant": ""} if name == DEFAULT else {"variant": name}) for name in names]]
+    swept = set()
+    for sweep in sweeps:
+        key, _, listed = (part.strip() for part in sweep.partition("="))
+        values = [value.strip() for value in listed.split(",")]
+        if not key or not all(values):
+            raise InputError(f"The sweep {sweep!r} is not a setting and its values. Write it like dropout=0,0.2,0.5.")
+        if key == "seed" or key in swept:
+            raise InputError(
+                f"{key} would vary twice. List all of a setting's values in one sweep; use --seeds for seeds."
+            )
+        swept.add(key)
+        axes.append([(f"{key}={value}", {key: value}) for value in values])
+    entries = {}
+    for choices in product(*filter(None, axes)):
+        name = " ".join(label for label, _ in choices) or "model"
+        entries[name] = {key: value for _, changes in choices for key, value in changes.items()}
+        if len(entries) > MAX_RUNS:
+            raise InputError(f"The sweeps make over {MAX_RUNS:,} combinations. Sweep fewer values at a time.")
+    return entries
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w=.+-]+", "_", name)
+
+
+def _require_same(folder: Path, model: str, config: Config, fingerprint: str) -> None:
+    found = read_finished(folder, CONFIG)
+    wanted = {"model": model, "data": fingerprint, "settings": json.loads(json.dumps(asdict(config)))}
+    if changed := [key for key, value in wanted.items() if found[key] != value]:
+        raise InputError(f"{folder} holds a run that differs in its {' and '.join(changed)}. Give another --out.")
+
+
+def _row(name: str, settings: dict[str, str], seeds: list[int], runs: list[dict[str, float]]) -> dict[str, Any]:
+    values = {metric: [run[metric] for run in runs if metric in run] for metric in runs[0]}
+    return {
+        "name": name,
+        "settings": settings,
+        "seeds": seeds,
+        "mean": {metric: statistics.fmean(found) for metric, found in values.items()},
+        "spread": {metric: statistics.stdev(found) for metric, found in values.items() if len(found) > 1},
+        "values": values,
+    }
+
+
+def _baseline_rows(by_entry: dict[str, dict[str, dict[str, float]]]) -> list[dict[str, Any]]:
+    """Each baseline once, or again under a row's name where that row was scored on other questions or labels."""
+    rows: list[dict[str, Any]] = []
+    seen: dict[str, list[dict[str, float]]] = {}
+    for entry, baselines in by_entry.items():
+        for name, scores in baselines.items():
+            if scores not in (earlier := seen.setdefault(name, [])):
+                rows.append(_row(f"{name} (baseline{f' from {entry}' if earlier else ''})", {}, [], [scores]))
+                earlier.append(scores)
+    return rows
+
+
+def _cell(row: dict[str, Any], metric: str) -> str:
+    if metric not in row["mean"]:
+        return ""
+    return f"{row['mean'][metric]:.3f}" + (f" ± {row['spread'][metric]:.3f}" if metric in row["spread"] else "")

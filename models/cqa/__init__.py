@@ -1,0 +1,1 @@
+"""Categories and experts for questions with pictures (Srivastava et al., 2018)."""

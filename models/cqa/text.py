@@ -1,0 +1,72 @@
+"""A question's text as plain words: no HTML, a token for each link, Japanese split by Janome."""
+
+import html
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from models.text import words
+from stores.tables import Table
+
+MAX_CHARACTERS = 6000  # of a question, after its markup is gone; more is mostly pasted logs
+FOREIGN_SHARE = 0.1  # of questions, from which a forum gets the multilingual encoder
+
+# Only HTML's own elements, so that `a < b` and `List<int>` in plain text survive.
+_INLINE = "a|abbr|b|code|del|em|font|i|ins|kbd|mark|s|small|span|strike|strong|sub|sup|u"
+_BLOCK = (
+    "aside|blockquote|body|br|dd|details|div|dl|dt|figcaption|figure|h[1-6]|hr|html|iframe|img|li|ol|p|pre"
+    "|script|section|style|summary|table|tbody|td|th|thead|tr|ul"
+)
+_MARKUP = re.compile(rf"</?(?:({_INLINE})|{_BLOCK})(?:\s[^<>=]*=[^<>]*|\s*/?)>|<!--[^<>]*>", re.IGNORECASE)
+_LINK = re.compile(r"(?:https?://|www\.)[!-~]+", re.IGNORECASE)  # ASCII: Japanese follows without a space
+_JAPANESE = re.compile(r"([\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff]+)")
+_COMMON_ENGLISH = frozenset(
+    ["the", "and", "to", "of", "is", "it", "this", "that", "with", "for", "how", "what", "my", "you"]
+)
+
+
+def clean(text: str) -> str:
+    text = _MARKUP.sub(lambda tag: "" if tag[1] else " ", text)
+    text = _LINK.sub(" <url> ", unicodedata.normalize("NFKC", html.unescape(text)))
+    return " ".join(text.split())[:MAX_CHARACTERS]
+
+
+def split(text: str) -> list[str]:
+    """The words of a cleaned text."""
+    parts = _JAPANESE.split(text)  # the odd ones are Japanese
+    return [word for i, part in enumerate(parts) for word in (_split_japanese(part) if i % 2 else words(part))]
+
+
+def question_texts(table: Table) -> tuple[list[str], list[str]]:
+    """Each question's cleaned title, and its title and text together, which stands in for a missing title."""
+    titles = list(map(clean, table["title"])) if "title" in table else [""] * len(table)
+    wholes = [f"{title} {clean(text)}".strip() for title, text in zip(titles, table["text"], strict=True)]
+    return [title or whole for title, whole in zip(titles, wholes, strict=True)], wholes
+
+
+def is_english(texts: Sequence[str]) -> bool:
+    """Whether an encoder that knows only English will do for these texts."""
+    sample = texts[:: max(1, len(texts) // 2000)]
+    return sum(map(_is_foreign, sample)) < FOREIGN_SHARE * len(sample)
+
+
+def _is_foreign(text: str) -> bool:
+    letters = [character for character in text[:400] if character.isalpha()]
+    if sum(not letter.isascii() for letter in letters) > 0.2 * len(letters):
+        return True
+    found = words(text[:400])
+    return len(found) >= 12 and _COMMON_ENGLISH.isdisjoint(found)
+
+
+@lru_cache(maxsize=200_000)  # Janome is slow, and a refit splits the same texts again
+def _split_japanese(run: str) -> tuple[str, ...]:
+    return tuple(_janome().tokenize(run))
+
+
+@cache
+def _janome() -> Any:
+    from janome.tokenizer import Tokenizer  # loads a dictionary, so only when there is Japanese
+
+    return Tokenizer(wakati=True)

@@ -1,0 +1,54 @@
+import statistics
+
+import pytest
+
+from models import compare as module
+from models import train
+from models.compare import compare
+from stores.errors import InputError
+from tests.models.cqa.builders import SMALL, questions, without
+
+ROWS = without(questions(80)[0], "image", "answerers")
+OPTIONS = {"data": ROWS, "settings": SMALL | {"epochs": 1, "encoder": "none"}, "device": "cpu", "progress": False}
+
+
+def test_rows_are_the_mean_and_spread_of_ordinary_runs(tmp_path):
+    result = compare("cqa", variants=["text-only,random"], sweeps=["dropout=0,0.5"], seeds=2, **OPTIONS)
+    names = [f"{variant} dropout={value}" for variant in ("text-only", "random") for value in ("0", "0.5")]
+    assert [row["name"] for row in result.rows] == [*names, "most frequent (baseline)"]
+    options = OPTIONS | {"settings": OPTIONS["settings"] | {"dropout": 0.5}}
+    runs = [train("cqa", out=tmp_path / str(seed), variant="text-only", seed=seed, **options) for seed in (0, 1)]
+    values = [run.metrics["test"]["metrics"]["micro_f1"] for run in runs]
+    assert result.rows[1]["values"]["micro_f1"] == values
+    assert f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}" in str(result).splitlines()[3]
+
+
+def test_the_default_can_stand_beside_a_preset(tmp_path):
+    compare("cqa", variants=["default"], preset="paper", seeds=1, out=tmp_path, **OPTIONS)
+    assert '"preset": "default"' in (tmp_path / "default/seed-0/config.json").read_text()
+
+
+def test_kept_runs_are_reused_only_for_the_same_settings_and_data(tmp_path, monkeypatch):
+    first = compare("cqa", variants=["random"], seeds=2, out=tmp_path, **OPTIONS)
+    monkeypatch.delattr(module, "train")
+    assert compare("cqa", variants=["random"], seeds=2, out=tmp_path, **OPTIONS) == first
+    for change, cause in (({"data": ROWS[1:]}, "data"), ({"settings": {"epochs": 2}}, "settings")):
+        with pytest.raises(InputError, match=f"differs in its {cause}"):
+            compare("cqa", variants=["random"], out=tmp_path, **OPTIONS | change)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"variants": ["random", "sna-1"]}, "no variant named 'sna-1'"),
+        ({"sweeps": ["dropout"]}, "Write it like"),
+        ({"sweeps": ["dropout=0,2"]}, "dropout is 2"),
+        ({"sweeps": ["droput=0"]}, "Did you mean dropout"),
+        ({"sweeps": ["seed=1,2"]}, "--seeds"),
+        ({"seeds": 0}, "--seeds"),
+    ],
+)
+def test_mistakes_stop_it_before_any_training(tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        compare("cqa", out=tmp_path, **arguments, **OPTIONS)
+    assert not list(tmp_path.iterdir())
