@@ -62,7 +62,10 @@ def save_tensors(
         for name, value in tensors.items()
     }
     with atomic_path(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # safetensors ignores the umask, and lets only the owner read
         save_file(copies, temporary, metadata)
+        temporary.chmod(mode)
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -27,6 +27,7 @@ class Config:
     patience: int = 3  # epochs without a better validation score before stopping
     batch_size: int = 64
     learning_rate: float = 1e-3
+    learning_rate_decay: float = 1.0  # factor after each epoch
     weight_decay: float = 0.0  # L2, added to the gradient
     clip: float = 5.0  # largest gradient norm; 0 for no clipping
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bfloat16 where it is native
@@ -42,6 +43,8 @@ class Config:
         self.require_at_least(0, "validation_share", "test_share")
         if self.learning_rate <= 0:
             raise InputError(f"learning_rate is {self.learning_rate}. Set it above 0.")
+        if not 0 < self.learning_rate_decay <= 1:
+            raise InputError(f"learning_rate_decay is {self.learning_rate_decay}. Set it above 0 and at most 1.")
         if self.validation_share + self.test_share >= 1:
             raise InputError("validation_share and test_share leave no rows to train on. Lower them.")
         if self.folds == 1:

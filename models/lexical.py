@@ -1,8 +1,9 @@
 """TF-IDF over lists of words, with a state that is plain data."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -37,3 +38,12 @@ class Tfidf:
         lengths = np.sqrt(np.asarray(matrix.power(2).sum(axis=1)).ravel())
         matrix.data /= np.repeat(lengths, np.diff(matrix.indptr))
         return matrix
+
+
+def sparse_state(matrix: sparse.csr_matrix) -> dict[str, np.ndarray]:
+    return {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr, "shape": np.array(matrix.shape)}
+
+
+def sparse_from(state: Mapping[str, Any]) -> sparse.csr_matrix:
+    data, indices, indptr, shape = (np.asarray(state[name]) for name in ("data", "indices", "indptr", "shape"))
+    return sparse.csr_matrix((data, indices, indptr), tuple(shape))

@@ -72,6 +72,7 @@ class Trainer:
             epochs = statistics.median_high(self.best_epochs[name])
         network.to(self.device)
         stage = Stage(network, self._optimizer(network, parameters, learning_rate))
+        rates = [group["lr"] for group in stage.optimizer.param_groups]
         path = self.checkpoints and self.checkpoints / f"{_number(key):016x}.safetensors"
         if path and path.exists():
             stage.load(path)
@@ -82,6 +83,8 @@ class Trainer:
             if done - stage.best_epoch >= (patience or self.config.patience):
                 break
             started, label = time.perf_counter(), f"{key} epoch {done + 1}"
+            for group, rate in zip(stage.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * self.config.learning_rate_decay**done
             # Seeded by its name, an epoch does the same whether or not the run was resumed.
             epoch = batches(self._seed(label))
             record = {"loss": self._epoch(stage, epoch, loss, label, steps)}

@@ -1,12 +1,10 @@
 """A finished run: its folder on disk, and evaluation and prediction with its model."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from models.base import Model
 from models.checkpoint import load_tensors, save_tensors
@@ -53,7 +51,7 @@ class Run:
         """Metrics on labelled rows, beside the baselines."""
         table = self._read(data, images_root, missing_images)
         evaluation = self.model.evaluate(table)
-        if seen := int(np.isin(row_numbers(table), self.seen).sum()):
+        if seen := int(np.isin(table.row_numbers(), self.seen).sum()):
             evaluation.counts["rows seen in training"] = seen
             evaluation.notes.append(
                 f"{seen:,} of these {len(table):,} rows were trained on, so the figures flatter "
@@ -97,9 +95,3 @@ def load(
     model = kind(config, resources)
     model.restore(read_finished(folder, VOCABULARY), tensors)
     return Run(folder, model, read_finished(folder, METRICS), seen)
-
-
-def row_numbers(table: Table) -> np.ndarray:
-    """A 64-bit number for each row's id and text."""
-    rows = (json.dumps(row).encode() for row in zip(table.ids, table["text"], strict=True))
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(table)).view(np.int64)

@@ -9,10 +9,11 @@ from itertools import chain
 
 import numpy as np
 
-from stores.tables.cells import HANDLE
+from stores.tables.cells import NAME, URL
 
 PAD, UNKNOWN = 0, 1
-URL = re.compile(r"(?:https?://|www\.)\S+")
+# Wider than what counts as a mention, so that no part of @jane.doe or @jane@host is left.
+ANY_HANDLE = re.compile(rf"[@＠](?:{NAME})(?:[.-][A-Za-z0-9_]+)*")
 # Chinese and Japanese have no spaces, so each of their characters is a word. Combining marks and
 # the Indic and Thai blocks are listed because \w leaves out their vowel signs.
 WORD = re.compile(
@@ -36,8 +37,8 @@ def words(text: str) -> list[str]:
 
 
 def strip_handles(text: str) -> str:
-    """The text without its @handles, and without the gaps that would show where they were."""
-    return " ".join(HANDLE.sub(" ", text).split())
+    """The text without @handles, links (which can name a profile) and the gaps that show where they were."""
+    return " ".join(ANY_HANDLE.sub(" ", URL.sub(" ", html.unescape(text))).split())
 
 
 class Vocabulary:

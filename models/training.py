@@ -14,9 +14,10 @@ from models.registry import model_class
 from models.report import write_report
 from models.resources import Resources
 from models.results import Evaluation
-from models.run import Run, row_numbers
+from models.run import Run
 from stores.errors import InputError
 from stores.tables import Table, TableSource, bind_images, imported_table, read_table
+from stores.tables.table import describe_pictures
 
 EXAMPLES = 12  # in the report
 
@@ -56,7 +57,7 @@ def train(
     }
     with claim(out, description) as folder:
         trainer = Trainer(config, resources.device, folder / CHECKPOINTS, progress)
-        trainer.say(table.summary())
+        trainer.say(f"{len(table):,} {kind.kind}: {describe_pictures(table.picture_counts())}")
         fitted, learned, test, metrics = _measure(kind, table, resources, trainer)
         if config.refit:
             trainer.begin("refit")
@@ -68,7 +69,7 @@ def train(
             "seconds": round(time.perf_counter() - started, 1),
         }
         write_report(folder / REPORT, description, metrics, test, resources)
-        run = Run(folder, fitted, metrics, row_numbers(learned))
+        run = Run(folder, fitted, metrics, learned.row_numbers())
         run.save(description)
     return run
 

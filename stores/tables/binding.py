@@ -1,6 +1,8 @@
 """Bind each row's image reference to the content that it names, within one source."""
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,49 +24,71 @@ def bind_images(
 
     One that the store has never seen is an error, unless `missing_images` is "mask".
     """
-    if missing_images not in ("error", "mask"):
-        raise InputError(f"missing_images is {missing_images!r}. Use error or mask.")
-    if HASH_COLUMN in table or not table.filled("image"):
-        return table
-    rows = [row for row, reference in enumerate(table["image"]) if reference]
-    has_store = Path(store, manifest.FILE).exists()
-    matches = _resolve(table, rows, FeatureStore(store), images_root) if has_store else [None] * len(rows)
-    missing = [row for row, match in zip(rows, matches, strict=True) if match is None]
-    if missing and missing_images == "error":
-        where = f"under {images_root} in" if images_root else "in"
-        cause = f"was never extracted {where} the store {store}" if has_store else f"needs a store, and {store} is none"
-        raise InputError(
-            f"{table.places[missing[0]]}: the picture {table['image'][missing[0]]!r} {cause} "
-            f"({len(missing):,} of {len(rows):,} pictures are missing). Run `pool5 extract --images DIR` on their "
-            "crawl, name another --store, or pass --missing-images mask if they are dead links."
-        )
-    hashes: list[str | None] = [None] * len(table)
-    for row, match in zip(rows, matches, strict=True):
-        if match and match.status == catalog.STORED:
-            hashes[row] = match.content_hash
-    return table.with_column(HASH_COLUMN, pa.array(hashes, pa.string()))
+    return Binder(store, images_root, missing_images).bind(table)
 
 
-def _resolve(table: Table, rows: list[int], store: FeatureStore, root: StrPath | None) -> list[Match | None]:
-    references = [WINDOWS_SEPARATOR.sub("/", table["image"][row]) for row in rows]
-    sources = _outermost(store.sources())
-    listed = "".join(f"\n  {source}" for source in sources[:10])
-    if root is not None and not any(_holds(s, location(root)) or _holds(location(root), s) for s in sources):
-        raise InputError(f"Nothing was extracted from {root}. Extract it, or give --images-root one of:{listed}")
-    try:
-        matches = store.resolve(references, root)
-    except AmbiguousReference as error:
-        raise InputError(
-            f"{table.places[rows[error.index]]}: {error}\nOr name the table's own crawl with --images-root."
-        ) from None
-    if root is None and len(sources) > 1:
-        for row, reference, match in zip(rows, references, matches, strict=True):
-            if match and not _names_its_source(reference, match, sources):
-                raise InputError(
-                    f"{table.places[row]}: the store has several sources, and {reference!r} does not say which one "
-                    f"it is from. Crawlers reuse names, so give --images-root the table's own:{listed}"
-                )
-    return matches
+@dataclass
+class Binder:
+    """Opens the store once, and only if a table names a picture."""
+
+    path: StrPath
+    root: StrPath | None
+    missing_images: str
+
+    def __post_init__(self) -> None:
+        if self.missing_images not in ("error", "mask"):
+            raise InputError(f"missing_images is {self.missing_images!r}. Use error or mask.")
+
+    @cached_property
+    def store(self) -> FeatureStore | None:
+        return FeatureStore(self.path) if Path(self.path, manifest.FILE).exists() else None
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Those that lie within no other."""
+        found = self.store.sources() if self.store else []
+        return [source for source in found if not any(other != source and _holds(other, source) for other in found)]
+
+    def bind(self, table: Table) -> Table:
+        if HASH_COLUMN in table or not table.filled("image"):
+            return table
+        rows = [row for row, reference in enumerate(table["image"]) if reference]
+        matches = self._resolve(table, rows, self.store) if self.store else [None] * len(rows)
+        missing = [row for row, match in zip(rows, matches, strict=True) if match is None]
+        if missing and self.missing_images == "error":
+            where = f"from {self.root} into" if self.root else "into"
+            cause = f"was never extracted {where} the store" if self.store else "needs a store, and there is none at"
+            raise InputError(
+                f"{table.places[missing[0]]}: the picture {table['image'][missing[0]]!r} {cause} {self.path} "
+                f"({len(missing):,} of {len(rows):,} pictures are missing). Run `pool5 extract --images DIR` on their "
+                "crawl, name another --store, or pass --missing-images mask if they are dead links."
+            )
+        hashes: list[str | None] = [None] * len(table)
+        for row, match in zip(rows, matches, strict=True):
+            if match and match.status == catalog.STORED:
+                hashes[row] = match.content_hash
+        return table.with_column(HASH_COLUMN, pa.array(hashes, pa.string()))
+
+    def _resolve(self, table: Table, rows: list[int], store: FeatureStore) -> list[Match | None]:
+        references = [WINDOWS_SEPARATOR.sub("/", table["image"][row]) for row in rows]
+        root, sources = self.root, self.sources
+        listed = "".join(f"\n  {source}" for source in sources[:10])
+        if root is not None and not any(_holds(s, location(root)) or _holds(location(root), s) for s in sources):
+            raise InputError(f"Nothing was extracted from {root}. Extract it, or give --images-root one of:{listed}")
+        try:
+            matches = store.resolve(references, root)
+        except AmbiguousReference as error:
+            raise InputError(
+                f"{table.places[rows[error.index]]}: {error}\nOr name the table's own crawl with --images-root."
+            ) from None
+        if root is None and len(sources) > 1:
+            for row, reference, match in zip(rows, references, matches, strict=True):
+                if match and not _names_its_source(reference, match, sources):
+                    raise InputError(
+                        f"{table.places[row]}: the store has several sources, and {reference!r} does not say which "
+                        f"one it is from. Crawlers reuse names, so give --images-root the table's own:{listed}"
+                    )
+        return matches
 
 
 def _names_its_source(reference: str, match: Match, sources: list[str]) -> bool:
@@ -75,10 +99,6 @@ def _names_its_source(reference: str, match: Match, sources: list[str]) -> bool:
     parts = [part for part in reference.split("/") if part not in ("", ".")]
     lead = "/".join(parts[: -match.path[len(source) :].count("/")])  # what it has of the source's own path
     return bool(lead) and sum(f"/{other}".endswith(f"/{lead}") for other in sources) == 1
-
-
-def _outermost(sources: list[str]) -> list[str]:
-    return [source for source in sources if not any(other != source and _holds(other, source) for other in sources)]
 
 
 def _holds(folder: str, path: str) -> bool:

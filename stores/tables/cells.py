@@ -16,8 +16,10 @@ SPREADSHEET_ERRORS = frozenset(["#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!"
 SCIENTIFIC = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
 WHOLE_WITH_POINT = re.compile(r"(\d+)\.0+")
 QUOTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
-# Not after a letter or digit (an e-mail address) or a slash (a link).
-HANDLE = re.compile(r"(?<![A-Za-z0-9_/])[@＠]([A-Za-z0-9_]+(?:[^\W\u2e80-\uffff]+)?|\w+)")
+URL = re.compile(r"(?:https?://|www\.)[^\s\u2e80-\uffff]+")  # Japanese can follow with no space
+# A Latin name ends where Chinese, Japanese or Korean text begins, as no space need come between.
+NAME = r"[A-Za-z0-9_][^\W\u2e80-\uffff]*|\w+"
+HANDLE = re.compile(rf"(?<![A-Za-z0-9_])[@＠]({NAME})")  # not an e-mail address
 
 
 def is_empty(cell: Any) -> bool:
@@ -86,7 +88,7 @@ def offset(cell: Any) -> int | None:
 
 def handles(post: str) -> list[str]:
     """The users that a text mentions."""
-    return _distinct(map(user, HANDLE.findall(post)))
+    return _distinct(map(user, HANDLE.findall(URL.sub(" ", post))))
 
 
 def _items(cell: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """The one reader behind `import` and `--data`: any source in, a checked Table out."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from stores.errors import InputError
 from stores.tables import cells
 from stores.tables.files import Raw, from_arrow, from_records, read_file
 from stores.tables.schema import ARROW_TYPES, KINDS
-from stores.tables.table import Table
+from stores.tables.stackexchange import read_stackexchange
+from stores.tables.table import Places, Table
 from stores.tables.times import time_parser
 from stores.tables.twitter import read_twitter
 
@@ -19,41 +21,63 @@ from stores.tables.twitter import read_twitter
 TableSource = str | os.PathLike[str] | Table | Iterable[Mapping[str, Any]]
 FORMAT_KINDS = {"twitter": "posts", "stackexchange": "questions"}
 SPREADSHEET_DIGITS = 15
+PART_ROWS = 20_000
 
 
 def read_table(kind: str, source: TableSource, format: str = "table") -> Table:
     """Read posts, questions or pairs. Pictures are named but not yet bound to a store."""
+    first, *rest = parts = list(read_parts(kind, source, format))
+    if not rest:
+        return first
+    places = Places(first.places.name, first.places.unit, [n for part in parts for n in part.places.numbers])
+    return Table(kind, pa.concat_tables(part.arrow for part in parts), places)
+
+
+def read_parts(kind: str, source: TableSource, format: str = "table") -> Iterator[Table]:
+    """The table in one or more parts. Of a Twitter or Stack Exchange dump, only the ids stay in memory."""
     if kind not in KINDS:
         raise InputError(f"There is no {kind!r} table. Choose from {', '.join(KINDS)}.")
-    if isinstance(source, Table):
-        if source.kind == kind:
-            return source
-        source = source.arrow
-    raw = _read_raw(kind, source, format)
+    if isinstance(source, Table) and source.kind == kind:
+        yield source
+        return
+    seen: dict[tuple[Any, ...], int] = {}
+    for raw in [_read_raw(kind, source)] if format == "table" else _read_dump(kind, source, format):
+        table = _checked(kind, raw)
+        _refuse_rounded_ids(table)
+        _refuse_duplicates(table, seen)
+        yield table
+
+
+def _checked(kind: str, raw: Raw) -> Table:
     _require_columns(kind, raw)
     roles = KINDS[kind].columns
     columns = {name: _clean(kind, raw, name) for name in roles if name in raw.columns}
     if kind == "posts" and "mentions" not in columns:
         columns["mentions"] = [cells.handles(text) for text in columns["text"]]
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
-    table = Table(kind, arrow, raw.places)
-    _refuse_rounded_ids(table)
-    _refuse_duplicates(table)
-    return table
+    return Table(kind, arrow, raw.places)
 
 
-def _read_raw(kind: str, source: Any, format: str) -> Raw:
+def _read_dump(kind: str, source: Any, format: str) -> Iterator[Raw]:
+    if FORMAT_KINDS.get(format) != kind:
+        formats = ["table", *(name for name in FORMAT_KINDS if FORMAT_KINDS[name] == kind)]
+        raise InputError(f"{kind} cannot be read as {format}. Use {' or '.join(formats)}.")
+    records: Iterator[tuple[int, Mapping[str, Any]]]
+    if format == "twitter":
+        records, unit = read_twitter(Path(source)), "line"
+    else:
+        records, unit = enumerate(read_stackexchange(Path(source)), 1), "question"
+    if not (part := list(islice(records, PART_ROWS))):
+        raise InputError(f"{source} holds no {kind}. Give a file with at least one that is not a retweet.")
+    while part:
+        yield from_records(part, KINDS[kind].columns, str(source), unit)
+        part = list(islice(records, PART_ROWS))
+
+
+def _read_raw(kind: str, source: Any) -> Raw:
     wanted = KINDS[kind].columns
-    if format != "table":
-        if FORMAT_KINDS.get(format) != kind:
-            formats = ["table", *(name for name in FORMAT_KINDS if FORMAT_KINDS[name] == kind)]
-            raise InputError(f"{kind} cannot be read as {format}. Use {' or '.join(formats)}.")
-        if format == "twitter":
-            return from_records(read_twitter(Path(source)), wanted, str(source), "line")
-        from stores.tables.stackexchange import read_stackexchange
-
-        questions = enumerate(read_stackexchange(Path(source)), 1)
-        return from_records(questions, wanted, str(source), "question")
+    if isinstance(source, Table):
+        source = source.arrow
     if isinstance(source, str | os.PathLike):
         return read_file(Path(source), wanted)
     if isinstance(source, pa.Table):
@@ -105,13 +129,13 @@ def _refuse_rounded_ids(table: Table) -> None:
         )
 
 
-def _refuse_duplicates(table: Table) -> None:
-    seen: dict[tuple[Any, ...], int] = {}
+def _refuse_duplicates(table: Table, seen: dict[tuple[Any, ...], int]) -> None:
     for row, key in enumerate(table.row_keys()):
-        if (first := seen.setdefault(key, row)) != row:
+        if key in seen:
             named = zip(KINDS[table.kind].key, key, strict=True)
             what = ", ".join(f"{name} {value!r}" for name, value in named if value is not None)
             raise InputError(
-                f"{table.places[row]}: duplicate {what}, first seen at {table.places.unit} "
-                f"{table.places.numbers[first]}. Delete one row or give it another id."
+                f"{table.places[row]}: duplicate {what}, first seen at {table.places.unit} {seen[key]}. "
+                "Delete one row or give it another id."
             )
+        seen[key] = table.places.numbers[row]

@@ -87,9 +87,10 @@ class Table:
             "with a picture that is set aside or missing": named - usable,
         }
 
-    def summary(self) -> str:
-        parts = [f"{count:,} {what}" for what, count in self.picture_counts().items() if count]
-        return f"{len(self):,} {self.kind}: {', '.join(parts)}"
+    def row_numbers(self) -> np.ndarray:
+        """A 64-bit number for each row's id and text, by which a model knows the rows it learned from."""
+        rows = (f"{name}\0{text}".encode() for name, text in zip(self.ids, self["text"], strict=True))
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(self)).view(np.int64)
 
     def fingerprint(self) -> str:
         """A hash of the contents, whatever file format they came in."""
@@ -113,3 +114,7 @@ class Places:
 
     def __getitem__(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.numbers[row]}"
+
+
+def describe_pictures(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)

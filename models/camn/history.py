@@ -1,0 +1,192 @@
+"""Who posted and mentioned whom, and the candidates that follow from any visible part of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from stores.tables import Table
+
+PARTS = 10  # a known post is ranked from a history that lacks its part
+
+
+@dataclass
+class History:
+    """The posts that a model learned from, oldest first. Users and posts are numbers."""
+
+    users: list[str]
+    fingerprints: np.ndarray  # of each post's id and text, to know it when it comes back as a query
+    authors: np.ndarray
+    mention_posts: np.ndarray  # with mention_users, one entry for each mention, in post order
+    mention_users: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table) -> "History":
+        mentioned = mentions_of(table)
+        users = sorted({*table["author"], *(user for post in mentioned for user in post)})
+        numbers = {user: number for number, user in enumerate(users)}
+        return cls(
+            users,
+            table.row_numbers(),
+            np.array([numbers[author] for author in table["author"]]),
+            np.repeat(np.arange(len(table)), [len(post) for post in mentioned]),
+            np.array([numbers[user] for post in mentioned for user in post], dtype=np.int64),
+        )
+
+    def __len__(self) -> int:
+        return len(self.authors)
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {user: number for number, user in enumerate(self.users)}
+
+    def numbers(self, users: Sequence[str]) -> np.ndarray:
+        """Everyone unknown gets one more number, which has no history."""
+        return np.array([self._numbers.get(user, len(self.users)) for user in users], dtype=np.int64)
+
+    @cached_property
+    def queries(self) -> np.ndarray:
+        """The posts that mention someone."""
+        return np.unique(self.mention_posts)
+
+    @cached_property
+    def everything(self) -> "View":
+        return View(self, np.ones(len(self), dtype=bool))
+
+    def training_views(self, by_time: bool) -> Iterator[tuple[np.ndarray, "View"]]:
+        """The queries in parts, each with a view of the history that none of them is in.
+
+        By time a part sees only what came before it, as a deployed model does.
+        """
+        if not by_time:
+            yield from self._without_parts(self.queries)
+            return
+        for part in filter(len, np.array_split(self.queries, PARTS)):
+            yield part, View(self, np.arange(len(self)) < part[0])
+
+    def views_for(self, table: Table) -> Iterator[tuple[np.ndarray, "View"]]:
+        """The table's rows, each with all the history that it may see: a known post never sees itself."""
+        order, wanted = self._by_fingerprint, table.row_numbers()
+        posts = order[np.searchsorted(self.fingerprints, wanted, sorter=order) % len(order)]
+        known = self.fingerprints[posts] == wanted
+        if not known.all():
+            yield np.flatnonzero(~known), self.everything
+        for part, view in self._without_parts(posts[known]):
+            yield np.flatnonzero(known & np.isin(posts, part)), view
+
+    @cached_property
+    def _by_fingerprint(self) -> np.ndarray:
+        return np.argsort(self.fingerprints)
+
+    def _without_parts(self, posts: np.ndarray) -> Iterator[tuple[np.ndarray, "View"]]:
+        parts = self.fingerprints % PARTS  # not by position, which a sorted file ties to the label
+        for part in np.unique(parts[posts]):
+            yield posts[parts[posts] == part], View(self, parts != part)
+
+
+@dataclass
+class Candidates:
+    """(query, user) pairs, grouped by query; within one, the author's most mentioned come first."""
+
+    starts: np.ndarray  # query i has the pairs from starts[i] to starts[i + 1]
+    users: np.ndarray
+    own: np.ndarray  # whether the author has mentioned this user
+
+    @cached_property
+    def queries(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+
+    def pairs(self, query: int) -> slice:
+        return slice(self.starts[query], self.starts[query + 1])
+
+    def of(self, queries: np.ndarray) -> "Candidates":
+        """Those of some queries, given in ascending order."""
+        kept = np.isin(self.queries, queries)
+        return Candidates(np.append(0, np.cumsum(np.diff(self.starts)[queries])), self.users[kept], self.own[kept])
+
+
+class View:
+    """The visible posts of a history. Nothing that is counted here comes from any other."""
+
+    def __init__(self, history: History, visible: np.ndarray) -> None:
+        self.history = history
+        self.visible = visible
+        seen = visible[history.mention_posts]
+        self.posts, self.users = history.mention_posts[seen], history.mention_users[seen]  # of each mention
+        self.authors = history.authors[self.posts]
+        self.size = len(history.users) + 1
+        self.counts = self.tally(np.ones(len(self.posts)))
+        # Each (author, user)'s last mention, as its post's number plus one.
+        last = len(self.posts) - 1 - np.unique((self.authors * self.size + self.users)[::-1], return_index=True)[1]
+        self.latest = sparse.csr_matrix(
+            (self.posts[last] + 1, (self.authors[last], self.users[last])), shape=self.counts.shape
+        )
+
+    def tally(self, weights: np.ndarray) -> sparse.csr_matrix:
+        """(author, user): the sum of the weights of the author's mentions of the user."""
+        return sparse.csr_matrix((weights, (self.authors, self.users)), shape=(self.size, self.size))
+
+    @cached_property
+    def popular(self) -> np.ndarray:
+        """The users whom the most authors mention, first."""
+        reach, total = np.bincount(self.counts.indices), np.bincount(self.users)
+        return np.lexsort((-total, -reach))[: np.count_nonzero(reach)]
+
+    def candidates(self, authors: np.ndarray, least: int, most: int, for_new: int) -> Candidates:
+        """Whom each author has mentioned, made up to `least` (`for_new` if there is no one) with popular users."""
+        lists = {}
+        for author in np.unique(authors).tolist():
+            row = slice(*self.counts.indptr[author : author + 2])
+            users, counts, latest = self.counts.indices[row], self.counts.data[row], self.latest.data[row]
+            # Past the limit, keep those who are either mentioned often or were mentioned lately.
+            order = np.lexsort((-latest, -counts))
+            recency = np.argsort(np.argsort(-latest[order], kind="stable"))
+            own = users[order[np.sort(np.argsort(np.minimum(np.arange(len(order)), recency), kind="stable")[:most])]]
+            wanted = least if len(own) else for_new
+            taken = {author, *own.tolist()}
+            others = [user for user in self.popular[: wanted + 1].tolist() if user not in taken]
+            filled = np.append(own, others[: max(0, wanted - len(own))]).astype(np.int64)
+            lists[author] = filled, np.arange(len(filled)) < len(own)
+        chosen = [lists[author] for author in authors.tolist()]
+        return Candidates(
+            np.cumsum([0] + [len(users) for users, _ in chosen]),
+            np.concatenate([users for users, _ in chosen]),
+            np.concatenate([own for _, own in chosen]),
+        )
+
+
+def mentions_of(table: Table) -> list[list[str]]:
+    """Each post's mentioned users. Naming oneself, as in a thread, is no mention."""
+    rows = zip(table["author"], table["mentions"], strict=True)
+    return [[user for user in users if user != author] for author, users in rows]
+
+
+def at(matrix: sparse.csr_matrix, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """The matrix's entry for each (row, column)."""
+    return np.asarray(matrix[rows, columns]).ravel() if len(rows) else np.zeros(0)
+
+
+class Groups:
+    """Values by key, in the order given: `groups[key]` is an array."""
+
+    def __init__(self, keys: np.ndarray, values: np.ndarray) -> None:
+        order = np.argsort(keys, kind="stable")
+        self.keys, self.values = keys[order], values[order]
+
+    def __getitem__(self, key: int) -> np.ndarray:
+        return self.values[slice(*np.searchsorted(self.keys, [key, key + 1]))]
+
+    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
+        keys, starts = np.unique(self.keys, return_index=True)
+        return zip(keys.tolist(), np.split(self.values, starts[1:]), strict=False)
+
+    def last(self, keys: np.ndarray, count: int) -> np.ndarray:
+        """(keys, count): each key's last values, padded in front with -1."""
+        starts, ends = np.searchsorted(self.keys, keys), np.searchsorted(self.keys, keys, side="right")
+        places = ends[:, None] + np.arange(-count, 0)
+        inside = places >= starts[:, None]
+        found = np.full(places.shape, -1)
+        found[inside] = self.values[places[inside]]
+        return found

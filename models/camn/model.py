@@ -1,0 +1,138 @@
+"""CAMN as the shared loop sees it. The variant chooses the ranker; everything else is common."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from models.base import Model
+from models.camn import config as settings
+from models.camn.bayes import BayesRanker
+from models.camn.config import CamnConfig
+from models.camn.history import History, at, mentions_of
+from models.camn.paper import PaperRanker
+from models.camn.ranker import Queries, Ranker, State, prefixed, under
+from models.camn.relevance import RelevanceRanker
+from models.camn.scoring import TOP, best_first, hits, mention_metrics
+from models.loader import in_order
+from models.loop import Trainer
+from models.results import Evaluation, Example
+from stores.errors import InputError
+from stores.tables import Table
+
+QUERIES_AT_ONCE = 20_000  # bounds the memory of a prediction
+HISTORY_ARRAYS = ("fingerprints", "authors", "mention_posts", "mention_users")
+
+
+class Camn(Model[CamnConfig]):
+    name = "camn"
+    kind = "posts"
+    configure = staticmethod(settings.configure)
+
+    def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
+        if train.times is not None:
+            train = train.take(np.argsort(train.times, kind="stable"))
+        self._adopt(History.of(train))
+        if not len(self.history.queries):
+            raise InputError(
+                f"None of the {len(train):,} posts to train on mentions another user. Fill the mentions column, "
+                "or leave it out to have the @handles read from the text."
+            )
+        labelled = None if validation is None else _labelled(validation)
+        queries = Queries(labelled, self.history.everything, self.config) if labelled else None
+        self.ranker.fit(train, queries if queries and queries.truth.any() else None, trainer)
+
+    def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = [{"post_id": name} for name in table.ids]
+        for numbers, queries in self._queries(table):
+            candidates, logits = queries.candidates, self.ranker.score(queries)
+            order = best_first(candidates, logits)
+            for query, number in enumerate(numbers):
+                pairs = order[candidates.pairs(query)]
+                rows[number]["users"] = [self.history.users[user] for user in candidates.users[pairs[:top]]]
+                rows[number]["scores"] = self.ranker.probabilities(logits[pairs].astype(float))[:top].round(6).tolist()
+        return rows
+
+    def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
+        labelled = _labelled(table)
+        result = Evaluation({}, counts={"posts": len(table), "that mention someone": len(labelled)})
+        if not labelled:
+            result.notes.append("No post mentions another user, so there is nothing to score.")
+            return result
+        outcomes: dict[str, list[tuple[np.ndarray, ...]]] = {}
+        for _, queries in self._queries(labelled):
+            candidates, view, truth = queries.candidates, queries.view, queries.truth
+            authors = queries.authors[candidates.queries]
+            true = np.array([len(users) for users in mentions_of(queries.table)])
+            counted = np.bincount(candidates.queries, truth & candidates.own, len(queries)) > 0
+            rankings = {
+                "model": self.ranker.score(queries),
+                "most frequent": at(view.counts, authors, candidates.users),
+                "most recent": at(view.latest, authors, candidates.users),
+            }
+            for name, scores in rankings.items():
+                outcomes.setdefault(name, []).append((*hits(candidates, truth, scores), true, counted))
+            if examples and not result.examples:
+                result.examples = self._examples(queries, rankings["model"], counted, examples)
+        for name, parts in outcomes.items():
+            result.baselines[name] = mention_metrics(*map(np.concatenate, zip(*parts, strict=True)))
+        result.metrics = result.baselines.pop("model")
+        result.counts["counted"] = sum(int(part[-1].sum()) for part in outcomes["model"])
+        result.notes.append(
+            "A post is counted if it mentions someone whom its author had mentioned before; coverage is their share."
+        )
+        return result
+
+    def state(self) -> State:
+        vocabulary, tensors = self.ranker.state()
+        history = {name: getattr(self.history, name) for name in HISTORY_ARRAYS}
+        return {"users": self.history.users, **vocabulary}, tensors | prefixed("history", history)
+
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        arrays = {name: values.numpy() for name, values in under("history", tensors).items()}
+        self._adopt(History(vocabulary["users"], **arrays))
+        self.ranker.restore(vocabulary, tensors)
+
+    def _adopt(self, history: History) -> None:
+        kind: type[Ranker] = PaperRanker
+        if self.config.variant in ("relevance", *settings.LINEAR_VARIANTS):
+            kind = RelevanceRanker
+        elif self.config.variant == "nb":
+            kind = BayesRanker
+        self.history = history
+        self.ranker = kind(self.config, self.resources, history)
+
+    def _queries(self, table: Table) -> Iterator[tuple[np.ndarray, Queries]]:
+        """Row numbers with their queries. An author's posts stay together, to share the work on their candidates."""
+        authors = self.history.numbers(table["author"])
+        for rows, view in self.history.views_for(table):
+            rows = rows[np.argsort(authors[rows], kind="stable")]
+            for part in in_order(len(rows), QUERIES_AT_ONCE):
+                yield rows[part], Queries(table.take(rows[part]), view, self.config)
+
+    def _examples(self, queries: Queries, scores: np.ndarray, counted: np.ndarray, count: int) -> list[Example]:
+        """Counted posts drawn at random, those with a picture first."""
+        pool = np.random.default_rng(0).permutation(np.flatnonzero(counted))
+        chosen = sorted(pool.tolist(), key=lambda query: not queries.table.image_hashes[query])[:count]
+        if not chosen:
+            return []
+        order = best_first(queries.candidates, scores)
+        ranked = [queries.candidates.users[order[queries.candidates.pairs(query)][:TOP]] for query in chosen]
+        table = queries.table.take(chosen)
+        attention = self.ranker.attention(Queries(table, queries.view, self.config), np.array([r[0] for r in ranked]))
+        return [
+            Example(
+                id=table.ids[i],
+                predicted=[self.history.users[user] for user in ranked[i]],
+                truth=truth,
+                image_hash=table.image_hashes[i],
+                caption=f"by {table['author'][i]}",
+                **attention[i]._asdict(),
+            )
+            for i, truth in enumerate(mentions_of(table))
+        ]
+
+
+def _labelled(table: Table) -> Table:
+    return table.take([row for row, users in enumerate(mentions_of(table)) if users])

@@ -1,0 +1,108 @@
+"""What every variant does: score each query's candidates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+from torch import Tensor
+
+from models.camn.config import CamnConfig
+from models.camn.history import Candidates, History, View, mentions_of
+from models.loop import Trainer
+from models.resources import Resources
+from models.text import strip_handles, words
+from stores.tables import Table
+
+State = tuple[dict[str, Any], dict[str, Tensor | np.ndarray]]
+MIN_STEPS = 40  # in an epoch: a small table gets smaller batches
+MIN_BATCH = 16
+
+
+@dataclass
+class Queries:
+    """Posts to recommend for, and the history that they may see."""
+
+    table: Table
+    view: View
+    config: CamnConfig
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @cached_property
+    def authors(self) -> np.ndarray:
+        return self.view.history.numbers(self.table["author"])
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        config = self.config
+        limits = config.min_candidates, config.max_candidates, config.new_author_candidates
+        return self.view.candidates(self.authors, *limits)
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        """Whether each candidate was mentioned."""
+        history, size = self.view.history, self.view.size
+        mentioned = mentions_of(self.table)
+        posts = np.repeat(np.arange(len(self)), [len(users) for users in mentioned])
+        users = history.numbers([user for post in mentioned for user in post])
+        return np.isin(self.candidates.queries * size + self.candidates.users, posts * size + users)
+
+
+class Attention(NamedTuple):
+    words: list[str]
+    word_weights: Sequence[float] | None = None
+    region_weights: Sequence[float] | None = None
+
+
+class Ranker(ABC):
+    def __init__(self, config: CamnConfig, resources: Resources, history: History) -> None:
+        self.config = config
+        self.resources = resources
+        self.history = history
+
+    @abstractmethod
+    def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
+        """Learn from the history's own table. It holds what is needed to rank from that history."""
+
+    @abstractmethod
+    def score(self, queries: Queries) -> np.ndarray:
+        """A logit for each candidate."""
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None: ...
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Of one query's candidates."""
+        return softmax(logits) if len(logits) else logits
+
+    def attention(self, queries: Queries, users: np.ndarray) -> list[Attention]:
+        """What each query's recommendation of its user rests on."""
+        return [Attention(post) for post in words_of(queries.table)]
+
+    def batch_size(self, queries: int) -> int:
+        return min(self.config.batch_size, max(MIN_BATCH, queries // MIN_STEPS))
+
+
+def words_of(table: Table) -> list[list[str]]:
+    """Every variant reads text through `strip_handles`, or the answer would be in it."""
+    return [words(text) for text in texts_of(table)]
+
+
+def texts_of(table: Table) -> list[str]:
+    return [strip_handles(text) for text in table["text"]]
+
+
+def prefixed(prefix: str, tensors: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{name}": value for name, value in tensors.items()}
+
+
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name[len(prefix) + 1 :]: value for name, value in tensors.items() if name.startswith(f"{prefix}.")}
