@@ -51,7 +51,6 @@ class CqaConfig(Config):
     min_category_questions: int | None = None  # rarer ones fold into their parents; None scales with the table
     min_expert_answers: int | None = None  # None scales with the table
     max_experts: int = 1000  # the most active are kept
-    learning_rate_decay: float = 1.0  # TEMP
 
     # The default preset.
     encoder: str = "auto"  # auto, english, multilingual, none, or a folder with a BERT sentence encoder

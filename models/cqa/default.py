@@ -82,14 +82,15 @@ class DefaultScorer(Scorer):
         self._build()
         self.evidence = {task: Evidence(**under(f"{task} evidence", arrays)) for task in self.tasks}
         for task, ranker in self.rankers.items():
-            ranker.load_state_dict(under(f"{task} ranker", tensors))
+            weights = under(f"{task} ranker", tensors)
+            if "picture.mean" not in weights:
+                ranker.picture = None
+            ranker.load_state_dict(weights)
             ranker.to(self.resources.device).eval()
 
     def _build(self) -> None:
         self.names = {task: Names(labels, self.reader) for task, labels in self.tasks.items()}
-        self.rankers = {
-            task: Ranker(len(labels), bool(self.reader.picture_sets)) for task, labels in self.tasks.items()
-        }
+        self.rankers = {task: Ranker(len(labels)) for task, labels in self.tasks.items()}
 
     def _gather(self, task: str, evidence: Evidence, questions: Features) -> np.ndarray:
         parts = in_order(len(questions.time), CHUNK)
@@ -157,7 +158,11 @@ class DefaultScorer(Scorer):
             scores.words[row, : len(words)] = added.clip(0)
         start = 0
         for name, channels in self.reader.picture_sets.items():
-            if features.pictured.any() and len((bank := self.resources.images(name, table)).shape) > 1:
+            if (
+                self.rankers[task].picture
+                and features.pictured.any()
+                and len((bank := self.resources.images(name, table)).shape) > 1
+            ):
                 maps = bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
                 weights = chosen @ evidence.picture_probes[0, start : start + channels].T
                 scores.regions = np.einsum("qrc,qc->qr", maps, weights).clip(0)

@@ -98,13 +98,14 @@ class TaskNetwork(nn.Module):
         if self.matching_text is not None:
             text = self.halve(torch.cat([text, self.matching_text(batch["words"])[0]], 1))
         text = self.text_transform(self.dropout(text))
+        pictured = batch["pictured"] & (self.region_transform is not None)
         if self.region_transform is not None and "regions" in batch:
             # Only real pictures are transformed, so that missing ones stay out of the batch norm.
             found = self.region_transform(_as_input(batch["regions"]))
             regions = found.new_zeros(len(text), *found.shape[1:]).index_copy(0, batch["picture_rows"], found)
         else:
             regions = text.new_zeros(len(text), 1, self.size)
-        encoded = Encoded(text, regions, batch["pictured"], words, phrases, batch["words"] != PAD)
+        encoded = Encoded(text, regions, pictured, words, phrases, batch["words"] != PAD)
         fused = self.fusion(encoded)
         return self.head(self.dropout(fused.joint)).float(), fused, encoded
 

@@ -51,7 +51,7 @@ class Questions:
 
 class PaperScorer(Scorer):
     vocabulary: Vocabulary
-    channels: int  # of a region; 0 when no pictures are read
+    channels: dict[str, int]  # of a region, by task; 0 where no training question had a picture
     networks: dict[str, TaskNetwork]
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
@@ -64,8 +64,9 @@ class PaperScorer(Scorer):
         if not sets and not variant.text:
             raise InputError("No training question has a picture, and image-only reads nothing else. Use text-only.")
         banks = [self.resources.images(name, train) for name in sets]
-        self.channels = banks[0].shape[-1] if banks else 0
         questions = Questions(self.vocabulary.encode(texts, self.config.length), banks)
+        truths = {task: labels.matrix(train) for task, labels in self.tasks.items()}
+        self.channels = {task: banks[0].shape[-1] if truths[task][questions.pictured].any() else 0 for task in truths}
         held_out = None if validation is None else self._questions(validation)
 
         matching = None
@@ -73,7 +74,7 @@ class PaperScorer(Scorer):
             matching = self._fit_matching(questions, held_out, trainer)
         self._build()
         for task, network in self.networks.items():
-            truth = self.tasks[task].matrix(train)
+            truth = truths[task]
             check = None if validation is None or held_out is None else (held_out, self.tasks[task].matrix(validation))
             self._fit_stage(task, 1, (questions, truth), check, trainer)
             if matching is not None:
@@ -106,7 +107,7 @@ class PaperScorer(Scorer):
 
     def _build(self) -> None:
         self.networks = {
-            task: TaskNetwork(self.config, labels, len(self.vocabulary), self.channels)
+            task: TaskNetwork(self.config, labels, len(self.vocabulary), self.channels[task])
             for task, labels in self.tasks.items()
         }
 
@@ -114,7 +115,7 @@ class PaperScorer(Scorer):
         return [split(text)[: self.config.length] for text in question_texts(table)[1]]
 
     def _questions(self, table: Table) -> Questions:
-        banks = [self.resources.images(REGIONS, table)] if self.channels and table.has_images else []
+        banks = [self.resources.images(REGIONS, table)] if any(self.channels.values()) and table.has_images else []
         return Questions(self.vocabulary.encode(self._words(table), self.config.length), banks)
 
     def _fit_stage(
@@ -153,7 +154,7 @@ class PaperScorer(Scorer):
         )
 
     def _fit_matching(self, questions: Questions, held_out: Questions | None, trainer: Trainer) -> MatchingNetwork:
-        network = MatchingNetwork(self.config, len(self.vocabulary), self.channels)
+        network = MatchingNetwork(self.config, len(self.vocabulary), questions.banks[0].shape[-1])
 
         def batches(source: Questions, rng: np.random.Generator) -> Iterator[Batch]:
             rows = np.flatnonzero(source.pictured)
@@ -186,7 +187,7 @@ class PaperScorer(Scorer):
                 # The CNN has no attention; a word counts by the filters that peak at it.
                 peaks, places = encoded.phrases.float().max(1)
                 found["words"] = peaks.new_zeros(len(part), self.config.length).scatter_add(1, places, peaks)
-            if explain and "regions" in batch:
+            if explain and encoded.pictured.any():
                 found["regions"] = fused.regions
             for name, values in found.items():
                 if values is not None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.cqa.evidence import PICTURE_KINDS, TEXT_KINDS
+from models.cqa.features import MIN_PICTURES
 from models.loader import Batch
 
 HIDDEN = 32
@@ -57,15 +58,17 @@ class Side(nn.Module):
 class Ranker(nn.Module):
     """A batch holds `evidence` (B, L, K), `pictured` (B,) and, in training, `truth` and `askers` (B, L)."""
 
-    def __init__(self, labels: int, reads_pictures: bool) -> None:
+    def __init__(self, labels: int) -> None:
         super().__init__()
         self.text = Side(TEXT_KINDS, labels)
-        self.picture = Side(PICTURE_KINDS, labels) if reads_pictures else None
+        self.picture: Side | None = Side(PICTURE_KINDS, labels)
         self.gate = nn.Sequential(nn.Linear(4, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, 1))
 
     def calibrate(self, evidence: np.ndarray, pictured: np.ndarray, truth: np.ndarray) -> None:
         rates, step = torch.from_numpy(truth).float().mean(0), 1 + len(evidence) // 4096
         self.text.calibrate(torch.from_numpy(evidence[::step, :, :TEXT_KINDS]), rates)
+        if pictured.sum() < MIN_PICTURES:  # of this task's questions; an untrained side must not get a say
+            self.picture = None
         if self.picture is not None:
             self.picture.calibrate(torch.from_numpy(evidence[np.flatnonzero(pictured)[:4096], :, TEXT_KINDS:]), rates)
 

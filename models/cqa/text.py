@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-from models.text import words
+from models.text import URL, words
 from stores.tables import Table
 
 MAX_CHARACTERS = 6000  # of a question, after its markup is gone; more is mostly pasted logs
@@ -20,7 +20,6 @@ _BLOCK = (
     "|script|section|style|summary|table|tbody|td|th|thead|tr|ul"
 )
 _MARKUP = re.compile(rf"</?(?:({_INLINE})|{_BLOCK})(?:\s[^<>=]*=[^<>]*|\s*/?)>|<!--[^<>]*>", re.IGNORECASE)
-_LINK = re.compile(r"(?:https?://|www\.)[!-~]+", re.IGNORECASE)  # ASCII: Japanese follows without a space
 _JAPANESE = re.compile(r"([\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff]+)")
 _COMMON_ENGLISH = frozenset(
     ["the", "and", "to", "of", "is", "it", "this", "that", "with", "for", "how", "what", "my", "you"]
@@ -29,7 +28,7 @@ _COMMON_ENGLISH = frozenset(
 
 def clean(text: str) -> str:
     text = _MARKUP.sub(lambda tag: "" if tag[1] else " ", text)
-    text = _LINK.sub(" <url> ", unicodedata.normalize("NFKC", html.unescape(text)))
+    text = URL.sub(" <url> ", unicodedata.normalize("NFKC", html.unescape(text)))
     return " ".join(text.split())[:MAX_CHARACTERS]
 
 

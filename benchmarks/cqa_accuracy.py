@@ -1,0 +1,77 @@
+"""Score a CQA run beside TF-IDF + logistic regression, from what `predict` writes.
+
+python -m benchmarks.cqa_accuracy RUN TRAIN TEST --pool-over 50 [--store DIR]
+"""
+
+import argparse
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.preprocessing import MultiLabelBinarizer
+
+from models import load
+from models.cqa.labels import CATEGORIES, EXPERTS, labels_of
+from models.cqa.text import question_texts
+from models.metrics import first_hit_ranks, ranking_metrics
+from stores.tables import Table, read_table
+
+STRENGTHS = (1, 3, 10, 30)
+THRESHOLDS = (0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
+
+
+def micro_f1(assigned: list[list[str]], truths: list[list[str]]) -> float:
+    """Over the questions that have a category. One that the model does not know counts as a miss."""
+    pairs = [(set(said), set(true)) for said, true in zip(assigned, truths, strict=True) if true]
+    return 2 * sum(len(said & true) for said, true in pairs) / sum(len(said) + len(true) for said, true in pairs)
+
+
+def mrr(rankings: list[list[str]], truths: list[list[str]], pool: set[str]) -> float:
+    """Within the pool, over the questions that have an answerer in it."""
+    pairs = [(ranking, true) for ranking, true in zip(rankings, truths, strict=True) if pool.intersection(true)]
+    within = ([user for user in ranking if user in pool] for ranking, _ in pairs)
+    return ranking_metrics(first_hit_ranks(within, (true for _, true in pairs)))["mrr"]
+
+
+def baseline(train: Table, test: Table, task: str, pool: set[str]) -> float:
+    """The best of a few settings on the test part itself, which flatters it."""
+    vectorizer = TfidfVectorizer(min_df=2, sublinear_tf=True)
+    known, new = vectorizer.fit_transform(question_texts(train)[1]), vectorizer.transform(question_texts(test)[1])
+    binarizer = MultiLabelBinarizer()
+    marks = binarizer.fit_transform(
+        [x for x in row if task == CATEGORIES or x in pool] for row in labels_of(task, train)
+    )
+    names, truths, labelled, figures = binarizer.classes_, labels_of(task, test), marks.any(1), []
+    for strength in STRENGTHS:
+        model = OneVsRestClassifier(LogisticRegression(C=strength, solver="liblinear"))
+        scores = model.fit(known[labelled], marks[labelled]).predict_proba(new)
+        if task == EXPERTS:
+            figures.append(mrr(names[np.argsort(-scores)].tolist(), truths, pool))
+        else:
+            figures += [micro_f1([names[row >= min(t, row.max())] for row in scores], truths) for t in THRESHOLDS]
+    return max(figures)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("run", "train", "test"):
+        parser.add_argument(name)
+    parser.add_argument("--pool-over", type=int, required=True, help="an expert has more training answers than this")
+    parser.add_argument("--store", default="store")
+    options = parser.parse_args()
+    train, test = read_table("questions", options.train), read_table("questions", options.test)
+    answers = Counter(chain.from_iterable(labels_of(EXPERTS, train)))
+    pool = {user for user, count in answers.items() if count > options.pool_over}
+    rows = load(options.run, options.store).predict(test, top=len(answers))
+    f1 = micro_f1([row[CATEGORIES] for row in rows], labels_of(CATEGORIES, test))
+    rank = mrr([row[EXPERTS] for row in rows], labels_of(EXPERTS, test), pool)
+    print(f"run     micro-F1 {f1:.3f}  MRR {rank:.3f}  ({len(pool)} experts)")
+    f1, rank = (baseline(train, test, task, pool) for task in (CATEGORIES, EXPERTS))
+    print(f"TF-IDF  micro-F1 {f1:.3f}  MRR {rank:.3f}")
+
+
+if __name__ == "__main__":
+    main()
