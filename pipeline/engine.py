@@ -66,21 +66,21 @@ class Engine:
         self._local = threading.local()
         with _memory_errors(), ThreadPoolExecutor(1) as side:
             trial = side.submit(self.decoder.try_out)
-            self._backbones = {name: Backbone(spec, ops, job.weights, batch) for name, spec in job.specs.items()}
+            self.backbones = {name: Backbone(spec, ops, job.weights, batch) for name, spec in job.specs.items()}
             trial.result()
             if self._gpu:
                 pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they share their memory
-                for backbone in self._backbones.values():
+                for backbone in self.backbones.values():
                     backbone.capture(pool)
                 torch.cuda.synchronize()
-        self.recipes = {name: backbone.recipe for name, backbone in self._backbones.items()}
+        self.recipes = {name: backbone.recipe for name, backbone in self.backbones.items()}
         precision = str(ops.dtype).removeprefix("torch.")
         self.computed_with = {"device": words, "decoder": self.decoder.name, "precision": precision}
 
     def close(self) -> None:
         self._network_thread.shutdown()
         self.decoder.close()
-        self._backbones.clear()
+        self.backbones.clear()
 
     def _stream(self) -> torch.cuda.Stream | None:
         """This thread's own CUDA stream, so that its copies overlap the others' work."""
@@ -96,10 +96,10 @@ class Engine:
         with _memory_errors(), torch.cuda.stream(self._stream()):
             pictures = self.decoder(items)
             sound = [row for row, item in enumerate(items) if item.status == STORED]
-            rows = {name: some for name in self._backbones if (some := [r for r in sound if name in items[r].needs])}
+            rows = {name: some for name in self.backbones if (some := [r for r in sound if name in items[r].needs])}
             inputs = {}
             for name, some in rows.items():
-                every = pictures[self._backbones[name].spec.side]
+                every = pictures[self.backbones[name].spec.side]
                 inputs[name] = every if len(some) == len(items) else every[some]
             outputs, done = self._network_thread.submit(self._run, inputs, self._mark(), advance).result()
             if done is not None:
@@ -117,7 +117,7 @@ class Engine:
             if ready is not None:
                 ready.wait()
             for name, pictures in inputs.items():
-                backbone, whole = self._backbones[name], None
+                backbone, whole = self.backbones[name], None
                 for start in range(0, len(pictures), backbone.batch):
                     parts = backbone(pictures[start : start + backbone.batch])
                     whole = whole or tuple(

@@ -15,13 +15,18 @@ def screen(data: bytes) -> Header:
         return jpeg.screen(data)
     if kind == "PNG":
         _check_png(data)
-    elif kind == "WEBP" and len(data) < 8 + int.from_bytes(data[4:8], "little"):
-        raise Refusal("truncated: it is shorter than its header says")
-    elif kind == "WEBP" and data.endswith(bytes(jpeg.HOLE)) and data[12:16] == b"VP8 ":
-        raise Refusal("truncated: it ends in zeros")  # lossy WebP decodes them as picture
+    elif kind == "WEBP":
+        _check_webp(data)
     elif kind in ("AVIF", "HEIF"):
         _check_boxes(data)
     return careful.header(data, kind)
+
+
+def _check_end(data: bytes, end: int, lossy: bool) -> None:
+    if end > len(data):
+        raise Refusal("truncated: it is shorter than its header says")
+    if lossy and data[:end].endswith(bytes(jpeg.HOLE)):  # these decoders would make a picture of the zeros
+        raise Refusal("truncated: it ends in zeros")
 
 
 def _check_png(data: bytes) -> None:
@@ -36,13 +41,23 @@ def _check_png(data: bytes) -> None:
     raise Refusal("truncated: it has no end marker")
 
 
+def _check_webp(data: bytes) -> None:
+    at, end = 12, 8 + int.from_bytes(data[4:8], "little")
+    _check_end(data, end, lossy=False)
+    while at + 8 <= end:
+        name, length = struct.unpack_from("<4sI", data, at)
+        if name in (b"VP8 ", b"VP8L", b"ANMF"):  # the first frame
+            return _check_end(data, at + 8 + length, lossy=name == b"VP8 ")
+        at += 8 + length + length % 2
+
+
 def _check_boxes(data: bytes) -> None:
     at = 0
     while at + 16 <= len(data):
         length, name, long_length = struct.unpack_from(">I4sQ", data, at)
-        length = long_length if length == 1 else length
-        if length < 8 or not name.isalnum():  # runs to the end of the file, or is a trailer
+        length = {0: len(data) - at, 1: long_length}.get(length, length)
+        if length < 8 or not name.isalnum():  # a trailer
             return
         at += length
-    if at > len(data):
-        raise Refusal("truncated: it is shorter than its header says")
+        if name in (b"mdat", b"meta"):
+            _check_end(data, at, lossy=name == b"mdat")

@@ -11,6 +11,8 @@ from stores import parquet
 from stores.errors import DamagedStore
 from stores.keys import Hashes, as_keys, digest
 
+COLUMNS = ["content_hash", "labels", "scores", "mids"]
+
 
 class Tag(NamedTuple):
     label: str
@@ -37,7 +39,7 @@ class TagShard:
         self.keys = as_keys(parquet.read(path, ["content_hash"])["content_hash"])
 
     def take(self, index: np.ndarray) -> pa.Table:
-        return parquet.read(self.path).take(index)
+        return parquet.read(self.path, COLUMNS).take(index)
 
     @staticmethod
     def merge(folder: Path, parts: Sequence[pa.Table]) -> Path:
@@ -50,7 +52,7 @@ class TagShard:
     def inspect(cls, path: Path) -> tuple[str | None, None]:
         """What is wrong with a file, if anything. Nothing is salvaged: tags are made again from the embeddings."""
         try:
-            parquet.read(path, ["content_hash", "labels", "scores", "mids"])
+            parquet.read(path, COLUMNS)
         except DamagedStore:
             return "it is not readable Parquet, or fails its checksums", None
         return None, None

@@ -1,0 +1,90 @@
+"""The unfused networks, from timm and transformers: what pool5's features must match, and what its peers run."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps
+from safetensors.torch import load_file, save_file
+
+from pipeline.registry import SPECS
+from stores import hub
+
+
+class Reference(torch.nn.Module):
+    """Normalised pictures (n, 3, side, side) to one feature set's rows. With `random`, the weights are not loaded."""
+
+    def __init__(self, name, weights=None, random=False):
+        super().__init__()
+        self.spec = spec = SPECS[name]
+        if spec.architecture == "siglip":
+            from transformers import SiglipVisionConfig, SiglipVisionModel
+
+            self.model = SiglipVisionModel(SiglipVisionConfig())
+        else:
+            import timm
+
+            self.model = timm.create_model(spec.repo.removeprefix("timm/"), num_classes=0)
+            if spec.architecture == "vgg16":
+                self.model.pre_logits = torch.nn.Identity()
+        if not random:
+            tensors = load_file(hub.fetch(spec.repo, weights, [hub.WEIGHTS]) / hub.WEIGHTS)
+            self.model.load_state_dict({key: tensors[self.published(key)] for key in self.model.state_dict()})
+        self.eval()
+
+    def published(self, key):
+        is_siglip = self.spec.architecture == "siglip"
+        return "vision_model." + key.removeprefix("vision_model.") if is_siglip else key
+
+    def forward(self, x):
+        x = x.flip(3) if self.spec.flip else x
+        if self.spec.architecture == "siglip":
+            return torch.nn.functional.normalize(self.model(pixel_values=x).pooler_output, dim=-1)
+        return self.model(x) if len(self.spec.shape) == 1 else self.model.forward_features(x).permute(0, 2, 3, 1)
+
+    @torch.inference_mode()
+    def of_files(self, paths):
+        """float32 features of ordinary photos."""
+        device, side = next(self.parameters()).device, self.spec.side
+        mean, std = torch.tensor(self.spec.mean), torch.tensor(self.spec.std)
+        rows = []
+        for path in paths:
+            x = (torch.from_numpy(picture(path, side)) / 255 - mean) / std
+            rows.append(self(x.permute(2, 0, 1)[None].to(device)).cpu())
+        return torch.cat(rows).numpy()
+
+
+def picture(path, side):
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.info.get("icc_profile") and image.mode in ("RGB", "L", "CMYK"):
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
+        if profile.profile.xcolor_space.strip() == {"L": "GRAY"}.get(image.mode, image.mode):
+            image = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
+    return np.array(image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
+
+
+def cosines(a, b):
+    a, b = (x.reshape(len(x), -1).astype(np.float64) for x in (a, b))
+    return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
+def write_random_weights(folder, names):
+    """A --weights folder of full-size networks with random weights, for machines that cannot reach the hub."""
+    torch.manual_seed(0)
+    for name in names:
+        path = Path(folder, SPECS[name].repo, hub.WEIGHTS)
+        if path.exists():
+            continue
+        reference = Reference(name, random=True)
+        for module in reference.modules():  # keep activations lively, and far inside float16's range
+            if isinstance(module, torch.nn.Conv2d) and name != "siglip":
+                torch.nn.init.kaiming_normal_(module.weight)
+            elif isinstance(module, torch.nn.BatchNorm2d):
+                module.weight.data.uniform_(0.6, 1.0)
+                module.bias.data.normal_(0, 0.1)
+                module.running_mean.normal_(0, 0.1)
+                module.running_var.uniform_(0.8, 1.2)
+        path.parent.mkdir(parents=True)
+        save_file({reference.published(key): value for key, value in reference.model.state_dict().items()}, path)
+    return Path(folder)

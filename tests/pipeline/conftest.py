@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+
+import pipeline
+from tests.pipeline.pictures import jpeg, write, write_tiny_weights
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    return write_tiny_weights(tmp_path_factory.mktemp("weights"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def crawl(tmp_path):
+    return write(tmp_path / "crawl", {f"{number}.jpg": jpeg(number) for number in range(6)})
+
+
+@pytest.fixture
+def extract(tmp_path, tiny_weights):
+    """`pipeline.extract` with tiny networks, into tmp_path/store."""
+    options = {"store": tmp_path / "store", "features": "resnet50", "weights": tiny_weights, "device": "cpu"}
+    return functools.partial(pipeline.extract, quiet=True, **options)

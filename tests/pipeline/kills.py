@@ -1,0 +1,116 @@
+"""Kills runs at random points, and checks the store after each. `python -m tests.pipeline.kills 200` is the long form.
+
+Runs are forked from this process once it has imported everything, so that kills land in the work.
+"""
+
+import itertools
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import pipeline
+import pipeline.dali
+import pipeline.local
+from pipeline import engine, ledger, plan
+from stores import FeatureStore, manifest
+from stores.compact import compact
+from stores.verify import verify
+from tests.pipeline.pictures import jpeg, write, write_tiny_weights
+
+SETS = ("vgg16", "resnet50", "siglip")
+
+
+def forked(job, kill_after=None, kill_at_call=None, sign=signal.SIGKILL):
+    """Whether the job ran to its end. It is stopped after some seconds, or just before its nth change to the disk."""
+    if not (child := os.fork()):
+        calls = itertools.count()
+
+        def deadly(call):
+            return lambda *a, **k: os.kill(os.getpid(), sign) if next(calls) == kill_at_call else call(*a, **k)
+
+        if kill_at_call is not None:
+            os.fsync, os.replace, os.unlink = map(deadly, (os.fsync, os.replace, os.unlink))
+        try:
+            job()
+        except KeyboardInterrupt:
+            os._exit(130)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    if kill_after is not None:
+        time.sleep(kill_after)
+        os.kill(child, sign)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, 130, -sign), code
+    return code == 0
+
+
+def contents(root):
+    """Each stored file's features and tags."""
+    store = FeatureStore(root)
+    paths = [row["path"] for row in store.catalog().to_pylist() if row["status"] == "stored"]
+    columns = [store.features(name, paths) for name in SETS] + [store.tags(paths)] if paths else []
+    return dict(zip(paths, zip(*columns, strict=True), strict=True))
+
+
+def assert_part_of(root, clean):
+    found = contents(root)
+    for path, (*arrays, tags) in found.items():
+        for array, expected in zip(arrays, clean[path], strict=False):
+            np.testing.assert_allclose(array, expected, atol=0.02 * np.abs(expected).max())
+        assert len(tags) == 10
+    assert verify(root).problems == []
+    return len(found)
+
+
+def main(kills, folder):
+    chance, root = random.Random(0), folder / "store"
+    files = {f"{n:02d}.jpg": jpeg(n % 40) for n in range(46)} | {"cut.jpg": jpeg(0)[:999], "a.json": b"{}"}
+    crawl, weights = write(folder / "crawl", files), write_tiny_weights(folder / "weights")
+    tasks, ledger.FLUSH_SECONDS, engine.CPU_COUNT = plan.Plan.tasks, 0, 1
+    plan.Plan.tasks = lambda self: tasks(self, 8)  # many shards and catalog parts from few images
+
+    def extract():
+        pipeline.extract(crawl, root, "vgg16,resnet50,tags", weights=weights, device="cpu", quiet=True)
+
+    started = time.monotonic()
+    assert forked(extract)
+    seconds, clean, done = time.monotonic() - started, contents(root), Counter()
+    assert len(clean) == 46
+    while done.total() < kills:
+        shutil.rmtree(root)
+        for job in (extract, lambda: compact(root)):
+            for _ in range(4 if job is extract else 2):
+                sign = signal.SIGINT if chance.random() < 0.15 else signal.SIGKILL
+                if job is extract and (sign == signal.SIGINT or chance.random() < 0.5):
+                    ended = forked(job, kill_after=chance.uniform(0, seconds), sign=sign)
+                else:
+                    sign, ended = (
+                        signal.SIGKILL,
+                        forked(job, kill_at_call=chance.randrange(70 if job is extract else 36)),
+                    )
+                if ended:
+                    break
+                done["extract" if job is extract else "compact", sign.name] += 1
+                if (root / manifest.FILE).exists():
+                    assert assert_part_of(root, clean) == 46 or job is extract
+            assert forked(job)
+            assert assert_part_of(root, clean) == 46 and len(FeatureStore(root).catalog()) == 48
+            assert [len(FeatureStore(root).feature_set(name)) for name in (*SETS, "tags")] == [40] * 4
+            assert not list(root.rglob("*.tmp"))
+    print(f"{done.total()} kills, nothing lost: {dict(done)}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(int(sys.argv[1]), Path(scratch))

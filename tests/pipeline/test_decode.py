@@ -1,0 +1,112 @@
+import random
+from contextlib import closing, suppress
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile
+
+from pipeline import careful, decode
+from pipeline.items import Item, Refusal
+from pipeline.screen import screen
+from tests.pipeline import oddities
+from tests.pipeline.pictures import encode, jpeg, scene
+
+PLAIN, OTHER = oddities.plain_jpegs(), oddities.other_pictures()
+SCREENED, UNDECODABLE = oddities.refused_by_the_screen(), oddities.refused_by_the_decoder()
+
+
+@pytest.fixture(autouse=True)
+def pillow_settings():
+    with careful.settings():
+        yield
+
+
+def decoded(device, files, side=224):
+    items = [Item(None, "", len(data), data, header=screen(data)) for data in files]
+    with closing(
+        decode.Decoder(torch.device(device, 0) if device == "cuda" else torch.device(device), [side], 2)
+    ) as decoder:
+        return items, decoder(items)[side].cpu().numpy()
+
+
+def error(pixels, image):
+    return np.abs(
+        pixels - np.asarray(image.convert("RGB").resize(pixels.shape[:2], Image.Resampling.BILINEAR), float)
+    ).mean()
+
+
+@pytest.mark.parametrize("name", [*PLAIN, *OTHER])
+def test_the_screen_sends_only_plain_jpegs_to_dali(name):
+    assert screen((PLAIN | OTHER)[name][0]).plain == (name in PLAIN)
+
+
+@pytest.mark.parametrize("with_dali", [True, False])
+def test_every_odd_picture_is_decoded_right_in_one_batch(device, with_dali, monkeypatch):
+    monkeypatch.setattr(decode, "has_dali", lambda: with_dali)
+    cases = PLAIN | OTHER
+    items, pixels = decoded(device, [data for data, _ in cases.values()])
+    assert {name: item.reason for name, item in zip(cases, items, strict=True) if item.reason} == {}
+    errors = {name: error(row, image) for (name, (_, image)), row in zip(cases.items(), pixels, strict=True)}
+    assert {name: value for name, value in errors.items() if value > 2.5} == {}
+
+
+@pytest.mark.parametrize("name", SCREENED)
+def test_the_screen_refuses_with_no_help_from_a_decoder(name):
+    data, reason = SCREENED[name]
+    with pytest.raises(Refusal) as refusal:
+        screen(data)
+    assert str(refusal.value).startswith(reason)
+
+
+@pytest.mark.parametrize("name", UNDECODABLE)
+def test_a_file_that_fails_in_the_decoder_costs_its_neighbours_nothing(name, device):
+    data, reason = UNDECODABLE[name]
+    good = [jpeg(number) for number in range(4)]
+    try:
+        items, pixels = decoded(device, [*good[:3], data, good[3]])
+    except Refusal as refusal:
+        assert str(refusal).startswith(reason)
+        return
+    assert [item.status for item in items] == ["stored"] * 3 + ["set_aside", "stored"]
+    assert items[3].reason.startswith(reason)
+    np.testing.assert_array_equal(pixels[[0, 1, 2, 4]], decoded(device, good)[1])
+
+
+def test_pixels_do_not_depend_on_the_batch(device, monkeypatch):
+    files = [encode(scene(n, 90 + 37 * n, 400 - 11 * n), progressive=n % 3 == 0) for n in range(20)]
+    whole = decoded(device, files)[1]
+    monkeypatch.setattr(decode, "BATCH_PIXELS", 400_000)
+    np.testing.assert_array_equal(decoded(device, files[::-1])[1], whole[::-1])
+
+
+def test_a_script_that_lets_pillow_load_truncated_files_changes_nothing(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    with careful.settings():
+        assert decoded("cpu", [UNDECODABLE["cut GIF"][0]])[0][0].status == "set_aside"
+    assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def test_no_prefix_of_a_jpeg_passes_the_screen():
+    for data in (oddities.with_thumbnail(jpeg(0)), jpeg(0, progressive=True), jpeg(0, restart_marker_rows=1)):
+        for length in range(len(data)):
+            with pytest.raises(Refusal):
+                screen(data[:length])
+
+
+@pytest.mark.timeout(120)
+def test_mangled_files_are_screened_or_refused_and_nothing_else():
+    chance, passed = random.Random(0), 0
+    seeds = [data for data, _ in (PLAIN | OTHER).values() if len(data) < 100_000]
+    for _ in range(5000):
+        data = bytearray(chance.choice(seeds))
+        for _ in range(chance.randint(1, 4)):
+            at = chance.randrange(min(len(data), chance.choice([40, 700, 10**6])) + 1)
+            data[at : at + chance.choice([0, 1, 1, 2, 50])] = chance.choice(
+                [b"", b"\xff", b"\0\0", chance.randbytes(2)]
+            )
+        with suppress(Refusal):
+            header = screen(bytes(data))
+            assert header.width > 0 and header.height > 0
+            passed += 1
+    assert 0 < passed < 5000

@@ -1,0 +1,229 @@
+import json
+import mmap
+import os
+import pickle
+import random
+import resource
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+import pytest
+
+from stores import AmbiguousReference, DamagedStore, FeatureStore, InputError, Pool5Error, compact, parquet, removals
+from stores.keys import KeyIndex, as_keys, content_hash
+from stores.names import escape, unescape
+from stores.remove import remove
+from stores.shards import NonFinite, write_shard
+from stores.status import describe, status
+from stores.verify import verify
+from tests.builders import build_store
+
+PATHS = [f"day{number % 2}/{number}.jpg" for number in range(12)]
+MAPS = np.random.default_rng(0).random((12, 7, 7, 16)).astype(np.float16)
+EMBEDDINGS = np.random.default_rng(1).standard_normal((12, 768)).astype(np.float16)
+
+
+@pytest.fixture
+def store(tmp_path):
+    tags = [[f"label {number}", "thing"] for number in range(12)]
+    return build_store(
+        tmp_path / "store", PATHS, {"vgg16": MAPS, "siglip": EMBEDDINGS}, tags, ["cut.jpg"], shard_rows=4
+    )
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 0x10
+    path.write_bytes(data)
+
+
+def test_rows_come_in_the_order_asked(store):
+    order = [11, 0, 5, 5, 4]
+    np.testing.assert_array_equal(store.features("vgg16", [PATHS[n] for n in order]), MAPS[order])
+    assert [tags[0].label for tags in store.tags([PATHS[n] for n in order])] == [f"label {n}" for n in order]
+    assert store.features("vgg16", []).shape == (0, 7, 7, 16) and store.tags([]) == []
+    assert pickle.loads(pickle.dumps(store)).root == store.root
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_h5py_and_the_memory_map_agree_for_any_shape(seed, tmp_path):
+    chance = np.random.default_rng(seed)
+    shape = [(7, 7, 512), (768,), (7, 7, 3), (2048,)][seed % 4]
+    values = chance.random((chance.choice([1, 2, 129, 600]), *shape)).astype(np.float16)
+    paths = [str(number) for number in range(len(values))]
+    store = build_store(tmp_path, paths, {"x": values}, shard_rows=1000, dtype=["float16", "uint8"][seed // 8])
+    with h5py.File(next(tmp_path.glob("x/*.h5"))) as file:
+        plain = (
+            file["features"][:] * file["scales"][:][:, None, None, None] if "scales" in file else file["features"][:]
+        )
+        assert file["keys"][:].astype(str).tolist() == store.hashes(paths)
+    np.testing.assert_array_equal(store.features("x", paths), plain.astype(np.float16))
+    np.testing.assert_allclose(plain, values, atol=0.0025 * (seed // 8))
+
+
+def test_page_aligned_rows_take_the_direct_path_and_read_back(tmp_path):
+    values = np.frombuffer(mmap.mmap(-1, MAPS.nbytes), np.float16).reshape(MAPS.shape)
+    values[:] = MAPS
+    np.testing.assert_array_equal(build_store(tmp_path, PATHS, {"x": values}).features("x", PATHS), MAPS)
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, -np.nan])
+def test_non_finite_rows_are_refused(value, tmp_path):
+    rows = np.array([[65504, -65504], [0, value]], np.float16)
+    with pytest.raises(NonFinite) as error:
+        write_shard(tmp_path, [content_hash(b"a"), content_hash(b"b")], rows)
+    assert error.value.bad.tolist() == [False, True] and not list(tmp_path.iterdir())
+
+
+def test_the_index_agrees_with_a_dict_even_when_keys_share_a_half():
+    chance = random.Random(0)
+    keys = list({f"{chance.randrange(20):016x}{chance.randrange(20):016x}" for _ in range(300)})
+    places = {key: place for place, key in enumerate(keys[:150])}
+    assert KeyIndex(as_keys(keys[:150])).find(keys).tolist() == [places.get(key, -1) for key in keys]
+    assert KeyIndex(as_keys([])).find(keys[:1]).tolist() == [-1]
+
+
+def test_any_name_survives_escaping():
+    chance = random.Random(0)
+    for _ in range(3000):
+        name = os.fsdecode(b"".join(chance.choices([b"\\", b"x", b"5c", b"ff", b"\xff", b"\xc3", b"\xa9"], k=7)))
+        assert unescape(escape(name).encode().decode()) == name
+
+
+@pytest.mark.parametrize("lookups", [0, 20])  # the catalog is first scanned, then indexed
+def test_references(store, lookups):
+    build_store(store.root, ["day0/0.jpg"], {"vgg16": MAPS[5:6]}, source="/feb")
+    for _ in range(lookups):
+        store.resolve(["1.jpg"])
+    (one,) = store.hashes(["1.jpg"])
+    assert store.hashes(["day1/1.jpg", "./day1//1.jpg", "crawl/day1/1.jpg", "/crawl/day1/1.jpg", one]) == [one] * 5
+    assert store.resolve(["ay1/1.jpg", "/day1/1.jpg", "day0/1.jpg", ""]) == [None] * 4
+    with pytest.raises(AmbiguousReference, match=r"(?s)/crawl/day0/0\.jpg.*/feb/day0/0\.jpg") as error:
+        store.resolve(["1.jpg", "day0/0.jpg"])
+    assert error.value.index == 1
+    first, missing = store.resolve(["0.jpg", "1.jpg"], within="/feb")
+    assert first.path == "/feb/day0/0.jpg" and missing is None
+
+
+def test_reading_mistakes_name_their_cause(store, tmp_path):
+    for call, message in [
+        (lambda: store.features("vgg16", ["99.jpg"]), "not in the store"),
+        (lambda: store.features("vgg16", "1.jpg"), "Give a list"),
+        (lambda: store.features("inception", ["1.jpg"]), "--features inception"),
+        (lambda: store.features("tags", ["1.jpg"]), "holds tags"),
+        (lambda: FeatureStore(tmp_path / "nowhere"), "no store at"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    (store.root / "store.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="Upgrade pool5"):
+        FeatureStore(store.root)
+
+
+def test_many_shards_need_few_descriptors(tmp_path):
+    paths = [str(number) for number in range(300)]
+    values = np.arange(300, dtype=np.float16)[:, None]
+    build_store(tmp_path, paths, {"x": values}, shard_rows=1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 20, limits[1]))
+    try:
+        np.testing.assert_array_equal(FeatureStore(tmp_path).features("x", paths), values)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize(
+    ("harm", "kept"),
+    [
+        (lambda path: path.unlink(), 8),
+        (lambda path: os.truncate(path, 0), 8),
+        (lambda path: os.truncate(path, path.stat().st_size - 1), 11),
+        (lambda path: flip(path, -1), 11),
+        (lambda path: flip(path, path.read_bytes().index(h5py.File(path)["keys"][1])), 11),
+        (lambda path: flip(path, 12), 12),
+    ],
+    ids=["missing", "empty", "short", "a value", "a key", "our header"],
+)
+def test_damage_is_an_error_on_read_and_repair_keeps_every_sound_row(harm, kept, store):
+    harm(next(store.root.glob("vgg16/*.h5")))
+    with pytest.raises(Pool5Error, match="verify"):
+        FeatureStore(store.root).features("vgg16", PATHS)
+    assert "vgg16" in verify(store.root).problems[0]
+    assert verify(store.root, repair=True).problems and not verify(store.root).problems
+    store = FeatureStore(store.root)
+    sound = store.arrays("vgg16").index.has(store.hashes(PATHS))
+    assert sound.sum() == kept
+    np.testing.assert_array_equal(store.features("vgg16", np.array(PATHS)[sound]), MAPS[sound])
+
+
+def test_no_flipped_bit_gives_wrong_values(store):
+    chance = random.Random(0)
+    tags = store.tags(PATHS)
+    for path in [next(store.root.glob(f"{name}/*")) for name in ("vgg16", "tags", "catalog")]:
+        whole = path.read_bytes()
+        for at in [*chance.sample(range(min(200, len(whole))), 15), *chance.sample(range(len(whole)), 45)]:
+            flip(path, at)
+            try:
+                reader = FeatureStore(store.root)
+                np.testing.assert_array_equal(reader.features("vgg16", PATHS), MAPS)
+                assert reader.tags(PATHS) == tags
+            except Pool5Error:
+                assert verify(store.root).problems
+            path.write_bytes(whole)
+
+
+def test_repair_keeps_the_readable_part_of_a_catalog(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "ROW_GROUP", 4)
+    store = build_store(tmp_path, PATHS, {"vgg16": MAPS})
+    (path,) = tmp_path.glob("catalog/*")
+    flip(path, path.read_bytes().index(b"day0/0.jpg"))
+    with pytest.raises(DamagedStore):
+        store.catalog()
+    verify(tmp_path, repair=True)
+    assert store.catalog()["path"].to_pylist() == PATHS[4:] and len(store.arrays("vgg16")) == 12
+
+
+def test_compact_merges_shards_under_readers(store, monkeypatch):
+    write_shard(store.root / "vgg16", store.hashes(PATHS[2:7]), MAPS[2:7])  # as an interrupted compact leaves
+    selection, tags = store.select("vgg16", store.hashes(PATHS)), store.tags(PATHS)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(compact.compact, store.root)
+        while not running.done():
+            np.testing.assert_array_equal(FeatureStore(store.root).features("vgg16", PATHS), MAPS)
+    assert running.result() == compact.Compacted(10, 3)
+    np.testing.assert_array_equal(selection.read(), MAPS)
+    np.testing.assert_array_equal(store.features("vgg16", PATHS), MAPS)
+    assert store.tags(PATHS) == tags and len(store.arrays("vgg16")) == 12
+    assert compact.compact(store.root) == compact.Compacted(3, 3)
+
+
+def test_compact_never_gives_a_damaged_row_a_new_checksum(store):
+    flip(next(store.root.glob("vgg16/*.h5")), -1)
+    with pytest.raises(DamagedStore):
+        compact.compact(store.root)
+
+
+def test_remove_leaves_no_byte_of_the_image(store):
+    with pytest.raises(InputError, match="Nothing was removed"):
+        remove(["3.jpg", "typo.jpg"], store.root)
+    assert remove(["3.jpg", "day1/3.jpg"], store.root) == remove(["3.jpg"], store.root) == 1
+    everything = b"".join(path.read_bytes() for path in store.root.rglob("*") if path.is_file())
+    assert MAPS[2].tobytes() in everything
+    assert MAPS[3].tobytes() not in everything and EMBEDDINGS[3].tobytes() not in everything
+    with pytest.raises(InputError, match="removed on request"):
+        store.tags(["3.jpg"])
+    assert len(FeatureStore(store.root).feature_set("tags")) == 11 and verify(store.root).problems == []
+
+
+def test_an_interrupted_remove_is_noticed_and_finished(store):
+    removals.add(store.root, store.hashes(["3.jpg"]))
+    assert "removed images" in verify(store.root, repair=True).problems[0]
+    assert len(FeatureStore(store.root).arrays("vgg16")) == 11 and verify(store.root).problems == []
+
+
+def test_status(store):
+    state = status(store.root)
+    assert [state[key] for key in ("seen", "stored", "set_aside", "ignored")] == [13, 12, 1, 0]
+    assert {name: entry["images"] for name, entry in state["feature_sets"].items()} == dict.fromkeys(store.recipes, 12)
+    assert "1  truncated" in describe(state)
