@@ -17,7 +17,7 @@ from pipeline import careful
 from pipeline.items import Refusal
 from pipeline.read import originals
 from pipeline.screen import screen
-from stores import FeatureStore, Tag
+from stores import FeatureStore, Pool5Error, Tag
 from stores.sets import TagSet
 
 SIDE = 280
@@ -69,8 +69,8 @@ def make_cards(
 
 def _first_readable(rows: list[Row]) -> tuple[Row, Image.Image | None]:
     for row in rows:
-        if data := originals([row]).get(row["content_hash"]):
-            with suppress(Refusal):
+        with suppress(Refusal, Pool5Error):  # such as an s3:// crawl, seen from a machine without s3fs
+            if data := originals([row]).get(row["content_hash"]):
                 picture = careful.picture(data, screen(data))
                 picture.thumbnail((SIDE, SIDE))
                 return row, picture

@@ -19,6 +19,7 @@ from pipeline.retag import retag
 from pipeline.search import search
 from stores import FeatureStore, InputError, manifest
 from stores.remove import remove
+from tests.builders import build_store
 
 MARKUP = '"><img src=x onerror=alert(1)><b>{{ 7*7 }}&amp;.jpg'
 
@@ -99,6 +100,11 @@ def test_an_overwritten_or_missing_file_gets_no_thumbnail(tmp_path):
     (crawl / "copy1.bmp").unlink()
     page = Page(report(tmp_path / "store", tmp_path / "r.html"))
     assert page.text.count("The file has gone") == 2 and set(page.pictures) == {"Activation map", "copy2.bmp"}
+
+
+def test_a_source_that_cannot_be_opened_costs_only_its_thumbnails(tmp_path):
+    build_store(tmp_path / "store", ["a.jpg"], source="nosuchscheme://crawl")
+    assert "cannot be reached" in Page(report(tmp_path / "store", tmp_path / "r.html")).text
 
 
 def test_an_empty_store_has_a_page(tmp_path):

@@ -56,7 +56,7 @@ def test_default_is_large_with_a_mid_for_each_label(default):
 def test_default_guesses_nothing_sensitive(default):
     sensitive = """afro asian caucasian tribe geisha sari turban hijab burqa skullcap nun monk priest pope rabbi prayer
         worship religion mosque synagogue church patient disease cancer depression injury disability wheelchair
-        pregnancy obesity gay lesbian pride transgender man woman boy girl gorilla ape chimpanzee"""
+        hospital x-ray pregnancy obesity gay lesbian pride transgender man woman boy girl gorilla ape chimpanzee"""
     assert not set(sensitive.split()) & {word for label in default.labels for word in label.split()}
 
 
