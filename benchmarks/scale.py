@@ -1,6 +1,5 @@
 """What a large store costs: an unchanged rerun, opening, `status`, and reading before the decoder."""
 
-import json
 import os
 import resource
 import subprocess
@@ -78,10 +77,9 @@ def reading(photos, scratch):
             with tarfile.open(tars / f"{folder.name}.tar", "w") as archive:
                 archive.add(folder, ".")
     for crawl in (loose, tars):
-        rates = {threads: max(limits.reading(crawl, threads) for _ in range(3)) for threads in (1, 8)}
-        print(
-            f"read, hash and screen {crawl.name}: files/s by threads {json.dumps({t: round(r) for t, r in rates.items()})}"
-        )
+        for threads in (1, 8):
+            rate = max(limits.reading(crawl, threads) for _ in range(3))
+            print(f"read, hash and screen {crawl.name}, {threads} threads: {rate:,.0f} files/s")
 
 
 @click.command(help=__doc__)

@@ -1,4 +1,4 @@
-"""Write a small crawl made from the real photos that scikit-image ships: a folder per photo, holding it and crops of it.
+"""Write a small crawl from the real photos that scikit-image ships: a folder per photo, with crops of it.
 
 python examples/demo_photos.py OUT
 """

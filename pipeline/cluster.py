@@ -33,17 +33,17 @@ def run(coordinator: Coordinator, workers: int | None, scheduler: str | None) ->
     with _connect(scheduler) if scheduler else _local_cluster(workers or 1, job.device) as client:
         try:
             threads = _admit_workers(coordinator, client, started)
-            repeated = _run_tasks(coordinator, client, threads)
+            _run_tasks(coordinator, client, threads)
         finally:
             with suppress(Exception):  # the cluster may be what failed
                 if client.status == "running":
                     client.run_on_scheduler(node.forget_claims, str(job.store))
                     client.run(node.close, job.id, on_error="ignore")
-    if repeated:  # a worker died between two writes, or its task ran again with other neighbours
-        store = FeatureStore(job.store)
-        for name in store.recipes:
-            drop_repeats(store.feature_set(name))
-        tagging.fill(store)
+    # A worker may have died between two writes, and a killed run's workers may have finished what they held.
+    store = FeatureStore(job.store)
+    for name in store.recipes:
+        drop_repeats(store.feature_set(name))
+    tagging.fill(store)
 
 
 @contextmanager
@@ -137,15 +137,14 @@ def _admit_workers(coordinator: Coordinator, client: Client, started: float) -> 
     return threads
 
 
-def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]) -> bool:
-    """Returns whether any task ran more than once."""
+def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]) -> None:
     job = coordinator.job
     each = -(-coordinator.plan.total("images") // (4 * len(threads)))  # so that a small job reaches every worker
     tasks = coordinator.plan.tasks(max(1, min(TASK_IMAGES, each)))
     running: dict[Future, Task] = {}
     finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
     deaths: Counter[int] = Counter()
-    repeated, last_seen, checked = False, time.monotonic(), time.monotonic()
+    last_seen = checked = time.monotonic()
 
     def submit(task: Task) -> None:
         # As one opaque argument, which Dask does not search for futures.
@@ -157,14 +156,13 @@ def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]
         for task in islice(tasks, max(0, 2 * sum(threads.values()) - len(running))):
             submit(task)
         if not running:
-            return repeated
+            return
         with suppress(queue.Empty):
             done = [finished.get(timeout=0.2)]
             done += [finished.get() for _ in range(finished.qsize())]
             sound = [future for future in done if future.status == "finished"]
-            for future, (rows, again) in zip(sound, client.gather(sound), strict=True):
+            for future, rows in zip(sound, client.gather(sound), strict=True):
                 coordinator.done(running.pop(future), rows)
-                repeated |= again
                 future.release()
             for future in [future for future in done if future in running]:
                 task = running.pop(future)

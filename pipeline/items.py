@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from pipeline.registry import Spec
-from stores import catalog
+from stores import catalog, manifest
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,11 @@ class Job:
     device: str | None
     weights: Path | None
     sources: tuple[str, ...]
+
+    @property
+    def folder(self) -> Path:
+        """It exists while this run is the store's writer. A killed run's workers stop writing when it goes."""
+        return self.store / manifest.RUN_FOLDER / self.id
 
 
 class File(NamedTuple):

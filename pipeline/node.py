@@ -76,18 +76,18 @@ def close(run: str) -> None:
 
 @dataclass
 class Call:
-    """A task, as Dask runs it. Returns its rows, and whether an earlier attempt had begun."""
+    """A task, as Dask runs it."""
 
     job: Job
     task: Task
 
-    def __call__(self) -> tuple[pa.Table, bool]:
+    def __call__(self) -> pa.Table:
         worker = _worker(self.job)
         check_run(self.job)
-        diary = self.job.store / ".run" / self.job.id / str(self.task.id)
+        diary = self.job.folder / str(self.task.id)
         again = diary.exists()
         diary.touch()
-        return worker.run(self.task, _Probe(worker, diary) if again else None), again
+        return worker.run(self.task, _Probe(worker, diary) if again else None)
 
 
 class _Probe:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -52,14 +51,16 @@ def extract(
         raise InputError(no_images)
 
     manifest.create(root)
-    with _faults(root), manifest.writing(root), _marked(root) as run_id:
+    with _faults(root), manifest.writing(root):
         reader = FeatureStore(root)
         specs = registry.choose(features, dtype, reader.recipes)
         erase_removed(reader)
         tagging.fill(reader)
         work = plan(reader, listings, list(specs))
         check_space(reader, work, specs)
-        job = Job(run_id, root, specs, device, None if weights is None else Path(weights).absolute(), tuple(listings))
+        weights = None if weights is None else Path(weights).absolute()
+        job = Job(uuid.uuid4().hex, root, specs, device, weights, tuple(listings))
+        job.folder.mkdir(parents=True)
         del listings
         summary = Summary(str(root), [manifest.DEFAULT_TAGS if name == manifest.EMBEDDING else name for name in specs])
         ledger = Ledger(root, work, summary)
@@ -107,18 +108,6 @@ def _run(coordinator: Coordinator, store: FeatureStore, workers: int | None, sch
 def _is_large(coordinator: Coordinator) -> bool:
     """Whether a second GPU would save more time than starting a cluster takes."""
     return coordinator.plan.total("images") > 16 * TASK_IMAGES
-
-
-@contextmanager
-def _marked(root: Path) -> Iterator[str]:
-    """A folder that shows workers which run owns the store. A killed run's workers stop writing when it goes."""
-    run_id = uuid.uuid4().hex
-    shutil.rmtree(root / ".run", ignore_errors=True)
-    (root / ".run" / run_id).mkdir(parents=True)
-    try:
-        yield run_id
-    finally:
-        shutil.rmtree(root / ".run", ignore_errors=True)
 
 
 @contextmanager

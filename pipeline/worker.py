@@ -200,7 +200,7 @@ def _bytes(items: list[Item]) -> int:
 
 def check_run(job: Job) -> None:
     """Fail unless this process sees the store, and the run is still the store's writer."""
-    if not (job.store / ".run" / job.id).is_dir():
+    if not job.folder.is_dir():
         raise Pool5Error(
             f"A worker cannot see this run in {job.store}. Every worker needs the store mounted at that same path."
         )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ FORMAT = 1
 FILE = "store.json"
 EMBEDDING = "siglip"  # the array set that every tag set is made from
 DEFAULT_TAGS = "tags"
-RESERVED = ("catalog", "tables", "vocabularies")
+RUN_FOLDER = ".run"  # the current writer's scratch space
 Recipe = dict[str, Any]
 
 
@@ -101,7 +102,11 @@ def writing(root: Path) -> Iterator[None]:
     """Be the store's one writer, and clear away what a killed one left."""
     names = [*recipes(root), "catalog", "vocabularies", "."]
     with exclusive(root / ".lock"):
+        shutil.rmtree(root / RUN_FOLDER, ignore_errors=True)
         for name in names:
             for leftover in (root / name).glob(".*.tmp"):
                 leftover.unlink(missing_ok=True)
-        yield
+        try:
+            yield
+        finally:
+            shutil.rmtree(root / RUN_FOLDER, ignore_errors=True)
