@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,10 +31,10 @@ class Dali:
         with pipeline:
             # With a lower hardware load, a picture's pixels depend on its place in the batch.
             options = {"device": "mixed", "hw_decoder_load": 1.0, "affine": False} if gpu else {"device": "cpu"}
-            jpegs = fn.external_source(name="jpegs", dtype=dali.types.UINT8, ndim=1, no_copy=True)
+            jpegs = fn.external_source(name="jpegs", dtype=dali.types.DALIDataType.UINT8, ndim=1, no_copy=True)
             # The caller turns pictures upright, so that both decoders share one reading of EXIF.
             pictures = fn.decoders.image(jpegs, adjust_orientation=False, jpeg_fancy_upsampling=True, **options)
-            resize = {"interp_type": dali.types.INTERP_LINEAR, "antialias": True}
+            resize = {"interp_type": dali.types.DALIInterpType.INTERP_LINEAR, "antialias": True}
             pipeline.set_outputs(*(fn.resize(pictures, size=[side, side], **resize) for side in self._sides))
         pipeline.build()
         return pipeline
@@ -43,7 +44,7 @@ class Dali:
         pipeline, self._pipeline = self._pipeline or self._build(), None  # DALI forbids reuse after a failure
         try:
             pipeline.feed_input("jpegs", [np.frombuffer(jpeg, np.uint8) for jpeg in jpegs])
-            outputs = pipeline.run()
+            outputs: Any = pipeline.run()
         except RuntimeError as error:
             if _NO_MEMORY.search(str(error)):
                 raise MemoryError(f"DALI ran out of memory on {self._device}") from error
@@ -52,7 +53,12 @@ class Dali:
             torch.empty(len(jpegs), side, side, 3, dtype=torch.uint8, device=self._device) for side in self._sides
         ]
         for output, tensor in zip(outputs, pictures, strict=True):
-            stream = [torch.cuda.current_stream().cuda_stream] if tensor.is_cuda else []
-            output.copy_to_external(ctypes.c_void_p(tensor.data_ptr()), *stream)  # returns when the copy is done
+            target = ctypes.c_void_p(tensor.data_ptr())
+            if tensor.is_cuda:  # torch does the waiting, as it lets go of the GIL
+                stream = torch.cuda.current_stream()
+                output.copy_to_external(target, ctypes.c_void_p(stream.cuda_stream), non_blocking=True)
+                stream.synchronize()
+            else:
+                output.copy_to_external(target)
         self._pipeline = pipeline
         return pictures

@@ -108,7 +108,7 @@ def check_space(store: FeatureStore, work: Plan, specs: dict[str, Spec]) -> None
     from pipeline.read import read
 
     # Copies and moved files take no space, and only their hashes can tell.
-    needed, counted = 0, set()
+    needed, counted = 0, set[str]()
     for task in work.tasks():
         hashes = list({item.content_hash for item in read(task.files) if item.content_hash} - counted)
         counted.update(hashes)

@@ -42,7 +42,7 @@ def _parse(header: bytes) -> Member:
 
 def members(stream: BinaryIO) -> Iterator[Member]:
     """The caller may read each member's data, or some of it, from `stream`. Raises Refusal where the archive breaks."""
-    at, ended, extra = 0, False, {}  # type: ignore[var-annotated]
+    at, ended, extra = 0, False, {}
     while len(header := stream.read(BLOCK)) == BLOCK:
         at += BLOCK
         if ended := header == _EMPTY:  # read on: archives get concatenated

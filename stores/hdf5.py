@@ -49,7 +49,8 @@ def _skeleton(rows: int, shape: tuple[int, ...], dtype: str, columns: tuple[str,
         settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         return settings
 
-    buffer, chunks = io.BytesIO(), []  # type: ignore[var-annotated]
+    buffer = io.BytesIO()
+    chunks: list[int] = []
     options = {"userblock_size": BLOCK, "alignment_threshold": BLOCK, "alignment_interval": BLOCK}
     with h5py.File(buffer, "w", libver=("v110", "v110"), **options) as file:
         offsets = {

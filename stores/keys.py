@@ -2,13 +2,14 @@
 
 import binascii
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 KEY = np.dtype("S32")  # XXH3-128 of the file's bytes, in hexadecimal
-Hashes = Sequence[str] | np.ndarray | pa.Array | pa.ChunkedArray
+Hashes: TypeAlias = Sequence[str] | np.ndarray | pa.Array | pa.ChunkedArray
 
 
 def content_hash(data: bytes) -> str:

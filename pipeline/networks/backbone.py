@@ -1,5 +1,7 @@
 """A registry entry made runnable: uint8 pictures in, the rows that the store keeps out."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -38,7 +40,7 @@ class Backbone:
         return (features / scales.clamp_min(1e-30)).round_().to(torch.uint8), scales.flatten()
 
     @torch.inference_mode()
-    def capture(self, pool: tuple[int, int]) -> None:
+    def capture(self, pool: Any) -> None:
         """Record a full batch as a CUDA graph.
 
         A batch is then one call from Python, which the reading threads' hold on the GIL cannot stall,

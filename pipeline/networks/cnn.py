@@ -69,7 +69,8 @@ def _residual_block(weights: Weights, ops: Ops, name: str, stride: int) -> Layer
 
 def resnet(weights: Weights, ops: Ops) -> Network:
     """Any depth: the tensors' names tell the structure."""
-    layers = [_same(ops, *_folded(weights, "conv1", "bn1"), stride=2), partial(ops.max_pool, size=3, padding=1)]
+    layers = [_same(ops, *_folded(weights, "conv1", "bn1"), stride=2)]
+    layers.append(partial(ops.max_pool, size=3, padding=1))
     for stage in range(1, 5):
         for block in range(weights.count(f"layer{stage}.{{}}.conv1.weight")):
             stride = 2 if stage > 1 and block == 0 else 1
