@@ -33,11 +33,11 @@ class Model(ABC, Generic[C]):
     def splits(self, table: Table) -> list[Split]:
         """One split, or one for each fold."""
         config = self.config
+        shares = config.validation_share, config.test_share
+        if config.splits_by_time(table.times is not None) and table.times is not None:
+            return [time_split(table.times, *shares)]
         if config.folds:
             return fold_splits(len(table), config.folds, config.validation_share, config.split_seed)
-        shares = config.validation_share, config.test_share
-        if table.times is not None and config.preset != "paper":
-            return [time_split(table.times, *shares)]
         return [random_split(len(table), *shares, config.split_seed)]
 
     @abstractmethod

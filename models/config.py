@@ -22,6 +22,7 @@ class Config:
     preset: str = "default"
     variant: str = ""
     seed: int = 0  # initial weights, batch order and dropout
+    split: Literal["auto", "time", "random"] = "auto"  # auto: by time if there is one, but not under paper
     split_seed: int = 0  # which rows are held out, when they are drawn at random
     epochs: int = 30  # at most
     patience: int = 3  # epochs without a better validation score before stopping
@@ -49,6 +50,12 @@ class Config:
             raise InputError("validation_share and test_share leave no rows to train on. Lower them.")
         if self.folds == 1:
             raise InputError("folds is 1. Set it to 2 or more, or to 0 for a single test part.")
+
+    def splits_by_time(self, has_times: bool) -> bool:
+        if self.split == "time" and (self.folds or not has_times):
+            raise InputError("A split by time needs a created_at column and no --folds. Set split to random.")
+        automatic = self.split == "auto" and has_times and self.preset != "paper" and not self.folds
+        return self.split == "time" or automatic
 
     def require_at_least(self, least: float, *names: str) -> None:
         for name in names:

@@ -21,7 +21,7 @@ class QueryNetwork(nn.Module):
         self.users = nn.Embedding(users + 1, d, padding_idx=users)
         self.users.weight.data.mul_(0.1)
         self.joint = nn.Linear(2 * d if channels else d, d)
-        self.head = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(3 * d, d), nn.Tanh(), nn.Linear(d, 1))
+        self.head = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(3 * d, d), nn.ReLU(), nn.Linear(d, 1))
         self.add_parts(d, channels)
 
     def add_parts(self, d: int, channels: int) -> None:

@@ -15,7 +15,7 @@ VARIANTS = ("relevance", *MEMORY_VARIANTS, *QUERY_VARIANTS, *LINEAR_VARIANTS, "n
 @dataclass(kw_only=True)
 class CamnConfig(Config):
     dimension: int = 32  # d
-    hops: int = 2  # K
+    hops: int = 1  # K
     memories: int = 3  # N, posts in a user's memory; under `relevance`, of each of its three kinds
     dropout: float = 0.2
     words: int = 64  # T, the most words read of a post; under `relevance`, the encoder's tokens
@@ -45,7 +45,13 @@ def configure(preset: str, variant: str | None) -> CamnConfig:
     if variant in (None, "default"):
         variant = "coa" if preset == "paper" else "relevance"
     config = CamnConfig(
-        preset=preset, variant=str(variant), batch_size=128, learning_rate=2e-3, weight_decay=1e-3, precision="float32"
+        learning_rate_decay=0.9,
+        preset=preset,
+        variant=str(variant),
+        batch_size=128,
+        learning_rate=3e-3,
+        weight_decay=1e-3,
+        precision="float32",
     )
     if variant in MEMORY_VARIANTS + QUERY_VARIANTS:
         config = _published_network(config)
@@ -65,6 +71,7 @@ def _published_network(config: CamnConfig) -> CamnConfig:
         words=31,
         weight_decay=9e-9,
         learning_rate=1e-3,  # the paper's 0.01 does not train: see docs/camn.md
+        learning_rate_decay=1.0,
         batch_size=512,
         epochs=40,
         patience=5,

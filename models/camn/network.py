@@ -184,7 +184,7 @@ class CamnNetwork(nn.Module):
                 v = v + seen.sum(0, dtype=v.dtype)  # eq. 23
             u = u + texts.sum(0, dtype=u.dtype)  # eq. 22
             q = q + interests.sum(0, dtype=q.dtype)  # eq. 26
-        classes = self.classes(torch.tanh(self.hidden(self.dropout(q)))).float()  # eq. 27
+        classes = self.classes(torch.relu(self.hidden(self.dropout(q)))).float()  # eq. 27
         return classes[..., 1] - classes[..., 0]  # eq. 28
 
 

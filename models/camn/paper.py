@@ -83,11 +83,11 @@ class PaperRanker(Ranker):
         queries = Queries(table.take(history.queries), history.everything, config)
         asked = self.asked(queries, words[history.queries])
         asked.posts = history.queries
-        if self.features and len(self._memory_pictures.shape) == 1:
+        if self.features and len(self.memory_pictures.shape) == 1:
             raise InputError(
                 f"{config.variant} attends to regions, which {self.features} lacks. Use vgg16 or a ResNet."
             )
-        self._build(self._memory_pictures.shape[-1] if self.features else 0)
+        self._build(self.memory_pictures.shape[-1] if self.features else 0)
         return asked
 
     def asked(self, queries: Queries, words: np.ndarray | None = None) -> Asked:
@@ -116,7 +116,7 @@ class PaperRanker(Ranker):
                 own = asked.posts[slots.queries][slots.slot_queries][:, None]  # (S, 1, Q)
                 batch["readable"] = (posts >= 0) & asked.visible[posts] & (posts != own)
                 if self.features:
-                    batch["memory_pictured"] = self._memory_rows[slots.users] >= 0
+                    batch["memory_pictured"] = self.memory_rows[slots.users] >= 0
                 if remembering:
                     users, readers = np.unique(slots.users, return_inverse=True)
                     batch |= {"readers": readers.reshape(2, -1), **self._histories(users)}
@@ -182,16 +182,16 @@ class PaperRanker(Ranker):
         return [[word for word in post if word in self.vocabulary.numbers] for post in posts]
 
     @cached_property
-    def _memory_pictures(self) -> ImageBank:
+    def memory_pictures(self) -> ImageBank:
         assert self.features
         return self.resources.images(self.features, self.memory_hashes)
 
     @cached_property
-    def _memory_rows(self) -> np.ndarray:
-        return self._memory_pictures.rows.reshape(self.memory_posts.shape)
+    def memory_rows(self) -> np.ndarray:
+        return self.memory_pictures.rows.reshape(self.memory_posts.shape)
 
     def _histories(self, users: np.ndarray) -> Batch:
-        pictures = self._memory_pictures.gather(self._memory_rows[users]) if self.features else None
+        pictures = self.memory_pictures.gather(self.memory_rows[users]) if self.features else None
         return {"memory_words": torch.from_numpy(self.memory_words[users]), "memory_pictures": pictures}
 
     def _remember(self, batch: Batch) -> Memory:

@@ -90,7 +90,7 @@ class Lists:
 
 class RelevanceRanker(Ranker):
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
-        self.by_time = table.times is not None and self.config.preset != "paper" and not self.config.folds
+        self.by_time = table.times is not None and self.config.splits_by_time(True)
         self.vectoriser = Vectoriser(self.config, self.resources)
         self.posts = self.vectoriser.fit(table)
         lists = self.training_lists(table)

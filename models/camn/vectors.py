@@ -9,6 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from models.camn.config import CamnConfig
+from models.camn.history import mentions_of
 from models.camn.ranker import State, prefixed, texts_of, under
 from models.lexical import Tfidf, sparse_from, sparse_state
 from models.resources import Resources
@@ -62,7 +63,9 @@ class Vectoriser:
         }
         self.lexicons["words"].idf **= 2  # a rare word, such as a bill's name, says most about whom to mention
         self.sets = self._choose_sets() if table.has_images and self.config.pictures else []
-        parts = self._dense_parts(table, texts)
+        # The encoder is most of the cost of training, and validation gains nothing from the other posts.
+        mentioning = [text if users else "" for text, users in zip(texts, mentions_of(table), strict=True)]
+        parts = self._dense_parts(table, mentioning)
         for name, values in parts.items():
             present = values.any(axis=1)
             self.arrays[name] = values.sum(axis=0) / np.float32(max(present.sum(), 1))

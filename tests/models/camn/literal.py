@@ -1,0 +1,79 @@
+"""CAMN pair by pair, as the paper's equations are written, on the weights of a CamnNetwork.
+
+Nothing is shared: every pair brings its own query and both users' whole histories.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from models.text import PAD
+
+
+def softmax(scores, allowed):
+    return scores.masked_fill(~allowed, -1e4).softmax(-1) * allowed
+
+
+def attend(attention, items, guide, allowed):
+    """The sum of (..., n, d) items, weighted by softmax(w . (tanh(W item) * tanh(W' guide)))."""
+    h = torch.tanh(attention.item(items)) * torch.tanh(attention.guide(guide))[..., None, :]
+    return (softmax(h @ attention.weight, allowed)[..., None] * items).sum(-2)
+
+
+def mean(items, allowed):
+    return (items * allowed[..., None]).sum(-2) / allowed.sum(-1, keepdim=True).clamp_min(1)
+
+
+def pair_batch(ranker, asked, pairs):
+    queries = asked.candidates.queries[pairs]
+    rows = asked.pictures.rows[queries]
+    batch = {
+        "words": asked.words[queries],
+        "pictures": asked.pictures.gather(rows),
+        "pictured": rows >= 0,
+        "truth": asked.truth[pairs].astype("float32"),
+    }
+    for side, users in (("author", asked.authors[queries]), ("candidate", asked.candidates.users[pairs])):
+        posts, rows = ranker.memory_posts[users], ranker.memory_rows[users]
+        batch[f"{side} words"] = ranker.memory_words[users]
+        batch[f"{side} pictures"] = ranker.memory_pictures.gather(rows)
+        batch[f"{side} readable"] = (posts >= 0) & (posts != asked.posts[queries, None])
+        batch[f"{side} pictured"] = rows >= 0
+    return batch
+
+
+def logits(network, batch):
+    encoder, is_word = network.encoder, batch["words"] != PAD
+    words = encoder.text(batch["words"])  # eq. 1 to 3
+    regions = torch.tanh(encoder.project(batch["pictures"].flatten(1, 2).float()))
+    is_region = batch["pictured"][:, None].expand(regions.shape[:2])
+    u, v = mean(words, is_word), mean(regions, is_region)
+    if network.variant != "ita":
+        v = attend(network.text_guides_image, regions, u, is_region)  # eq. 4 to 6
+    if network.variant != "tva":
+        u = attend(network.image_guides_text, words, v, is_word)  # eq. 7 to 9
+    q = u + v
+
+    sides = []
+    for side in ("author", "candidate"):
+        history, readable = batch[f"{side} words"], batch[f"{side} readable"]
+        memory = network.region_memory(batch[f"{side} pictures"].flatten(2, 3).float())
+        inputs, outputs = network.input_memory(history), network.output_memory(history)
+        sides.append((history != PAD, inputs, outputs, memory, readable, readable & batch[f"{side} pictured"]))
+    for hop in network.hops:
+        next_u, next_v = u, v
+        for density, (is_word, inputs, outputs, memory, readable, viewable) in zip(network.density, sides, strict=True):
+            everywhere = torch.ones_like(memory[..., 0], dtype=torch.bool)
+            images = attend(hop.regions, memory, v[:, None], everywhere)  # eq. 10 to 12
+            picture = attend(hop.images, images, v, viewable)  # eq. 13 to 15
+            z = torch.einsum("pd,pntd->pnt", u, inputs)  # eq. 16
+            posts = (softmax(z @ hop.word_mix.T, is_word)[..., None] * outputs).sum(-2)  # eq. 17 and 18
+            text = attend(hop.tweets, posts, u, readable)  # eq. 19 to 21
+            next_u, next_v = next_u + text, next_v + picture  # eq. 22 and 23
+            gate = torch.where(viewable.any(1, keepdim=True), torch.tanh(picture @ density), 1)
+            q = q + text * gate  # eq. 24 to 26
+        u, v = next_u, next_v
+    return network.classes(torch.relu(network.hidden(network.dropout(q)))).float()  # eq. 27
+
+
+def loss(network, batch):
+    return F.cross_entropy(logits(network, batch), batch["truth"].long())  # eq. 28 and 29

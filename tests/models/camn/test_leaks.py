@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from models.camn.history import History
+from models.camn.ranker import Queries, texts_of
+from stores.tables import read_table
+
+
+@pytest.mark.parametrize(
+    "handle", ["@Dog", "＠dog", ".@dog", "w/@dog", "x@dog", "@the.dog", "@a-dog", "&#64;dog", "https://x.com/dog/1"]
+)
+def test_no_form_of_a_handle_stays_in_the_text(handle):
+    table = read_table("posts", [{"post_id": 1, "author": "a", "text": f"hello {handle} there"}])
+    assert "dog" not in texts_of(table)[0].lower()
+
+
+@pytest.mark.parametrize("variant", ["relevance", "coa", "nb"])
+def test_handles_and_labels_do_not_change_a_prediction(world, variant):
+    run = world.train(variant, refit=False, epochs=1)
+    drafts = [post | {"text": post["text"].partition("@")[0]} for post in world.new_posts]
+    mislabelled = [post | {"text": post["text"] + " @boat", "mentions": ["cake"]} for post in drafts]
+    assert run.predict(drafts) == run.predict(world.new_posts) == run.predict(mislabelled)
+
+
+@pytest.mark.parametrize("variant", ["relevance", "coa"])
+def test_the_test_part_gives_no_candidates_counts_or_words(world, variant):
+    cut = len(world.posts) - round(0.1 * len(world.posts))
+    other = world.posts[:cut] + [post | {"text": "secret secret @stranger"} for post in world.posts[cut:]]
+    first, second = (world.train(variant, posts, refit=False, epochs=1) for posts in (world.posts, other))
+    for name in ("weights.safetensors", "vocabulary.json"):
+        assert (first.folder / name).read_bytes() == (second.folder / name).read_bytes()
+    assert second.metrics["test"]["metrics"]["coverage"] == 0
+
+
+@pytest.mark.parametrize("by_time", [True, False])
+def test_a_training_post_is_in_none_of_its_own_evidence(world, run, by_time):
+    ranker, table = run.model.ranker, read_table("posts", world.posts)
+    history = ranker.history
+    parts = list(history.training_views(by_time))
+    assert sorted(np.concatenate([posts for posts, _ in parts])) == history.queries.tolist()
+    for posts, view in parts:
+        assert not view.visible[posts].any()
+        assert not by_time or not view.visible[posts.min() :].any()
+        assert view.counts.sum() == view.visible[history.mention_posts].sum()
+        memories = ranker._lists(Queries(table.take(posts), view, ranker.config), ranker.posts[posts], False)
+        assert view.visible[memories.evidence.memories[memories.evidence.memories >= 0]].all()
+
+
+def test_mentions_that_nothing_predicts_are_not_learned(world):
+    """Each post has words of its own and a random user: only a leak could lower the training loss."""
+    rng = np.random.default_rng(0)
+    posts = [
+        {"post_id": i, "author": f"a{i % 4}", "text": f"w{i} w{i} v{i}", "mentions": [f"u{rng.integers(5)}"]}
+        for i in range(400)
+    ]
+    run = world.train(posts=posts, min_count=1, encoder=None, validation_share=0, refit=False, epochs=3)
+    assert run.metrics["curves"]["camn"][-1]["loss"] > 0.9 * np.log(5)
+
+
+def test_a_known_post_is_ranked_without_itself(world):
+    posts = [*world.posts, world.posts[-1] | {"post_id": "only", "text": "Once @stranger"}]
+    run = world.train(posts=posts, epochs=1)
+    assert "stranger" not in run.predict(posts[-1:], top=50)[0]["users"]
+    assert "stranger" in run.predict([posts[-1] | {"post_id": "next"}], top=50)[0]["users"]
+    assert "1 of these 1 rows were trained on" in run.evaluate(posts[-1:]).notes[-1]
+
+
+def test_candidates_are_the_authors_own_then_popular_users():
+    mentions = [("a", "x"), ("a", "y"), ("a", "y"), ("a", "z"), ("a", "a"), ("b", "z"), ("b", "a"), ("c", "z")]
+    rows = [{"post_id": i, "author": author, "text": f"@{user}"} for i, (author, user) in enumerate(mentions)]
+    history = History.of(read_table("posts", rows))
+
+    def listed(author, least=0, most=9):
+        candidates = history.everything.candidates(history.numbers([author]), least, most, for_new=2)
+        return [
+            history.users[user] + "*" * bool(own) for user, own in zip(candidates.users, candidates.own, strict=True)
+        ]
+
+    assert listed("a", least=9) == ["y*", "z*", "x*"]
+    assert listed("a", most=2) == ["y*", "z*"]
+    assert listed("c", least=2) == ["z*", "y"]
+    assert listed("nobody") == ["z", "y"]
