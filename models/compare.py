@@ -68,6 +68,7 @@ def compare(
         raise InputError(f"{len(entries):,} rows over {seeds:,} seeds is not 1 to {MAX_RUNS:,} runs. Change --seeds.")
     # All are checked before any is trained, so that a misspelling costs no time.
     configs = {name: configure(kind, shared | changes) for name, changes in entries.items()}
+    shared = _one_split(list(configs.values())) | shared
     table = load_table(kind.kind, data, store, images_root, missing_images)
     fingerprint = table.fingerprint()
 
@@ -115,6 +116,14 @@ def _entries(variants: Sequence[str], sweeps: Sequence[str]) -> dict[str, dict[s
         if len(entries) > MAX_RUNS:
             raise InputError(f"The sweeps make over {MAX_RUNS:,} combinations. Sweep fewer values at a time.")
     return entries
+
+
+def _one_split(configs: list[Config]) -> dict[str, Any]:
+    """Presets hold out different rows. Where they are mixed, all take the paper's random split."""
+    paper = [config for config in configs if config.preset == "paper"]
+    if len(paper) in (0, len(configs)):
+        return {}
+    return {"split": "random", "validation_share": paper[0].validation_share, "test_share": paper[0].test_share}
 
 
 def _folder_name(name: str) -> str:

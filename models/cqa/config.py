@@ -84,6 +84,7 @@ class CqaConfig(Config):
 
 def configure(preset: str, variant: str | None) -> CqaConfig:
     """Every variant is one of the paper's, so naming one implies its preset."""
+    variant = None if variant == "default" else variant
     if preset == "paper" or variant:
         return CqaConfig(
             preset="paper",

@@ -21,6 +21,7 @@ from stores.tables import Table
 
 ROWS_AT_ONCE = 8192
 EXAMPLE_WORDS, EXAMPLE_EXPERTS = 80, 3
+MARKS = {CATEGORIES: "", EXPERTS: "@"}  # the report shows both in one list
 
 
 class Cqa(Model[CqaConfig]):
@@ -44,8 +45,9 @@ class Cqa(Model[CqaConfig]):
             elif given and self.config.tasks == "both":
                 result.notes.append(f"The run has no {task}: too few training questions had common {column}.")
         if examples:
-            # Questions with a picture have more to show.
-            rows = np.argsort([value is None for value in table.image_hashes], kind="stable")[:examples]
+            # Questions with labels and a picture have the most to show.
+            labelled = np.any([labels.matrix(table).any(1) for labels in self.scorer.tasks.values()], axis=0)
+            rows = np.lexsort(([value is None for value in table.image_hashes], ~labelled))[:examples]
             result.examples = self._examples(table.take(rows))
         return result
 
@@ -123,8 +125,8 @@ class Cqa(Model[CqaConfig]):
                 Example(
                     row["question_id"],
                     words,
-                    predicted=row[CATEGORIES] + row[EXPERTS],
-                    truth=[name for task in found for name in truths[task][number]],
+                    predicted=[MARKS[task] + name for task in found for name in row[task]],
+                    truth=[MARKS[task] + name for task in found for name in truths[task][number]],
                     word_weights=None if shown.words is None else shown.words[number, : len(words)].tolist(),
                     image_hash=picture,
                     region_weights=shown.regions[number].tolist() if picture and shown.regions is not None else None,

@@ -3,7 +3,7 @@ import statistics
 import pytest
 
 from models import compare as module
-from models import train
+from models import load, train
 from models.compare import compare
 from stores.errors import InputError
 from tests.models.cqa.builders import SMALL, questions, without
@@ -23,9 +23,12 @@ def test_rows_are_the_mean_and_spread_of_ordinary_runs(tmp_path):
     assert f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}" in str(result).splitlines()[3]
 
 
-def test_the_default_can_stand_beside_a_preset(tmp_path):
-    compare("cqa", variants=["default"], preset="paper", seeds=1, out=tmp_path, **OPTIONS)
-    assert '"preset": "default"' in (tmp_path / "default/seed-0/config.json").read_text()
+def test_the_default_is_tested_on_the_same_rows_as_the_papers_variants(tmp_path):
+    timed = [row | {"created_at": f"{1940 + number}-01-01"} for number, row in enumerate(ROWS)]
+    compare("cqa", variants=["default,random"], preset="paper", seeds=1, out=tmp_path, **OPTIONS | {"data": timed})
+    default, paper = (load(tmp_path / name / "seed-0") for name in ("default", "random"))
+    assert (default.model.config.preset, paper.model.config.preset) == ("default", "paper")
+    assert default.seen.tolist() == paper.seen.tolist()
 
 
 def test_kept_runs_are_reused_only_for_the_same_settings_and_data(tmp_path, monkeypatch):
