@@ -66,7 +66,7 @@ def finished_store(root, crawl, count):
         write_tags(root / "tags", part, {"labels": words[: len(part)], "mids": words[: len(part)]})
     same = {"source": source, "status": "stored", "retry": False, "features": "siglip"}
     columns = {field.name: pa.repeat(pa.scalar(same.get(field.name), field.type), count) for field in catalog.SCHEMA}
-    catalog.append(root, pa.table(columns | {"path": files["path"], "stamp": files["stamp"], "content_hash": hashes}))
+    catalog.rewrite(root, pa.table(columns | {"path": files["path"], "stamp": files["stamp"], "content_hash": hashes}))
 
 
 def reading(photos, scratch):

@@ -6,8 +6,10 @@ import os
 import posixpath
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from itertools import islice
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +20,16 @@ from stores.catalog import IGNORED
 from stores.names import escape
 
 IMAGE_COLUMNS = ("jpg", "jpeg", "png", "webp", "image", "img", "image_bytes", "bytes")
-_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_DAMAGE = (
+    NotImplementedError,
+    OSError,
+    EOFError,
+    ValueError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
 
 
 def members(file: File, stream: BinaryIO) -> Iterator[Item]:
@@ -29,11 +40,13 @@ def members(file: File, stream: BinaryIO) -> Iterator[Item]:
         stream.seek(0)
         if kind not in _READERS:
             stream, kind = importlib.import_module(kind).open(stream), "tar"
-        empty = True
+        names = Counter[str]()
         for item in _READERS[kind](file, stream):
-            empty = False
+            names[item.path] += 1
+            if (count := names[item.path]) > 1:  # its own row, and the bare name becomes an ambiguous reference
+                item.path = f"{file.path}/#{count}{item.path.removeprefix(file.path)}"
             yield item
-        if not empty:
+        if names:
             return
         refusal = Refusal("empty archive", IGNORED)
     except Refusal as error:
@@ -106,13 +119,23 @@ def _zip(file: File, stream: BinaryIO) -> Iterator[Item]:
             yield item
 
 
-def _image_column(schema: pa.Schema) -> str:
+def _bytes_of(value: Any) -> bytes | None:
+    return value["bytes"] if isinstance(value, dict) else value
+
+
+def _image_column(table: pq.ParquetFile) -> str:
     def holds_bytes(kind: pa.DataType) -> bool:  # plainly, or as Hugging Face datasets wrap them
         wrapped = pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
         return wrapped or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
-    binary = [field.name for field in schema if holds_bytes(field.type)]
-    likely = [name for name in binary if name.lower() in IMAGE_COLUMNS] or binary
+    def shows_images(name: str) -> bool:
+        first = [
+            value for batch in islice(table.iter_batches(100, columns=[name]), 1) for value in batch[0].to_pylist()
+        ]
+        return any(kinds.image_format(_bytes_of(value) or b"") for value in first)
+
+    binary = [field.name for field in table.schema_arrow if holds_bytes(field.type)]
+    likely = [name for name in binary if name.lower() in IMAGE_COLUMNS] or list(filter(shows_images, binary))
     if not likely:
         raise Refusal("sidecar: Parquet with no images", IGNORED)
     if len(likely) > 1:
@@ -122,12 +145,12 @@ def _image_column(schema: pa.Schema) -> str:
 
 def _parquet(file: File, stream: BinaryIO) -> Iterator[Item]:
     table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    image = _image_column(table.schema_arrow)
+    image = _image_column(table)
     columns = [name for name in (image, "key", "error_message") if name in table.schema_arrow.names]
     rows = (row for batch in table.iter_batches(32, columns=columns, use_threads=False) for row in batch.to_pylist())
     for number, row in enumerate(rows):
         name = str(number if row.get("key") is None else row["key"])
-        data = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
+        data = _bytes_of(row[image])
         if data is None:
             why = f": {row['error_message']}" if row.get("error_message") else ""
             yield Item(file, _path(file, name), 0, in_archive=True).refuse(Refusal(f"download failed{why}"))

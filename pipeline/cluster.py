@@ -2,6 +2,7 @@
 
 import os
 import queue
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
+import pyarrow as pa
 from distributed import Client, Future, KilledWorker, LocalCluster
 
 from pipeline import node, tagging
@@ -35,6 +37,7 @@ def run(coordinator: Coordinator, workers: int | None, scheduler: str | None) ->
             threads = _admit_workers(coordinator, client, started)
             _run_tasks(coordinator, client, threads)
         finally:
+            shutil.rmtree(job.folder, ignore_errors=True)  # queued tasks now fail before they load anything
             with suppress(Exception):  # the cluster may be what failed
                 if client.status == "running":
                     client.run_on_scheduler(node.forget_claims, str(job.store))
@@ -119,7 +122,10 @@ def _admit_workers(coordinator: Coordinator, client: Client, started: float) -> 
         address: client.submit(node.describe, job, workers=[address], allow_other_workers=False, pure=False)
         for address in threads
     }
-    client.run_on_scheduler(node.forget_claims, str(job.store))
+    try:
+        client.run_on_scheduler(node.forget_claims, str(job.store))
+    except ImportError as error:
+        raise InputError(f"The Dask scheduler needs pool5 installed too: {error}") from None
     answer = None
     for address, future in loads.items():
         while not future.done() and address in client.nthreads():
@@ -160,15 +166,18 @@ def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]
         with suppress(queue.Empty):
             done = [finished.get(timeout=0.2)]
             done += [finished.get() for _ in range(finished.qsize())]
-            sound = [future for future in done if future.status == "finished"]
-            for future, rows in zip(sound, client.gather(sound), strict=True):
-                coordinator.done(running.pop(future), rows)
-                future.release()
-            for future in [future for future in done if future in running]:
-                task = running.pop(future)
-                deaths[task.id] += 1
-                _excuse(future, task, deaths[task.id])
-                submit(task)
+            results = _fetch(client, [future for future in done if future.status == "finished"])
+            for future in done:
+                if future in results:
+                    coordinator.done(running.pop(future), results[future])
+                    future.release()
+                elif future.status in ("error", "cancelled"):
+                    task = running.pop(future)
+                    deaths[task.id] += 1
+                    _excuse(future, task, deaths[task.id])
+                    submit(task)
+                else:  # its result went with a worker, and Dask is running it again
+                    future.add_done_callback(finished.put)
         coordinator.progress.show()
         if time.monotonic() - checked > 1:
             checked = time.monotonic()
@@ -178,6 +187,17 @@ def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]
                 threads, last_seen = now, checked
             elif checked - last_seen > PATIENCE_SECONDS:
                 raise Pool5Error("Every Dask worker has gone. Start some and run the same command.")
+
+
+def _fetch(client: Client, futures: list[Future]) -> dict[Future, pa.Table]:
+    """Finished tasks' rows, or none for now if a worker has taken one with it."""
+
+    async def gather() -> list[pa.Table]:
+        return await client.gather(futures, asynchronous=True)
+
+    with suppress(TimeoutError, KilledWorker):
+        return dict(zip(futures, client.sync(gather, callback_timeout=30), strict=True))
+    return {}
 
 
 def _excuse(future: Future, task: Task, deaths: int) -> None:

@@ -22,14 +22,8 @@ class Coordinator:
 
     def admit(self, recipes: dict[str, manifest.Recipe], computed_with: dict[str, str]) -> None:
         """Record a loaded engine's recipes, or refuse it if the store has others."""
-        stored = manifest.recipes(self.job.store)
-        for name in recipes.keys() & stored.keys():
-            manifest.check_recipe(name, stored[name], recipes[name])
-        for name, recipe in recipes.items():
-            if name == manifest.EMBEDDING:
-                tagging.add_default(self.job.store)
-            record = {key: value.partition(" (")[0] for key, value in computed_with.items()}
-            manifest.register(self.job.store, name, recipe, record)
+        record = {key: value.partition(" (")[0] for key, value in computed_with.items()}
+        manifest.register_all(self.job.store, tagging.with_default_tags(self.job.store, recipes), record)
 
     def announce(self, computed_with: dict[str, str], loading_since: float) -> None:
         self.progress.say("Device: {device}, {precision}. Decoder: {decoder}.".format(**computed_with))

@@ -10,6 +10,8 @@ import torch
 from nvidia import dali
 from nvidia.dali import fn
 
+from stores.errors import Pool5Error
+
 BATCH = 256
 _NO_MEMORY = re.compile(r"out of memory|bad_alloc|can't allocate|cannot allocate|allocator_failure", re.IGNORECASE)
 
@@ -41,13 +43,16 @@ class Dali:
 
     def __call__(self, jpegs: Sequence[bytes]) -> list[torch.Tensor]:
         """For each side, uint8 (n, side, side, 3), ready on torch's current stream."""
-        pipeline, self._pipeline = self._pipeline or self._build(), None  # DALI forbids reuse after a failure
+        pipeline, self._pipeline = self._pipeline, None  # DALI forbids reuse after a failure
         try:
+            pipeline = pipeline or self._build()
             pipeline.feed_input("jpegs", [np.frombuffer(jpeg, np.uint8) for jpeg in jpegs])
             outputs: Any = pipeline.run()
         except RuntimeError as error:
             if _NO_MEMORY.search(str(error)):
                 raise MemoryError(f"DALI ran out of memory on {self._device}") from error
+            if pipeline is None:
+                raise Pool5Error(f"DALI cannot start on {self._device}: {error}") from error
             raise BatchFailed(str(error)) from error
         pictures = [
             torch.empty(len(jpegs), side, side, 3, dtype=torch.uint8, device=self._device) for side in self._sides

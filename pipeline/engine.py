@@ -1,5 +1,6 @@
 """The device's part of a shard: decode, run the networks, copy the features back."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,9 @@ def choose_device(asked: str | None) -> tuple[torch.device, str]:
 def _memory_errors() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not re.search("out of memory|ALLOC_FAILED", str(error)):
+            raise
         raise Pool5Error(
             "The GPU ran out of memory. Stop other jobs on it, or ask for fewer --features at a time, and run the "
             "same command again: it goes on from here."

@@ -19,7 +19,7 @@ from stores.names import escape
 
 SCHEMA = pa.schema(
     [
-        ("path", pa.string()),
+        ("path", pa.large_string()),
         ("size", pa.int64()),
         ("mtime", pa.int64()),
         ("stamp", pa.int64()),
@@ -59,7 +59,7 @@ class Finder:
 
     def add(self, given: str) -> None:
         if "://" in given:
-            return self._add_remote(given)
+            return self._add_remote(remote.listing(given))
         given = os.path.expanduser(given)
         if os.path.isdir(given):
             if (os.path.realpath(given) + "/").startswith(self._store + "/"):
@@ -84,9 +84,8 @@ class Finder:
         source = source if (path + "/").startswith(os.path.join(source, "")) else "/"
         (self._folders if os.path.isdir(path) else self._files).append((source, path))
 
-    def _add_remote(self, url: str) -> None:
-        source, rows = remote.listing(url)
-        for row in rows:
+    def _add_remote(self, rows: Iterable[tuple[str, tuple]]) -> None:
+        for source, row in rows:
             if (name := f"{source}/{row[0]}") not in self._named:
                 self._named.add(name)
                 self.listings[source].add(row)
@@ -99,7 +98,9 @@ class Finder:
         lines = [line for line in lines if line and not line.startswith("# ")]
         base = _base_of_list(file, [line for line in lines if not os.path.isabs(line) and "://" not in line])
         for line in lines:
-            self._add_remote(line) if "://" in line else self._add_under(base, line)
+            if "://" not in line:
+                self._add_under(base, line)
+        self._add_remote(remote.objects([line for line in lines if "://" in line]))
 
     def finish(self) -> dict[str, pa.Table]:
         # Outer folders go first and links last, so that a file gets its plainest name and is listed once.
@@ -112,7 +113,8 @@ class Finder:
             elif is_link:
                 self._note(source, path, "link to a folder: it is listed already, or would loop")
         for source, path in self._files:
-            if path not in self._named and os.path.dirname(path) not in self._walked:
+            inside_store = path.startswith(self._store + "/")
+            if path not in self._named and os.path.dirname(path) not in self._walked and not inside_store:
                 self._named.add(path)
                 self._add_file(self.listings[escape(source)], path[len(os.path.join(source, "")) :], path)
         return {source: table for source, listing in self.listings.items() if len(table := listing.table())}
@@ -126,7 +128,7 @@ class Finder:
         folders, links = [(top, real_top)], []
         while folders:
             folder, real = folders.pop()
-            if real in self._walked or real == self._store or _is_store(folder):
+            if real in self._walked or (real + "/").startswith(self._store + "/") or _is_store(folder):
                 continue
             self._walked.add(real)
             try:

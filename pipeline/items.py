@@ -38,6 +38,7 @@ class File(NamedTuple):
     stamp: int
     problem: str | None = None  # why listing it was already enough
     fresh: bool = True  # new or changed, as opposed to read again
+    was_stored: bool = False  # the catalog has features for it, or for a member, as it once was
 
 
 def stamp_of(size: int, mtime_ns: int, change: int) -> int:
@@ -116,10 +117,12 @@ def _row(item: Item) -> tuple:
         kind, progressive = header.format, header.progressive
         width, height = (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
     file = item.file
+    # A file that has gone, or cannot be opened, keeps the row that finds its features.
+    fresh = file.fresh and not (file.was_stored and item.retry and not item.content_hash and not item.in_archive)
     return (
         *(file.source, item.path, item.content_hash, item.status, item.reason, width, height, kind, progressive),
         *(item.size, file.mtime, file.path if item.in_archive else None, file.stamp, item.retry, item.features),
-        *(file.fresh, item.computed, item.owner),
+        *(None, fresh, item.computed, item.owner),
     )
 
 

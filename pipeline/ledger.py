@@ -1,7 +1,8 @@
 """The coordinator's books: finished tasks' rows go to the catalog, and into the run's counts."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from pipeline.items import RESULT
 from pipeline.plan import Plan
 from pipeline.summary import Summary
 from stores import catalog
-from stores.keys import as_keys
+from stores.keys import KeyIndex, as_keys
 
 FLUSH_SECONDS = 10
 
@@ -21,7 +22,7 @@ class Ledger:
     def __init__(self, root: Path, plan: Plan, summary: Summary) -> None:
         self._root, self._plan, self.summary = root, plan, summary
         self._statuses, self._reasons = Counter(plan.unchanged), Counter[str]()
-        self._stored: dict[int, bytes] = {}  # by finished task, the hashes whose features it vouches for
+        self._stored: dict[int, KeyIndex] = {}  # by finished task, the hashes whose features it vouches for
         self._refused: dict[str, dict] = {}  # by hash, what became of content that could not be computed
         self._waiting: list[tuple[set[int], pa.Table]] = []
         self._ready: list[pa.Table] = []
@@ -31,7 +32,7 @@ class Ledger:
     def add(self, task: int, rows: pa.Table) -> None:
         own = rows.filter(pc.and_(pc.is_null(rows["owner"]), pc.is_valid(rows["content_hash"])))
         stored = pc.equal(own["status"], catalog.STORED)
-        self._stored[task] = as_keys(own["content_hash"].filter(stored)).tobytes()
+        self._stored[task] = KeyIndex(as_keys(own["content_hash"].filter(stored)))
         if not pc.all(stored, min_count=0).as_py():
             for row in own.filter(pc.invert(stored)).select(["content_hash", "status", "reason", "retry"]).to_pylist():
                 self._refused[row["content_hash"]] = row
@@ -47,12 +48,15 @@ class Ledger:
             self.flush()
 
     def _settle_copies(self, table: pa.Table) -> pa.Table:
-        pairs = zip(table["content_hash"].to_pylist(), table["owner"].to_pylist(), strict=True)
-        failed = [
-            (place, value)
-            for place, (value, owner) in enumerate(pairs)
-            if owner is not None and value.encode() not in self._stored[owner]
-        ]
+        copies = defaultdict(list)
+        for place, (value, owner) in enumerate(
+            zip(table["content_hash"].to_pylist(), table["owner"].to_pylist(), strict=True)
+        ):
+            if owner is not None:
+                copies[owner].append((place, value))
+        failed = []
+        for owner, some in copies.items():
+            failed += compress(some, ~self._stored[owner].has([value for _, value in some]))
         if not failed:
             return table
         gone = {"status": catalog.SET_ASIDE, "reason": "could not be read: its original changed", "retry": True}
@@ -75,7 +79,7 @@ class Ledger:
         self.summary.new_set_aside += int((fresh & set_aside).sum())
         self.summary.computed += int((computed & stored).sum())
         self.summary.to_retry += int(retry.sum())
-        # A failure to read an unchanged file leaves its row as it was: that row may be what finds its features.
+        # A failure to read a file that is not news leaves its row as it was.
         if (news := fresh | ~retry).any():
             catalog.append(self._root, rows.select(catalog.SCHEMA.names).filter(news))
 

@@ -1,8 +1,9 @@
 """Which files a run must read: the listing, less what the catalog shows to be done."""
 
+import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,11 +12,13 @@ import pyarrow.compute as pc
 
 from pipeline import kinds
 from pipeline.items import File, Task
+from pipeline.read import read
 from pipeline.registry import Spec
 from stores import FeatureStore, catalog
 from stores.errors import Pool5Error
 from stores.files import human_bytes
 from stores.keys import as_keys
+from stores.names import full_path, unescape
 
 TASK_IMAGES = 512
 TASK_FILES = 8192
@@ -25,7 +28,8 @@ ARCHIVED_IMAGE_BYTES = 100_000  # a guess, for estimates only
 
 @dataclass
 class Plan:
-    todo: dict[str, pa.Table] = field(default_factory=dict)  # by source: listing rows, `fresh` and `images`
+    todo: dict[str, pa.Table] = field(default_factory=dict)  # by source: File's fields, and `images`
+    rows: Counter[str] = field(default_factory=Counter)  # an estimate of what each set will gain
     unchanged: Counter[str] = field(default_factory=Counter)  # catalog rows, by status
     retries: set[tuple[str, str]] = field(default_factory=set)  # set-aside rows that this run confirms or drops
 
@@ -74,40 +78,53 @@ def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -
     for source, files in listings.items():
         mine = pc.equal(everything["source"], source)
         rows = everything if pc.all(mine).as_py() else everything.filter(mine)
-        at = pc.index_in(catalog.file_column(rows), files["path"]).fill_null(-1).to_numpy()
+        at = pc.index_in(catalog.file_column(rows).cast(pa.large_string()), files["path"]).fill_null(-1).to_numpy()
         same = (at >= 0) & (rows["stamp"].to_numpy() == files["stamp"].to_numpy()[at])
         retry, stored = rows["retry"].to_numpy(), pc.equal(rows["status"], catalog.STORED).to_numpy()
 
         # The shards themselves say what is there, so that lost features are computed again.
-        unfinished = retry.copy()
+        unfinished, lacking = retry.copy(), {}
         keys = as_keys(rows["content_hash"].filter(same & stored))
         for name in names:
-            unfinished[same & stored] |= ~store.feature_set(name).index.has(keys) if name in store.recipes else True
+            held = store.feature_set(name).index.has(keys) if name in store.recipes else np.zeros(len(keys), bool)
+            unfinished[same & stored] |= ~held
+            lacking[name] = int((~held).sum())
 
-        fresh = np.ones(len(files), bool)
-        fresh[at[same]] = False
+        fresh, was_stored = np.ones(len(files), bool), np.zeros(len(files), bool)
+        fresh[at[same]], was_stored[at[stored & (at >= 0)]] = False, True
         todo = fresh.copy()
         todo[at[same & unfinished]] = True
         result.unchanged.update(catalog.tally(rows["status"].filter(same & ~todo[at])))
-        loose = pc.is_null(rows["archive"]).to_numpy()
-        result.retries |= {
-            (source, path) for path in rows["path"].filter(retry & ~stored & (loose | (at >= 0))).to_pylist()
-        }
+        unread = retry & pc.is_null(rows["content_hash"]).to_numpy()
+        for path, listed in zip(rows["path"].filter(unread).to_pylist(), at[unread] >= 0, strict=True):
+            if listed or _is_past(source, path):
+                result.retries.add((source, path))
         if todo.any():
-            files = files.append_column("fresh", pa.array(fresh)).filter(todo).sort_by("path")
-            result.todo[source] = files.append_column("images", pa.array(_likely_images(files)))
+            files = files.append_column("fresh", pa.array(fresh)).append_column("was_stored", pa.array(was_stored))
+            files = files.filter(todo).sort_by("path")
+            images = _likely_images(files)
+            result.todo[source] = files.append_column("images", pa.array(images))
+            result.rows.update(
+                {name: count + int(images[files["fresh"].to_numpy()].sum()) for name, count in lacking.items()}
+            )
     return result
 
 
-def check_space(store: FeatureStore, work: Plan, specs: dict[str, Spec]) -> None:
+def _is_past(source: str, path: str) -> bool:
+    """Whether something that could not be read has since gone, or is a folder that now can be."""
+    location = unescape(full_path(source, path))
+    return "://" not in source and (
+        not os.path.lexists(location) or (os.path.isdir(location) and os.access(location, os.R_OK))
+    )
+
+
+def check_space(store: FeatureStore, work: Plan, specs: dict[str, Spec], say: Callable[[str], None]) -> None:
     """Stop now if the disk cannot hold the result."""
     free = shutil.disk_usage(store.root).free
-    estimate = work.total("images") * sum(spec.row_bytes for spec in specs.values())
+    estimate = sum(work.rows[name] * spec.row_bytes for name, spec in specs.items())
     if estimate <= free:
         return
-    from pipeline.read import read
-
-    # Copies and moved files take no space, and only their hashes can tell.
+    say("The disk may be too small. Hashing the files to find out, as copies and moved files take no space.")
     needed, counted = 0, set[str]()
     for task in work.tasks():
         hashes = list({item.content_hash for item in read(task.files) if item.content_hash} - counted)

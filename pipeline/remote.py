@@ -4,9 +4,11 @@ import datetime
 import io
 import re
 import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-from pipeline.items import stamp_of
+from pipeline.items import stamp_of, unreadable
 from stores.errors import InputError, Pool5Error
 from stores.names import escape
 
@@ -32,8 +34,8 @@ def _row(name: str, info: dict[str, Any]) -> tuple:
     return escape(name), info["size"], micros, stamp_of(info["size"], micros // 10**6, etag), None
 
 
-def listing(url: str) -> tuple[str, list[tuple]]:
-    """The source that a prefix, object or glob lies in, and its rows for find.SCHEMA."""
+def listing(url: str) -> list[tuple[str, tuple]]:
+    """The source and the find.SCHEMA row of each object under a prefix or glob."""
     system, path = _locate(url)
     path = path.rstrip("/")
     try:
@@ -49,7 +51,26 @@ def listing(url: str) -> tuple[str, list[tuple]]:
     files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
     if not files:
         raise InputError(f"There is nothing at {url}.")
-    return escape(f"{url.partition('://')[0]}://{base}"), [_row(n[len(base) + 1 :], i) for n, i in files.items()]
+    source = escape(f"{url.partition('://')[0]}://{base}")
+    return [(source, _row(name[len(base) + 1 :], info)) for name, info in files.items()]
+
+
+def objects(urls: list[str]) -> Iterator[tuple[str, tuple]]:
+    """The same for objects named one by one. Their source is their bucket."""
+
+    def look_up(url: str) -> tuple[str, tuple]:
+        protocol, _, rest = url.partition("://")
+        bucket, _, name = rest.partition("/")
+        system, path = _locate(url)
+        try:
+            row = _row(name, _fetch(system.info, path))
+        except OSError as error:
+            row = escape(name), 0, 0, 0, str(unreadable(error))
+        return escape(f"{protocol}://{bucket}"), row
+
+    with ThreadPoolExecutor(32, "list") as pool:
+        for start in range(0, len(urls), 4096):
+            yield from pool.map(look_up, urls[start : start + 4096])
 
 
 class _Reads(io.RawIOBase):

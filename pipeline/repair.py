@@ -1,7 +1,5 @@
 """`verify` as users meet it: the store's checks, and with `repair` its tags made again from the embeddings."""
 
-from pathlib import Path
-
 from pipeline import tagging, vocabulary
 from stores import FeatureStore, manifest
 from stores.errors import DamagedStore
@@ -18,11 +16,11 @@ def check(store: StrPath = "store", repair: bool = False) -> str:
         return f"The store is sound: {findings.shards:,} shards and the catalog were checked."
     if not repair:
         raise DamagedStore(f"The store is damaged:{listed}\nRun `pool5 verify --repair`, then `pool5 extract`.")
-    with manifest.writing(Path(store)):
+    with manifest.writing(store):
         reader, shipped = FeatureStore(store), vocabulary.DEFAULT.read_bytes()
         if reader.recipes.get(manifest.DEFAULT_TAGS, {}).get("vocabulary_hash") == content_hash(shipped):
             tagging.add_set(reader.root, manifest.DEFAULT_TAGS, shipped)
         tagging.fill(reader)
     if left := verify(store).problems:
-        raise DamagedStore("This could not be repaired; restore it from a copy:" + "".join(f"\n  {p}" for p in left))
+        raise DamagedStore("This could not be repaired:" + "".join(f"\n  {p}" for p in left))
     return f"Repaired, keeping every sound row:{listed}\nRun `pool5 extract` to compute what was lost."

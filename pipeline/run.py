@@ -19,6 +19,7 @@ from pipeline.summary import Summary, TooManySetAside
 from stores import FeatureStore, manifest
 from stores.errors import InputError, Pool5Error
 from stores.files import StrPath, folder_bytes
+from stores.names import escape
 from stores.remove import erase_removed
 
 _GO_ON = "Nothing is lost: the same command goes on from here."
@@ -38,7 +39,7 @@ def extract(
     quiet: bool = False,
 ) -> Summary:
     """Bring a store up to date with a crawl. The options are those of `pool5 extract`."""
-    started, root = time.monotonic(), Path(store).expanduser().absolute()
+    started, root = time.monotonic(), manifest.locate(store)
     images = [images] if isinstance(images, str | os.PathLike) else list(images)
     if workers is not None and (scheduler or workers < 1):
         raise InputError("Give either --workers, with 1 or more, or --scheduler.")
@@ -57,14 +58,16 @@ def extract(
         erase_removed(reader)
         tagging.fill(reader)
         work = plan(reader, listings, list(specs))
-        check_space(reader, work, specs)
-        weights = None if weights is None else Path(weights).absolute()
+        weights = None if weights is None else Path(weights).expanduser().absolute()
         job = Job(uuid.uuid4().hex, root, specs, device, weights, tuple(listings))
         job.folder.mkdir(parents=True)
         del listings
-        summary = Summary(str(root), [manifest.DEFAULT_TAGS if name == manifest.EMBEDDING else name for name in specs])
+        summary = Summary(
+            escape(str(root)), [manifest.DEFAULT_TAGS if name == manifest.EMBEDDING else name for name in specs]
+        )
         ledger = Ledger(root, work, summary)
         with closing(Progress(work, quiet)) as progress:
+            check_space(reader, work, specs, progress.say)
             try:
                 if work.files:
                     progress.say(f"Files to read: {work.files:,}. Feature sets: {', '.join(summary.features)}.")

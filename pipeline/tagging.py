@@ -17,18 +17,25 @@ from stores.tags import write_tags
 Vocabularies = dict[str, Vocabulary]  # by the name of their tag set
 
 
-def add_set(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
-    """Give the store a tag set and its own copy of the vocabulary. The caller holds the store's lock."""
-    recipe = {"kind": "tags", "weights": hub.SIGLIP, "vocabulary_hash": content_hash(vocabulary_file), **more_recipe}
+def _keep_vocabulary(root: Path, name: str, file: bytes, **more_recipe: str) -> manifest.Recipe:
+    recipe = {"kind": "tags", "weights": hub.SIGLIP, "vocabulary_hash": content_hash(file), **more_recipe}
     manifest.check_recipe(name, manifest.recipes(root).get(name, recipe), recipe)
     with atomic_path(manifest.vocabulary_path(root, name)) as temporary:
-        temporary.write_bytes(vocabulary_file)
-    manifest.register(root, name, recipe)
+        temporary.write_bytes(file)
+    return recipe
 
 
-def add_default(root: Path) -> None:
-    if manifest.DEFAULT_TAGS not in manifest.recipes(root):
-        add_set(root, manifest.DEFAULT_TAGS, vocabulary.DEFAULT.read_bytes())
+def add_set(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
+    """Give the store a tag set and its own copy of the vocabulary. The caller holds the store's lock."""
+    manifest.register(root, name, _keep_vocabulary(root, name, vocabulary_file, **more_recipe))
+
+
+def with_default_tags(root: Path, recipes: dict[str, manifest.Recipe]) -> dict[str, manifest.Recipe]:
+    """The recipes to register: embeddings bring the default tag set with them."""
+    name = manifest.DEFAULT_TAGS
+    if manifest.EMBEDDING not in recipes or name in manifest.recipes(root):
+        return recipes
+    return {**recipes, name: _keep_vocabulary(root, name, vocabulary.DEFAULT.read_bytes())}
 
 
 def _load(root: Path, name: str, recipe: manifest.Recipe) -> Vocabulary:

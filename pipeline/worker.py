@@ -73,7 +73,7 @@ class Worker:
 
     def run(self, task: Task, look: Callable[[Item], None] | None = None) -> pa.Table:
         """Write the task's shards, then return its rows. `look` sees each image first, and may refuse it."""
-        items: dict[tuple[str, str], Item] = {}  # of two members with one name, the later counts
+        items: dict[tuple[str, str], Item] = {}
         mine: set[str] = set()
         pending: list[Item] = []
         shards: list[Future] = []
@@ -151,7 +151,8 @@ class Worker:
         """Take one shard's items from the front of `pending`."""
         items = pending[: self._engine().shard_rows]
         del pending[: len(items)]
-        self._room.acquire()
+        while not self._room.acquire(timeout=0.2):
+            self.check()
         return self._shards.submit(self._shard, task, items)
 
     def _shard(self, task: Task, items: list[Item]) -> None:

@@ -4,6 +4,7 @@ A run appends numbered parts, in which a later row replaces an earlier one of th
 path. When the run ends the parts are folded into one file.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stores import parquet
-from stores.errors import damaged
+from stores.errors import InputError, damaged
 from stores.files import names_in, read_all
 
 STORED, SET_ASIDE, IGNORED = "stored", "set_aside", "ignored"
@@ -34,16 +35,22 @@ SCHEMA = pa.schema(
         ("stamp", pa.int64()),  # changes whenever the file, or its archive, does
         ("retry", pa.bool_()),  # the next run reads it again, changed or not
         ("features", pa.string()),  # the array sets that were written for it, joined by commas
+        ("earlier", pa.string()),  # the hashes that this path had before, likewise, so that `remove` finds them
     ]
 )
-_IDENTITY = ["source", "path", "archive", "stamp", "status"]
+_IDENTITY = ["source", "path", "archive", "stamp", "status", "content_hash"]
 
 
 def read(root: Path, columns: Sequence[str] | None = None) -> pa.Table:
     columns = list(columns or SCHEMA.names)
+    if unknown := set(columns) - set(SCHEMA.names):
+        raise InputError(f"The catalog has no column {unknown.pop()!r}. It has: {', '.join(SCHEMA.names)}.")
     folder = root / "catalog"
-    if len(parts := read_all(folder, ".parquet", lambda path: parquet.read(path, columns))) <= 1:
-        return parts[0].select(columns) if parts else SCHEMA.empty_table().select(columns)
+    parts = read_all(folder, ".parquet", lambda path: parquet.read(path, columns))
+    if not parts:
+        raise damaged(folder, "it is missing")
+    if len(parts := [part for part in parts if len(part)] or parts[:1]) == 1:
+        return parts[0].select(columns)
     if not set(_IDENTITY) <= set(columns):
         return read(root, list(dict.fromkeys(columns + _IDENTITY))).select(columns)
     return latest(pa.concat_tables(parts)).select(columns)
@@ -67,10 +74,37 @@ def _last_of_each(source: pa.ChunkedArray, path: pa.ChunkedArray) -> np.ndarray:
     return last[group]
 
 
+def _with_history(table: pa.Table, last: np.ndarray, replaced: np.ndarray) -> pa.Table:
+    """Hand the hashes of replaced rows on to the rows that replace them."""
+    old, heirs = table.select(["content_hash", "status", "earlier"]).filter(replaced), last[replaced]
+    hashes = table["content_hash"].cast(pa.large_string()).take(heirs)
+    changed = pc.and_(pc.equal(old["status"], STORED), pc.not_equal(old["content_hash"], hashes).fill_null(True))
+    telling = pc.or_(changed, pc.is_valid(old["earlier"])).to_numpy()
+    history: dict[int, set[str]] = defaultdict(set)
+    for heir, row, differs in zip(
+        heirs[telling], old.filter(telling).to_pylist(), changed.to_numpy()[telling], strict=True
+    ):
+        history[heir].update((row["earlier"] or "").split(","), [row["content_hash"]] * int(differs))
+    if not history:
+        return table
+    mask = np.zeros(len(table), bool)
+    mask[list(history)] = True
+    own = table["earlier"].filter(mask).to_pylist()
+    values = [
+        ",".join(sorted({*history[heir], *(had or "").split(",")} - {""}))
+        for heir, had in zip(sorted(history), own, strict=True)
+    ]
+    column = pc.replace_with_mask(table["earlier"].combine_chunks(), pa.array(mask), pa.array(values))
+    return table.set_column(table.schema.get_field_index("earlier"), "earlier", column)
+
+
 def latest(table: pa.Table) -> pa.Table:
     if not len(table):
         return table
-    keep = _last_of_each(table["source"], table["path"]) == np.arange(len(table))
+    last = _last_of_each(table["source"], table["path"])
+    keep = last == np.arange(len(table))
+    if "earlier" in table.column_names and not keep.all():
+        table = _with_history(table, last, ~keep)
     if table["archive"].null_count < len(table):
         # Complaints about an archive go when it is replaced. Its stored members stay, as a deleted file's row does.
         stamps = table["stamp"].to_numpy()

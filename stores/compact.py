@@ -16,8 +16,8 @@ from stores.files import StrPath, sync
 from stores.sets import FeatureSet, TagSet
 from stores.store import FeatureStore
 
-SMALL_BYTES = 64 << 20
-MERGED_BYTES = 256 << 20
+SMALL_BYTES = 128 << 20
+MERGED_BYTES = 512 << 20
 MERGED_TAG_ROWS = 16_384  # reading one image's tags decodes its whole file
 Kept = tuple[Any, np.ndarray]  # a shard, and a mask of the rows to keep
 
@@ -69,7 +69,7 @@ def _merges(feature_set: FeatureSet) -> Iterator[list[Kept]]:
 def compact(store: StrPath = "store") -> Compacted:
     """Merge the small shards that daily runs leave."""
     before = after = 0
-    with manifest.writing(Path(store)):
+    with manifest.writing(store):
         reader = FeatureStore(store)
         for name in reader.recipes:
             feature_set = reader.feature_set(name)

@@ -1,5 +1,6 @@
 """Durable writes, locks and folder listings that hold under crashes and concurrent readers."""
 
+import errno
 import fcntl
 import os
 import uuid
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from stores.errors import Pool5Error
+from stores.errors import InputError, Pool5Error
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
@@ -45,7 +46,15 @@ def atomic_path(path: Path) -> Iterator[Path]:
 @contextmanager
 def exclusive(lock_path: Path) -> Iterator[None]:
     """Hold a lock that the kernel frees however the process ends. A second holder is refused at once."""
-    with lock_path.open("a") as file:
+    try:
+        file = lock_path.open("a")
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+        raise InputError(
+            f"Cannot write to {lock_path.parent}: {error.strerror}. Use a store that you may change."
+        ) from None
+    with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -89,7 +98,7 @@ def folder_bytes(folder: Path) -> int:
     for entry in os.scandir(folder):
         try:
             total += folder_bytes(Path(entry.path)) if entry.is_dir() else entry.stat().st_size
-        except FileNotFoundError:  # a writer's temporary file
+        except (FileNotFoundError, PermissionError):  # a writer's temporary file, or lost+found
             continue
     return total
 

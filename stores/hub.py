@@ -44,7 +44,7 @@ def fetch(repo: str, weights: StrPath | None = None, files: Iterable[str] | None
     model = PINNED[repo]
     names = list(files or model.files)
     if weights is not None:
-        folder = Path(weights, repo)
+        folder = Path(weights, repo).expanduser()
         for name in names:
             if not (folder / name).is_file():
                 raise InputError(
@@ -72,5 +72,5 @@ def download(repos: Iterable[str], weights: StrPath) -> None:
     for repo in repos:
         cached = fetch(repo)
         for name in PINNED[repo].files:
-            with atomic_path(Path(weights, repo, name)) as temporary:
+            with atomic_path(Path(weights, repo, name).expanduser()) as temporary:
                 shutil.copyfile(cached / name, temporary)

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from stores.errors import InputError
+
 KEY = np.dtype("S32")  # XXH3-128 of the file's bytes, in hexadecimal
 Hashes: TypeAlias = Sequence[str] | np.ndarray | pa.Array | pa.ChunkedArray
 
@@ -33,7 +35,10 @@ def join(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _halves(keys: np.ndarray) -> np.ndarray:
-    return np.frombuffer(binascii.unhexlify(keys.tobytes()), np.uint64).reshape(-1, 2)
+    try:
+        return np.frombuffer(binascii.unhexlify(keys.tobytes()), np.uint64).reshape(-1, 2)
+    except binascii.Error:
+        raise InputError("These are not content hashes. `store.hashes(images)` gives them.") from None
 
 
 class KeyIndex:

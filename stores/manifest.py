@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from stores import catalog
 from stores.errors import DamagedStore, InputError
-from stores.files import atomic_path, exclusive, make_folder
+from stores.files import StrPath, atomic_path, exclusive, make_folder, names_in
 from stores.keys import content_hash
 
 FORMAT = 1
@@ -17,7 +19,17 @@ FILE = "store.json"
 EMBEDDING = "siglip"  # the array set that every tag set is made from
 DEFAULT_TAGS = "tags"
 RUN_FOLDER = ".run"  # the current writer's scratch space
+_NO_OBSTACLE = ("lost+found", "catalog")  # a volume's root has one, and a killed `create` leaves the other
 Recipe = dict[str, Any]
+
+
+def locate(store: StrPath) -> Path:
+    """The folder that a user means by `--store`."""
+    if re.match(r"[a-z][a-z0-9]+:/", os.fspath(store)):
+        raise InputError(
+            f"A store is a folder on a local or mounted disk, so {store} cannot be one. Copy it there after."
+        )
+    return Path(store).expanduser().absolute()
 
 
 def read(root: Path) -> dict[str, Any]:
@@ -54,14 +66,19 @@ def check_recipe(name: str, stored: Recipe, asked: Recipe) -> None:
             )
 
 
-def register(root: Path, name: str, recipe: Recipe, computed_with: dict[str, str] | None = None) -> None:
-    """Add a feature set, or confirm its recipe. The caller holds the store's lock."""
+def register(root: Path, name: str, recipe: Recipe) -> None:
+    register_all(root, {name: recipe})
+
+
+def register_all(root: Path, sets: dict[str, Recipe], computed_with: dict[str, str] | None = None) -> None:
+    """Add feature sets, all or none, or confirm their recipes. The caller holds the store's lock."""
     manifest = read(root)
     before = json.dumps(manifest)
-    entry = manifest["feature_sets"].setdefault(name, {"recipe": recipe, "computed_with": []})
-    check_recipe(name, entry["recipe"], recipe)
-    if computed_with and computed_with not in entry["computed_with"]:
-        entry["computed_with"].append(computed_with)
+    for name, recipe in sets.items():
+        entry = manifest["feature_sets"].setdefault(name, {"recipe": recipe, "computed_with": []})
+        check_recipe(name, entry["recipe"], recipe)
+        if computed_with and computed_with not in entry["computed_with"]:
+            entry["computed_with"].append(computed_with)
     if json.dumps(manifest) != before:
         _write(root, manifest)
 
@@ -82,24 +99,28 @@ def has_vocabulary(root: Path, name: str, recipe: Recipe) -> bool:
     return path.exists() and content_hash(path.read_bytes()) == recipe["vocabulary_hash"]
 
 
-def create(root: Path) -> None:
+def create(store: StrPath) -> None:
     """Make an empty store, unless there is one."""
+    root = locate(store)
     if (root / FILE).exists():
         return
     if root.exists() and not root.is_dir():
         raise InputError(f"{root} is a file. Give --store a folder.")
     make_folder(root)
-    others = [name for name in os.listdir(root) if not name.startswith(".") and name not in ("tables", "lost+found")]
+    others = [name for name in os.listdir(root) if not name.startswith(".") and name not in _NO_OBSTACLE]
+    others += ["catalog"] * (names_in(root / "catalog", "") not in ([], ["0000000001.parquet"]))
     if others and FILE not in others:
         raise InputError(f"{root} holds other files ({others[0]}) and no {FILE}. Give --store a new or empty folder.")
     with exclusive(root / ".lock"):
         if not (root / FILE).exists():
+            catalog.append(root, catalog.SCHEMA.empty_table())  # so that no catalog at all always means damage
             _write(root, {"format": FORMAT, "feature_sets": {}})
 
 
 @contextmanager
-def writing(root: Path) -> Iterator[None]:
+def writing(store: StrPath) -> Iterator[None]:
     """Be the store's one writer, and clear away what a killed one left."""
+    root = locate(store)
     names = [*recipes(root), "catalog", "vocabularies", "."]
     with exclusive(root / ".lock"):
         shutil.rmtree(root / RUN_FOLDER, ignore_errors=True)

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,7 +17,6 @@ from stores.names import escape, full_path
 
 COLUMNS = ["source", "path", "content_hash", "status", "reason"]
 HASH = re.compile(r"[0-9a-f]{32}")
-_SCANS = 16  # lookups that scan the catalog before it is worth indexing
 _HASHES = 0  # stands for content hashes among the depths of trailing parts
 
 
@@ -40,44 +40,62 @@ def _tidy(reference: StrPath) -> str:
     return text if "://" in text else os.path.normpath(text)
 
 
-class Resolver:
-    def __init__(self, catalog: pa.Table) -> None:
-        self._table = catalog
-        self._lookups = 0
-        self._indexes: dict[int, dict[str, list[Match]]] = {}
+class _Column:
+    """Finds the rows of a text column that hold some values: by a scan the first time, by an index after that."""
+
+    def __init__(self, values: pa.ChunkedArray) -> None:
+        self._values, self._scanned = values, False
 
     @cached_property
-    def _names(self) -> pa.ChunkedArray:
-        path = self._table["path"]
-        rooted = pc.binary_join_element_wise("", path, "/")  # so that every path splits in two
-        return pc.list_element(pc.split_pattern(rooted, "/", max_splits=1, reverse=True), 1)
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        texts = (self._values[at : at + 65_536].to_pylist() for at in range(0, len(self._values), 65_536))
+        hashes = np.fromiter(map(hash, chain.from_iterable(texts)), np.int64, len(self._values))
+        order = np.argsort(hashes)
+        return hashes[order], order
 
-    def _index(self, depth: int, references: list[str]) -> dict[str, list[Match]]:
-        """Catalog rows by the last `depth` parts of their path: at least the rows that `references` could mean."""
-        if depth in self._indexes:
-            return self._indexes[depth]
-        index: dict[str, list[Match]] = defaultdict(list)
-        table = self._table
-        if self._lookups <= _SCANS:
-            names = pa.array({reference.rpartition("/")[2] for reference in references}, pa.string())
-            table = table.filter(pc.is_in(table["content_hash"] if depth == _HASHES else self._names, names))
-        for source, path, content, status, reason in zip(*(table[name].to_pylist() for name in COLUMNS), strict=True):
-            full = full_path(source, path)
-            key = content if depth == _HASHES else "/".join(full.split("/")[-depth:])
-            index[key].append(Match(content, status, reason, full))
-        if self._lookups > _SCANS:
-            self._indexes[depth] = index
-        return index
+    def rows(self, wanted: set[str]) -> np.ndarray:
+        """In order. There may be a few more than were asked for."""
+        if not self._scanned:
+            self._scanned = True
+            return np.flatnonzero(pc.is_in(self._values, pa.array(wanted, self._values.type)).to_numpy())
+        hashes, order = self._index
+        probes = np.fromiter(map(hash, wanted), np.int64)
+        spans = zip(np.searchsorted(hashes, probes), np.searchsorted(hashes, probes, "right"), strict=True)
+        return np.sort(np.concatenate([order[start:end] for start, end in spans]))
+
+
+class Resolver:
+    def __init__(self, catalog: pa.Table) -> None:
+        self._batches = catalog.select(COLUMNS).to_batches()
+        self._starts = np.cumsum([0] + [len(batch) for batch in self._batches])
+        rooted = pc.binary_join_element_wise("", catalog["path"], "/")  # so that every path splits in two
+        self._names = _Column(pc.list_element(pc.split_pattern(rooted, "/", max_splits=1, reverse=True), 1))
+        self._hashes = _Column(catalog["content_hash"])
+
+    def _matches(self, rows: np.ndarray) -> Iterator[Match]:
+        cuts = np.searchsorted(rows, self._starts)
+        for number in np.flatnonzero(np.diff(cuts)):  # batch by batch, as Table.take first joins them all
+            some = self._batches[number].take(rows[cuts[number] : cuts[number + 1]] - self._starts[number])
+            for source, path, content, status, reason in zip(
+                *(column.to_pylist() for column in some.columns), strict=True
+            ):
+                yield Match(content, status, reason, full_path(source, path))
 
     def _find(self, references: list[str], depths: list[int]) -> list[list[Match]]:
-        wanted = defaultdict(list)
-        for reference, depth in zip(references, depths, strict=True):
-            wanted[depth].append(reference)
-        indexes = {depth: self._index(depth, group) for depth, group in wanted.items()}
-        return [indexes[depth].get(reference, []) for reference, depth in zip(references, depths, strict=True)]
+        """The rows whose path's last `depth` parts are the reference."""
+        index: dict[str, list[Match]] = {reference: [] for reference in references}
+        path_depths = set(depths) - {_HASHES}
+        if names := {text.rpartition("/")[2] for text, depth in zip(references, depths, strict=True) if depth}:
+            for match in self._matches(self._names.rows(names)):
+                parts = match.path.split("/")
+                for key in {"/".join(parts[-depth:]) for depth in path_depths}:
+                    index.get(key, []).append(match)
+        if hashes := {text for text, depth in zip(references, depths, strict=True) if depth == _HASHES}:
+            for match in self._matches(self._hashes.rows(hashes)):
+                index.get(match.content_hash or "", []).append(match)
+        return [index[reference] for reference in references]
 
     def resolve(self, references: Sequence[StrPath], within: StrPath | None = None) -> list[Match | None]:
-        self._lookups += 1
         texts = [_tidy(reference) for reference in references]
         found = self._find(texts, [text.count("/") + 1 for text in texts])
         if within is not None:

@@ -1,7 +1,6 @@
 """Erasing images from a store, for deletion requests."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,17 +10,16 @@ from stores.compact import rewrite
 from stores.errors import InputError
 from stores.files import StrPath
 from stores.keys import KeyIndex, as_keys
+from stores.names import full_path
 from stores.references import HASH
 from stores.store import FeatureStore
 
 
 def remove(images: Sequence[StrPath], store: StrPath = "store") -> int:
-    """Erase these images' features, tags and embeddings under every name they have. Returns how many contents."""
-    with manifest.writing(Path(store)):
+    """Erase all that these files hold or once held, under every name it has. Returns how many contents."""
+    with manifest.writing(store):
         reader = FeatureStore(store)
-        hashes = {
-            _hash_of(reader, str(image), match) for image, match in zip(images, reader.resolve(images), strict=True)
-        }
+        hashes = _contents(reader, list(map(str, images)))
         for name in reader.recipes:
             if damage := reader.feature_set(name).damage:  # it could hold a row that cannot be seen
                 raise damage[0]
@@ -30,15 +28,21 @@ def remove(images: Sequence[StrPath], store: StrPath = "store") -> int:
     return len(hashes)
 
 
-def _hash_of(store: FeatureStore, image: str, match: tuple | None) -> str:
-    if match is not None and match[0] is not None:
-        return match[0]
-    if match is None and HASH.fullmatch(image):
-        if any(store.feature_set(name).index.has([image])[0] for name in store.recipes):
-            return image
-        if image in removals.read(store.root):
-            return image
-    raise InputError(f"{image!r} is not an image in the store {store.root}. Nothing was removed.")
+def _contents(store: FeatureStore, images: list[str]) -> set[str]:
+    table = store.catalog(["source", "path", "earlier"])
+    overwritten = table.filter(pc.is_valid(table["earlier"])).to_pylist()
+    earlier = {full_path(row["source"], row["path"]): row["earlier"].split(",") for row in overwritten}
+    hashes = set()
+    for image, match in zip(images, store.resolve(images), strict=True):
+        if HASH.fullmatch(image) and (match is None or match.content_hash == image):
+            held = any(store.feature_set(name).index.has([image])[0] for name in store.recipes)
+            found = [image] if match or held or image in removals.read(store.root) else []
+        else:
+            found = [*filter(None, [match.content_hash]), *earlier.get(match.path, [])] if match else []
+        if not found:
+            raise InputError(f"{image!r} is not an image in the store {store.root}. Nothing was removed.")
+        hashes.update(found)
+    return hashes
 
 
 def erase_removed(store: FeatureStore) -> None:

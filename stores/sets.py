@@ -26,6 +26,22 @@ class Absent(Pool5Error):
         self.index = index
 
 
+class _Snapshot(Generic[S]):
+    """The shards that a folder held at one moment. It never changes, so threads can share it."""
+
+    def __init__(self, found: list[S | DamagedStore]) -> None:
+        self.shards: list[S] = [shard for shard in found if not isinstance(shard, DamagedStore)]
+        self.damage = [error for error in found if isinstance(error, DamagedStore)]
+        self.starts = np.cumsum([0] + [len(shard.keys) for shard in self.shards])
+
+    def keys(self) -> np.ndarray:
+        return join([shard.keys for shard in self.shards])
+
+    @cached_property
+    def index(self) -> KeyIndex:
+        return KeyIndex(self.keys())
+
+
 class FeatureSet(Generic[S]):
     """The shards that a folder held when it was last listed. A lookup that misses lists it again."""
 
@@ -35,50 +51,58 @@ class FeatureSet(Generic[S]):
         self.folder = folder
         self.refresh()
 
-    def refresh(self) -> None:
+    def refresh(self) -> _Snapshot[S]:
         def load(path: Path) -> S | DamagedStore:
             try:
                 return self.shard_type(path)
             except DamagedStore as error:
                 return error
 
-        found = read_all(self.folder, self.shard_type.suffix, load)
-        self.shards: list[S] = [shard for shard in found if not isinstance(shard, DamagedStore)]
-        self.damage = [error for error in found if isinstance(error, DamagedStore)]
-        self._starts = np.cumsum([0] + [len(shard.keys) for shard in self.shards])
-        self.__dict__.pop("index", None)
+        snapshot: _Snapshot[S] = _Snapshot(read_all(self.folder, self.shard_type.suffix, load))
+        self._now: _Snapshot[S] = snapshot
+        return snapshot
+
+    @property
+    def shards(self) -> list[S]:
+        return self._now.shards
+
+    @property
+    def damage(self) -> list[DamagedStore]:
+        """One error for each file that could not be opened."""
+        return self._now.damage
 
     @property
     def keys(self) -> np.ndarray:
         """Every row's key, shard after shard. A key can repeat after an interrupted `compact`."""
-        return join([shard.keys for shard in self.shards])
+        return self._now.keys()
 
-    @cached_property
+    @property
     def index(self) -> KeyIndex:
-        return KeyIndex(self.keys)
+        return self._now.index
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._now.starts[-1])
 
     def distinct(self) -> Iterator[tuple[S, np.ndarray]]:
         """Each shard, with a mask of the rows that lookups use: every key is in exactly one mask."""
-        used = self.index.find(self.keys) == np.arange(len(self))
-        for shard, start in zip(self.shards, self._starts, strict=False):
+        now = self._now
+        used = now.index.find(now.keys()) == np.arange(now.starts[-1])
+        for shard, start in zip(now.shards, now.starts, strict=False):
             yield shard, used[start : start + len(shard.keys)]
 
-    def _read(self, hashes: Hashes, read: Callable[[np.ndarray, np.ndarray], T]) -> T:
-        """Call `read` with the shard number and the row of each hash."""
-        keys, fresh = as_keys(hashes), False
+    def _read(self, hashes: Hashes, read: Callable[[list[S], np.ndarray, np.ndarray], T]) -> T:
+        """Call `read` with the shards, and the shard number and row of each hash."""
+        keys, now, fresh = as_keys(hashes), self._now, False
         while True:
-            at = self.index.find(keys)
+            at = now.index.find(keys)
             if at.min(initial=0) >= 0:
-                shards = np.searchsorted(self._starts, at, side="right") - 1
+                numbers = np.searchsorted(now.starts, at, side="right") - 1
                 try:
-                    return read(shards, at - self._starts[shards])
+                    return read(now.shards, numbers, at - now.starts[numbers])
                 except FileNotFoundError:  # compacted since the listing
                     pass
-            elif fresh and self.damage:
-                raise self.damage[0]
+            elif fresh and now.damage:
+                raise now.damage[0]
             elif fresh:
                 first = int(at.argmin())
                 raise Absent(
@@ -87,8 +111,7 @@ class FeatureSet(Generic[S]):
                     "if it has been run, a shard is missing: run `pool5 verify`.",
                     first,
                 )
-            self.refresh()
-            fresh = True
+            now, fresh = self.refresh(), True
 
 
 class Selection:
@@ -114,7 +137,8 @@ class Selection:
 
     def gather(self, indices: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Copy rows as they are stored. Each row's checksum is checked the first time it is read."""
-        indices = np.asarray(indices, np.intp)
+        indices = np.arange(0) if len(indices) == 0 else np.asarray(indices)
+        indices = np.flatnonzero(indices) if indices.dtype == bool else indices
         unchecked = indices[~self._checked[indices]]
         for shard, row in self._places(unchecked):
             path, mapped = self._maps[shard]
@@ -145,11 +169,11 @@ class ArraySet(FeatureSet[ArrayShard]):
         self.shape, self.dtype = shape, np.dtype(dtype)
 
     def select(self, hashes: Hashes) -> Selection:
-        def read(shards: np.ndarray, rows: np.ndarray) -> Selection:
+        def read(files: list[ArrayShard], shards: np.ndarray, rows: np.ndarray) -> Selection:
             numbers = np.unique(shards).tolist()
             if len(numbers) > MAX_MAPS:
                 raise Pool5Error(f"These rows lie in {len(numbers):,} shards, too many to map. Run `pool5 compact`.")
-            maps = {number: (self.shards[number].path, self.shards[number].map()) for number in numbers}
+            maps = {number: (files[number].path, files[number].map()) for number in numbers}
             for path, mapped in maps.values():
                 if mapped.features.shape[1:] != self.shape or mapped.features.dtype != self.dtype:
                     raise damaged(path, "its rows are not of this feature set's shape and type")
@@ -162,12 +186,12 @@ class TagSet(FeatureSet[TagShard]):
     shard_type = TagShard
 
     def tags(self, hashes: Hashes) -> list[list[Tag]]:
-        def read(shards: np.ndarray, rows: np.ndarray) -> list[list[Tag]]:
+        def read(files: list[TagShard], shards: np.ndarray, rows: np.ndarray) -> list[list[Tag]]:
             found: dict[int, list[Tag]] = {}
             order = np.argsort(shards, kind="stable")
             numbers, starts = np.unique(shards[order], return_index=True)
             for number, places in zip(numbers, np.split(order, starts[1:]), strict=False):
-                found.update(zip(places.tolist(), to_tags(self.shards[number].take(rows[places])), strict=True))
+                found.update(zip(places.tolist(), to_tags(files[number].take(rows[places])), strict=True))
             return [found[place] for place in range(len(rows))]
 
         return self._read(hashes, read)

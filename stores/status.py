@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from stores import catalog, manifest, parquet
 from stores.files import StrPath, folder_bytes, human_bytes, read_all
+from stores.names import escape
 from stores.store import FeatureStore
 
 
@@ -20,11 +21,13 @@ def status(store: StrPath = "store") -> dict[str, Any]:
         if recipe["kind"] == "tags":
             rows = read_all(folder, ".parquet", parquet.row_count)
         else:
+            if damage := reader.feature_set(name).damage:
+                raise damage[0]
             rows = [len(shard.keys) for shard in reader.feature_set(name).shards]
         size = folder_bytes(folder) if folder.is_dir() else 0
         sets[name] = {"images": sum(rows), "shards": len(rows), "bytes": size, "recipe": recipe}
     return {
-        "store": str(reader.root),
+        "store": escape(str(reader.root)),
         "format": manifest.FORMAT,
         "bytes": folder_bytes(reader.root),
         "seen": len(table),

@@ -1,6 +1,6 @@
 """FeatureStore: reading a store from Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,8 +25,8 @@ class FeatureStore:
     """
 
     def __init__(self, path: StrPath = "store") -> None:
-        self.root = Path(path).absolute()
-        self.recipes = manifest.recipes(Path(path))
+        self.root = manifest.locate(path)
+        self.recipes = manifest.recipes(self.root)
         self._sets: dict[str, ArraySet | TagSet] = {}
         self._resolver: tuple[list[str], Resolver] | None = None
 
@@ -36,11 +36,11 @@ class FeatureStore:
     def __reduce__(self) -> tuple:
         return FeatureStore, (self.root,)  # a DataLoader worker opens the store afresh
 
-    def features(self, name: str, images: Sequence[StrPath]) -> np.ndarray:
+    def features(self, name: str, images: Iterable[StrPath]) -> np.ndarray:
         """float16 features, one row per image, in the order asked."""
         return self._read(name, images, self.arrays(name).select).read()
 
-    def tags(self, images: Sequence[StrPath], name: str = manifest.DEFAULT_TAGS) -> list[list[Tag]]:
+    def tags(self, images: Iterable[StrPath], name: str = manifest.DEFAULT_TAGS) -> list[list[Tag]]:
         """Each image's tags, best first."""
         tags = self.feature_set(name)
         if not isinstance(tags, TagSet):
@@ -58,23 +58,21 @@ class FeatureStore:
         """Rows by content hash, mapped for gathering many batches from."""
         return self.arrays(name).select(hashes)
 
-    def resolve(self, images: Sequence[StrPath], within: StrPath | None = None) -> list[Match | None]:
+    def resolve(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[Match | None]:
         """What the catalog says of each image (None: never seen), counting only paths under `within` if given."""
-        if isinstance(images, str | Path):
-            raise InputError(f"Give a list of images, as in [{str(images)!r}].")
-        parts = names_in(self.root / "catalog", ".parquet")
-        if self._resolver is None or self._resolver[0] != parts:
-            self._resolver = parts, Resolver(self.catalog(references.COLUMNS))
-        return self._resolver[1].resolve(images, within)
+        parts, known = names_in(self.root / "catalog", ".parquet"), self._resolver
+        if known is None or known[0] != parts:
+            known = self._resolver = parts, Resolver(self.catalog(references.COLUMNS))
+        return known[1].resolve(_texts(images), within)
 
-    def hashes(self, images: Sequence[StrPath]) -> list[str]:
+    def hashes(self, images: Iterable[StrPath]) -> list[str]:
         """The content hash of each image. One that is not stored is an error that says why."""
-        hashes = []
+        images, hashes = _texts(images), []
         for image, match in zip(images, self.resolve(images), strict=True):
-            if match is None and HASH.fullmatch(str(image)):  # its file may since have been overwritten
-                hashes.append(str(image))
+            if match is None and HASH.fullmatch(image):  # its file may since have been overwritten
+                hashes.append(image)
             elif match is None:
-                raise InputError(f"{str(image)!r} is not in the store {self.root}. Run `pool5 extract` on its crawl.")
+                raise InputError(f"{image!r} is not in the store {self.root}. Run `pool5 extract` on its crawl.")
             elif match.status != catalog.STORED or match.content_hash is None:
                 raise InputError(
                     f"{match.path} has no features. It was {match.status.replace('_', ' ')}: {match.reason}."
@@ -103,8 +101,16 @@ class FeatureStore:
             raise InputError(f"{name} holds tags. Read them with `tags`; their embeddings are {manifest.EMBEDDING!r}.")
         return arrays
 
-    def _read(self, name: str, images: Sequence[StrPath], read: Callable[[list[str]], T]) -> T:
+    def _read(self, name: str, images: Iterable[StrPath], read: Callable[[list[str]], T]) -> T:
+        images = _texts(images)
         try:
             return read(self.hashes(images))
         except Absent as error:
-            raise Pool5Error(f"{str(images[error.index])!r} has no {name}. {error}") from None
+            raise Pool5Error(f"{images[error.index]!r} has no {name}. {error}") from None
+
+
+def _texts(images: Iterable[StrPath]) -> list[str]:
+    """Names from a list, a generator, or a numpy, pandas or Arrow column."""
+    if isinstance(images, str | Path):
+        raise InputError(f"Give a list of images, as in [{str(images)!r}].")
+    return [str(image) for image in images]

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from stores import catalog, manifest, parquet, removals
 from stores.errors import DamagedStore
 from stores.files import StrPath, names_in, read_all
+from stores.keys import as_keys
 from stores.remove import erase_removed
 from stores.shards import ArrayShard
 from stores.store import FeatureStore
@@ -25,15 +26,23 @@ class Findings:
 
 
 def verify(store: StrPath = "store", repair: bool = False) -> Findings:
-    root, findings = Path(store), Findings()
+    root, findings = manifest.locate(store), Findings()
     with manifest.writing(root) if repair else nullcontext():
         # The catalog comes first: a running `extract` writes shards before the rows that promise them.
+        recipes = manifest.recipes(root)
         table = _check_catalog(root, findings, repair)
-        for name, recipe in manifest.recipes(root).items():
+        for name, recipe in recipes.items():
             _check_shards(root / name, recipe, findings, repair)
             if recipe["kind"] == "tags" and not manifest.has_vocabulary(root, name, recipe):
                 path = manifest.vocabulary_path(root, name)
                 findings.problems.append(f"{path}: missing, or not the vocabulary that made {name}")
+        for name in names_in(root / "tables", ".parquet"):
+            try:
+                parquet.read(root / "tables" / name)
+            except DamagedStore:
+                findings.problems.append(
+                    f"{root / 'tables' / name}: damaged; make it again with `pool5 import --replace`"
+                )
         reader = FeatureStore(root)
         _check_promises(reader, table, findings, repair)
         removed = sorted(removals.read(root))
@@ -57,6 +66,8 @@ def _check_catalog(root: Path, findings: Findings, repair: bool) -> pa.Table:
             return sound
 
     parts = [group for groups in read_all(root / "catalog", ".parquet", read) for group in groups]
+    if not names_in(root / "catalog", ".parquet"):
+        findings.problems.append(f"{root / 'catalog'}: missing, so the features can be found by content hash alone")
     table = catalog.latest(pa.concat_tables([catalog.SCHEMA.empty_table(), *parts]))
     if len(findings.problems) > known and repair:
         # An archive may have lost the rows of some members, so it must not pass for finished.
@@ -92,8 +103,8 @@ def _check_promises(store: FeatureStore, table: pa.Table, findings: Findings, re
     tag_sets = [name for name, recipe in store.recipes.items() if recipe["kind"] == "tags"]
     mended = table
     for value in table["features"].drop_null().unique().to_pylist():
-        rows = np.flatnonzero(pc.equal(table["features"], value).fill_null(False).to_numpy())
-        hashes, names = table["content_hash"].take(rows), value.split(",")
+        alike = pc.equal(table["features"], value).fill_null(False).to_numpy()
+        rows, hashes, names = np.flatnonzero(alike), as_keys(table["content_hash"].filter(alike)), value.split(",")
         tags = tag_sets if manifest.EMBEDDING in names else []
         held = np.stack([store.feature_set(name).index.has(hashes) for name in names + tags], axis=1)
         for name, column in zip(names + tags, held.T, strict=True):

@@ -311,6 +311,7 @@ def test_a_crawl_with_nothing_good_fails_every_time(extract, tmp_path):
         ("--images crawl --features vgg17", "Choose from: vgg16"),
         ("--images crawl --weights empty", "pool5 download"),
         ("--images crawl --store sidecars", "holds other files"),
+        ("--images crawl --store s3://bucket/store", "local or mounted disk"),
         ("--images crawl --store crawl", "is the store"),
         ("--images crawl --workers 2 --scheduler x", "either --workers"),
         ("--images https://example.invalid/a.jpg", "does not download"),
@@ -337,3 +338,28 @@ def test_download_fills_a_weights_folder(extract, crawl, tmp_path, tiny_weights,
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, revision: tiny_weights / repo / name)
     assert command("download", tmp_path / "weights", "--features", "vgg16").exit_code == 0
     assert extract(crawl, features="vgg16", weights=tmp_path / "weights").computed == 6
+
+
+def test_a_listed_file_that_has_gone_keeps_its_features(extract, crawl):
+    (listing := crawl / "list.txt").write_text("0.jpg\n1.jpg\nnever.jpg\n2.jpg")
+    extract(listing)
+    (crawl / "0.jpg").unlink()
+    summary = extract(listing)
+    assert (summary.set_aside, summary.new_set_aside) == (2, 0)
+    assert FeatureStore(summary.store).features("resnet50", ["0.jpg"]).any()
+
+
+def test_a_run_on_part_of_a_crawl_leaves_the_other_rows(extract, crawl):
+    (crawl / "dead.jpg").symlink_to("nothing")
+    before = outcomes(extract(crawl, store=crawl / "store").store)
+    assert outcomes(extract(crawl / "1.jpg", store=crawl / "store").store) == before
+    assert outcomes(extract(f"{crawl}/**", store=crawl / "store").store) == before
+
+
+def test_remove_also_erases_what_a_file_held_before(extract, crawl):
+    root = extract(crawl).store
+    for data in (jpeg(20), jpeg(21), b"<html>gone</html>"):
+        extract(write(crawl, {"0.jpg": data}), max_set_aside=1)
+    extract(crawl, features="vgg16")
+    assert remove(["0.jpg"], root) == 3
+    assert len(FeatureStore(root).arrays("resnet50")) == 5

@@ -125,6 +125,9 @@ def test_odd_members(tmp_path, monkeypatch):
         "a.parquet": parquet(key=["a", "b"], jpg=[jpeg(0), None], error_message=[None, "HTTP 404"]),
         "b.parquet": parquet(image=[{"bytes": jpeg(2), "path": "x"}]),
         "c.parquet": parquet(left=[jpeg(2)], right=[jpeg(3)]),
+        "d.parquet": parquet(key=[0, 0], picture=[jpeg(2), jpeg(3)], phash=[b"1", b"2"]),
+        "e.parquet": parquet(url=["u"], phash=[b"1"]),
+        "new.zip": zipped(PHOTOS).replace(b"PK\1\2\x14\3\x14", b"PK\1\2\x14\3\x86"),
         "big.jpg": odd["bomb.jpg"] * 5,
     }
     assert items(write(tmp_path, files)) == {
@@ -138,6 +141,10 @@ def test_odd_members(tmp_path, monkeypatch):
         "a.parquet/b": "download failed",
         "b.parquet/0": jpeg(2),
         "c.parquet": "unsupported format",
+        "d.parquet/0": jpeg(2),
+        "d.parquet/#2/0": jpeg(3),
+        "e.parquet": "sidecar",
+        "new.zip": "corrupt",
         "big.jpg": "too large",
     }
 
@@ -206,5 +213,10 @@ def test_s3_mixed_with_local_files(workers, bucket, extract, tmp_path, monkeypat
     summary = extract("s3://crawls/jan")
     assert (summary.unchanged, summary.computed) == (34, 1)
     assert extract("s3://crawls/jan/*.tar").unchanged == extract("s3://crawls/jan/a.zip").unchanged == 5
+    (listing := tmp_path / "list.txt").write_text("s3://crawls/jan/a.zip\ns3://crawls/gone.jpg")
+    assert [(run.stored, run.to_retry, run.unchanged) for run in (extract(listing), extract(listing))] == [
+        (5, 1, 0),
+        (5, 1, 5),
+    ]
     with pytest.raises(Pool5Error, match="s3://crawls/feb"):
         extract("s3://crawls/feb")

@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import resource
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -43,6 +44,8 @@ def test_rows_come_in_the_order_asked(store):
     np.testing.assert_array_equal(store.features("vgg16", [PATHS[n] for n in order]), MAPS[order])
     assert [tags[0].label for tags in store.tags([PATHS[n] for n in order])] == [f"label {n}" for n in order]
     assert store.features("vgg16", []).shape == (0, 7, 7, 16) and store.tags([]) == []
+    np.testing.assert_array_equal(store.features("vgg16", store.catalog()["path"][:12]), MAPS)
+    np.testing.assert_array_equal(store.features("vgg16", iter(PATHS)), MAPS)
     assert pickle.loads(pickle.dumps(store)).root == store.root
 
 
@@ -91,7 +94,7 @@ def test_any_name_survives_escaping():
         assert unescape(escape(name).encode().decode()) == name
 
 
-@pytest.mark.parametrize("lookups", [0, 20])  # the catalog is first scanned, then indexed
+@pytest.mark.parametrize("lookups", [0, 2])  # the catalog is first scanned, then indexed
 def test_references(store, lookups):
     build_store(store.root, ["day0/0.jpg"], {"vgg16": MAPS[5:6]}, source="/feb")
     for _ in range(lookups):
@@ -112,6 +115,8 @@ def test_reading_mistakes_name_their_cause(store, tmp_path):
         (lambda: store.features("vgg16", "1.jpg"), "Give a list"),
         (lambda: store.features("inception", ["1.jpg"]), "--features inception"),
         (lambda: store.features("tags", ["1.jpg"]), "holds tags"),
+        (lambda: store.catalog(["hash"]), "no column 'hash'"),
+        (lambda: store.select("vgg16", ["1.jpg"]), "not content hashes"),
         (lambda: FeatureStore(tmp_path / "nowhere"), "no store at"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -160,7 +165,7 @@ def test_damage_is_an_error_on_read_and_repair_keeps_every_sound_row(harm, kept,
 def test_no_flipped_bit_gives_wrong_values(store):
     chance = random.Random(0)
     tags = store.tags(PATHS)
-    for path in [next(store.root.glob(f"{name}/*")) for name in ("vgg16", "tags", "catalog")]:
+    for path in [max(store.root.glob(f"{name}/*")) for name in ("vgg16", "tags", "catalog")]:
         whole = path.read_bytes()
         for at in [*chance.sample(range(min(200, len(whole))), 15), *chance.sample(range(len(whole)), 45)]:
             flip(path, at)
@@ -176,7 +181,7 @@ def test_no_flipped_bit_gives_wrong_values(store):
 def test_repair_keeps_the_readable_part_of_a_catalog(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "ROW_GROUP", 4)
     store = build_store(tmp_path, PATHS, {"vgg16": MAPS})
-    (path,) = tmp_path.glob("catalog/*")
+    path = max(tmp_path.glob("catalog/*"))
     flip(path, path.read_bytes().index(b"day0/0.jpg"))
     with pytest.raises(DamagedStore):
         store.catalog()
@@ -227,3 +232,28 @@ def test_status(store):
     assert [state[key] for key in ("seen", "stored", "set_aside", "ignored")] == [13, 12, 1, 0]
     assert {name: entry["images"] for name, entry in state["feature_sets"].items()} == dict.fromkeys(store.recipes, 12)
     assert "1  truncated" in describe(state)
+
+
+def test_threads_share_a_store_while_it_grows(store):
+    def grow():
+        for number in range(40):
+            build_store(store.root, [f"new{number}"], {"vgg16": MAPS[:1]})
+            store.features("vgg16", [f"new{number}"])
+
+    hashes = store.hashes(PATHS)
+    with ThreadPoolExecutor(1) as pool:
+        growing = pool.submit(grow)
+        while not growing.done():
+            np.testing.assert_array_equal(store.select("vgg16", hashes).read(), MAPS)
+    growing.result()
+
+
+def test_a_lost_catalog_and_a_damaged_table_are_noticed(store):
+    shutil.rmtree(store.root / "catalog")
+    (store.root / "tables").mkdir()
+    (store.root / "tables/posts.parquet").write_bytes(b"junk")
+    with pytest.raises(DamagedStore):
+        store.catalog()
+    assert len(verify(store.root, repair=True).problems) == 2
+    (left,) = verify(store.root).problems
+    assert "import --replace" in left and len(store.arrays("vgg16")) == 12
