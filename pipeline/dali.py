@@ -36,7 +36,7 @@ class Dali:
             jpegs = fn.external_source(name="jpegs", dtype=dali.types.DALIDataType.UINT8, ndim=1, no_copy=True)
             # The caller turns pictures upright, so that both decoders share one reading of EXIF.
             pictures = fn.decoders.image(jpegs, adjust_orientation=False, jpeg_fancy_upsampling=True, **options)
-            resize = {"interp_type": dali.types.DALIInterpType.INTERP_LINEAR, "antialias": True}
+            resize: dict[str, Any] = {"interp_type": dali.types.DALIInterpType.INTERP_LINEAR, "antialias": True}
             pipeline.set_outputs(*(fn.resize(pictures, size=[side, side], **resize) for side in self._sides))
         pipeline.build()
         return pipeline

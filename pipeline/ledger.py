@@ -54,7 +54,7 @@ class Ledger:
         ):
             if owner is not None:
                 copies[owner].append((place, value))
-        failed = []
+        failed: list[tuple[int, str]] = []
         for owner, some in copies.items():
             failed += compress(some, ~self._stored[owner].has([value for _, value in some]))
         if not failed:

@@ -51,8 +51,7 @@ def extract(
     if not (listings := find(images, root)):
         raise InputError(no_images)
 
-    manifest.create(root)
-    with _faults(root), manifest.writing(root):
+    with _writing(root):
         reader = FeatureStore(root)
         specs = registry.choose(features, dtype, reader.recipes)
         erase_removed(reader)
@@ -114,9 +113,12 @@ def _is_large(coordinator: Coordinator) -> bool:
 
 
 @contextmanager
-def _faults(root: Path) -> Iterator[None]:
+def _writing(root: Path) -> Iterator[None]:
+    """Hold the store, made if need be, and put the machine's faults into words."""
     try:
-        yield
+        manifest.create(root)
+        with manifest.writing(root):
+            yield
     except MemoryError as error:
         raise Pool5Error(f"Out of memory ({error or 'on the host'}). {_GO_ON}") from error
     except OSError as error:

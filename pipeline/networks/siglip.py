@@ -82,7 +82,9 @@ def siglip(weights: Weights, ops: Ops) -> Network:
     mlp = _Mlp(weights, ops, f"{head}.mlp")
 
     def network(x: Tensor) -> Tensor:
-        patches = x[:, :3].unfold(2, patch, patch).unfold(3, patch, patch)  # N, 3, rows, columns, patch, patch
+        patches = (
+            x[:, :3].to(ops.dtype).unfold(2, patch, patch).unfold(3, patch, patch)
+        )  # N, 3, rows, columns, patch, patch
         tokens = encoder(F.linear(patches.permute(0, 2, 3, 4, 5, 1).flatten(3).flatten(1, 2), *embed))
         pooled = F.linear(_attend(probe.repeat(len(x), 1, 1), *F.linear(tokens, *key_value).chunk(2, dim=-1)), *out)
         pooled = pooled + mlp(F.layer_norm(pooled, (width,), *norm, EPS))

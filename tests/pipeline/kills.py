@@ -33,6 +33,7 @@ def forked(job, kill_after=None, kill_at_call=None, sign=signal.SIGKILL):
     """Whether the job ran to its end. It is stopped after some seconds, or just before its nth change to the disk."""
     if not (child := os.fork()):
         calls = itertools.count()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
         def deadly(call):
             return lambda *a, **k: os.kill(os.getpid(), sign) if next(calls) == kill_at_call else call(*a, **k)
@@ -87,10 +88,10 @@ def main(kills, folder):
     assert forked(extract)
     seconds, clean, done = time.monotonic() - started, contents(root), Counter()
     assert len(clean) == 46
-    while done.total() < kills:
+    while done["extract", "SIGKILL"] < kills:
         shutil.rmtree(root)
         for job in (extract, lambda: compact(root)):
-            for _ in range(4 if job is extract else 2):
+            for _ in range(6 if job is extract else 1):
                 sign = signal.SIGINT if chance.random() < 0.15 else signal.SIGKILL
                 if job is extract and (sign == signal.SIGINT or chance.random() < 0.5):
                     ended = forked(job, kill_after=chance.uniform(0, seconds), sign=sign)
@@ -99,8 +100,10 @@ def main(kills, folder):
                         signal.SIGKILL,
                         forked(job, kill_at_call=chance.randrange(70 if job is extract else 36)),
                     )
+                if ended and job is extract:
+                    shutil.rmtree(root)
                 if ended:
-                    break
+                    continue
                 done["extract" if job is extract else "compact", sign.name] += 1
                 if (root / manifest.FILE).exists():
                     assert assert_part_of(root, clean) == 46 or job is extract

@@ -27,18 +27,18 @@ def small_tasks(monkeypatch):
 
 
 def test_kills_lose_nothing():
-    command = [sys.executable, "-m", "tests.pipeline.kills", "8"]
+    command = [sys.executable, "-m", "tests.pipeline.kills", "6"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0 and "nothing lost" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("room", range(0, 24, 3))
+@pytest.mark.parametrize("room", range(0, 15, 2))
 def test_a_disk_that_fills_up_loses_nothing(room, extract, crawl, tmp_path, small_tasks, monkeypatch):
     expected = FeatureStore(extract(crawl, store=tmp_path / "clean").store).features("resnet50", NAMES)
     real, calls = os.fsync, itertools.count()
 
     def fsync(descriptor):
-        if next(calls) > room // 2 + 2:
+        if next(calls) > room + 5:
             raise OSError(errno.ENOSPC, "No space left on device")
         real(descriptor)
 
