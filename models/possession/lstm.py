@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from models.loader import Batch, in_order, prefetch, shuffled
 from models.loop import Trainer
-from models.possession.classifier import Classifier, Labelled, State
+from models.possession.classifier import Classifier, Labelled, State, one_thread
 from models.possession.finder import normalize, tokenize
 from models.possession.glove import read_vectors, side_by_side
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
@@ -83,6 +83,7 @@ class Lstms(Classifier):
                 check = _labelled(held_out, validation[1][task]) if validation and held_out else None
                 self._fit_task(task, _labelled(inputs, truth), check, self.label_weights(train[1], task), trainer)
 
+    @one_thread()
     def _fit_task(self, task: str, train: Batch, check: Batch | None, weights: np.ndarray, trainer: Trainer) -> None:
         self.networks[_key(task)] = network = self._network(task)
         weight = torch.tensor(weights, dtype=torch.float32, device=self.resources.device)

@@ -11,6 +11,8 @@ from models.possession.labels import TASKS, UNLABELLED, Labels, checked_labels
 from stores.errors import InputError
 from stores.tables import Table
 
+MOST_POSSESSEES = 500  # in one post: each pair carries a copy of its text
+
 
 @dataclass(frozen=True)
 class Pairs:
@@ -38,6 +40,11 @@ def find_pairs(table: Table, finder: Finder) -> Pairs:
     for row, (text, (_, possessee, start)) in enumerate(zip(table["text"], table.row_keys(), strict=True)):
         given = possessee is not None or start is not None
         found = [locate(text, possessee, start, table.places[row])] if given else finder.find(text)
+        if len(found) > MOST_POSSESSEES:
+            raise InputError(
+                f"{table.places[row]} names {len(found):,} objects, and the limit is {MOST_POSSESSEES}. "
+                "Split it into shorter posts."
+            )
         rows += [row] * len(found)
         spans += found
     return Pairs(table.take(rows), spans)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from models.loader import Batch, shuffled
 from models.loop import Trainer
-from models.possession.classifier import Classifier, Labelled, State
+from models.possession.classifier import Classifier, Labelled, State, one_thread
 from models.possession.finder import FIRST_PERSON, Span, normalize, tokenize
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs
@@ -66,7 +66,8 @@ class Probe(Classifier):
                 total = total + summed / len(target)
             return total
 
-        trainer.fit("heads", heads, batches, loss, steps=steps)
+        with one_thread():
+            trainer.fit("heads", heads, batches, loss, steps=steps)
         heads.cpu()
 
     def logits(self, pairs: Pairs) -> Probabilities:

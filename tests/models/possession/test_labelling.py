@@ -69,6 +69,11 @@ def test_labels_never_land_on_an_edited_post(candidates, tmp_path):
         join_labels([sheet], [POSTS[1] | {"text": "@sam 🎸 my jacket"}], tmp_path / "pairs.jsonl")
 
 
+def test_a_post_with_too_many_objects_is_refused(tmp_path):
+    with pytest.raises(InputError, match="row 1 names 501 objects"):
+        write_candidates([{"post_id": "a", "text": "my bike, " * 501}], tmp_path / "candidates.csv")
+
+
 def test_a_sheet_is_never_overwritten(candidates, tmp_path):
     with pytest.raises(InputError, match="may hold labels"):
         write_candidates(POSTS, tmp_path / "candidates.csv")

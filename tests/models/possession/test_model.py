@@ -147,6 +147,15 @@ def test_folds_test_every_pair_once_and_give_a_spread(fit, constructed):
     assert metrics["test"]["spread"].keys() == metrics["test"]["metrics"].keys()
 
 
+def test_training_leaves_the_thread_count_alone(fit):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    fit("default", epochs=1)
+    after = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    assert after == 2
+
+
 def test_padding_does_not_change_the_papers_network():
     network, glove = Network(4, 2, 3, 0, True, 2), torch.randn(9, 4)
     short = {"words": [[2, 3]], "marks": [[0, 1]], "tags": [[4]], "picture": [[]]}
