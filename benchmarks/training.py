@@ -135,7 +135,7 @@ def forms(folder, options):
     on_gpu = Resources(folder, options.device).device.type == "cuda"
     ranker, asked, _ = paper_ranker(folder, options.scale or (0.1 if on_gpu else 0.002), options.device)
     device, network, count = ranker.resources.device, ranker.network, len(asked.truth)
-    size, literal_size = (512, 1024) if on_gpu else (128, 32)
+    size, literal_size = (512, 1024) if on_gpu else (32, 32)
     sample = in_order(min(count, 6 * literal_size), literal_size)
 
     def pair_batches(rng=None):

@@ -113,6 +113,6 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 def _pinned(value: Any, device: torch.device) -> Any:
     if isinstance(value, np.ndarray):
-        value = torch.from_numpy(np.require(value, requirements="CW"))
+        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
     needs_pin = isinstance(value, Tensor) and device.type == "cuda" and value.is_cpu
     return value.pin_memory() if needs_pin else value

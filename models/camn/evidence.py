@@ -80,7 +80,8 @@ class Witness:
         )
 
     def _counts(self, authors: np.ndarray, users: np.ndarray) -> dict[str, np.ndarray]:
-        view, columns = self.view, {}
+        view = self.view
+        columns: dict[str, np.ndarray] = {}
         for life in (np.inf, *HALF_LIVES):
             weights = 0.5 ** (self.ages / life)
             tally = view.tally(weights[view.posts])

@@ -120,7 +120,8 @@ class CamnNetwork(nn.Module):
         d, self.variant, self.has_pictures = config.dimension, config.variant, channels > 0
         self.encoder = PostEncoder(config, words, channels)
         self.input_memory, self.output_memory = word_table(words, d), word_table(words, d)  # A and B
-        self.hops = nn.ModuleList(Hop(d, config.words, self.has_pictures) for _ in range(config.hops))
+        self.hops = [Hop(d, config.words, self.has_pictures) for _ in range(config.hops)]
+        self.layers = nn.ModuleList(self.hops)
         if self.has_pictures:
             self.text_guides_image, self.image_guides_text = GuidedAttention(d), GuidedAttention(d)
             self.region_memory = nn.Linear(channels, d, bias=False)

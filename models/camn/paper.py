@@ -25,6 +25,7 @@ from stores.errors import InputError
 from stores.tables import Table
 
 MAX_WORDS = 100_000
+PREDICTED_AT_ONCE = {"cpu": 32, "cuda": 1024}  # queries; on a CPU, what stays in its cache
 
 
 @dataclass
@@ -132,7 +133,7 @@ class PaperRanker(Ranker):
 
     def logits(self, asked: Asked, cache: KeyCache) -> np.ndarray:
         """`cache` keeps users' memory keys from batch to batch and call to call, while the weights stand."""
-        groups = plan(asked.authors, asked.candidates, self.config.batch_size)
+        groups = plan(asked.authors, asked.candidates, PREDICTED_AT_ONCE[self.resources.device.type])
         pairs, values = [np.zeros(0, np.int64)], [torch.zeros(0, device=self.resources.device)]
         with self.resources.inference(self.config.precision):
             for batch in prefetch(self.batches(asked, groups, remembering=False), self.resources.device):

@@ -51,8 +51,9 @@ class RelevanceNetwork(nn.Module):
         self.kind = nn.Parameter(torch.zeros(len(KINDS), d))
         self.start = nn.Linear(features, d)
         self.guides = nn.ModuleList(nn.Linear(d, d) for _ in range(config.hops))
-        self.head = nn.Sequential(nn.Linear(features + d, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, 1, bias=False))
-        nn.init.zeros_(self.head[-1].weight)
+        last = nn.Linear(HIDDEN, 1, bias=False)
+        self.head = nn.Sequential(nn.Linear(features + d, HIDDEN), nn.GELU(), last)
+        nn.init.zeros_(last.weight)
 
     def forward(self, batch: Batch) -> Tensor:
         """A logit for each pair."""

@@ -26,7 +26,7 @@ def hits(candidates: Candidates, truth: np.ndarray, scores: np.ndarray) -> tuple
 
 def mention_metrics(first: np.ndarray, within: np.ndarray, true: np.ndarray, counted: np.ndarray) -> dict[str, float]:
     """`true` is each post's number of mentions, and `counted` whether one is among its author's own candidates."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     if counted.any():
         found = within[counted].sum(axis=0)
         precision, recall = found / (counted.sum() * np.arange(1, TOP + 1)), found / true[counted].sum()

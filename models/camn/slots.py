@@ -6,6 +6,7 @@ import numpy as np
 
 from models.camn.history import Candidates, Groups
 
+SLOTS_PER_QUERY = 2  # of the batch size, at most: bounds the memory that long candidate lists take
 GROUP = 16  # queries of one author in a slot, at most
 
 
@@ -35,7 +36,7 @@ def plan(
     queries = slots = np.inf
     for group in groups:
         listed = candidates.starts[group[0] + 1] - candidates.starts[group[0]]
-        if queries + len(group) > batch_size or slots + listed > 2 * max(batch_size, 128):
+        if queries + len(group) > batch_size or slots + listed > SLOTS_PER_QUERY * batch_size:
             batches.append([])
             queries = slots = 0
         batches[-1].append(group)
