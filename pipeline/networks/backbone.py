@@ -29,7 +29,7 @@ class Backbone:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def _forward(self, pictures: Tensor) -> Outputs:
-        x = pictures.new_zeros((*pictures.shape[:3], self.ops.input_channels), dtype=self.ops.input_dtype)
+        x = pictures.new_zeros((*pictures.shape[:3], self.ops.input_channels), dtype=self.ops.precise.dtype)
         torch.addcmul(self._shift, pictures.flip(2) if self.spec.flip else pictures, self._gain, out=x[..., :3])
         features = self._network(x.permute(0, 3, 1, 2))
         if features.shape[1:] != self.spec.shape:

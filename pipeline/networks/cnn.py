@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.networks.ops import Layer, Ops
+from pipeline.networks.ops import Layer, Ops, Pair
 from pipeline.networks.weights import Weights
 
 Network = Callable[[Tensor], Tensor]  # normalised pictures (n, C, H, W) -> features, channels last
@@ -19,14 +19,18 @@ def _folded(weights: Weights, conv: str, norm: str, eps: float = 1e-5) -> tuple[
     return weights[f"{conv}.weight"] * gain[:, None, None, None], bias
 
 
-def _widened(weight: Tensor, ops: Ops) -> Tensor:
-    """A first layer's kernel for pictures with the device's number of channels. Other kernels stay as they are."""
-    return F.pad(weight, (0, 0, 0, 0, 0, ops.input_channels - 3)) if weight.shape[1] == 3 else weight
+def _early(ops: Ops, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair, last: bool = True) -> Layer:
+    """One of a network's first layers. The `last` of them hands over to the working precision."""
+    if weight.shape[1] == 3:
+        weight = F.pad(weight, (0, 0, 0, 0, 0, ops.input_channels - 3))
+    layer = ops.precise.conv_relu(weight, bias, stride, padding)
+    return (lambda x: layer(x).to(ops.dtype)) if last else layer
 
 
 def _same(ops: Ops, weight: Tensor, bias: Tensor, stride: int = 1) -> Layer:
     padding = weight.shape[-1] // 2
-    return ops.conv_relu(_widened(weight, ops), bias, (stride, stride), (padding, padding))
+    make = partial(_early, ops) if weight.shape[1] == 3 else ops.conv_relu
+    return make(weight, bias, (stride, stride), (padding, padding))
 
 
 def _in_turn(layers: list[Layer]) -> Network:
@@ -93,7 +97,9 @@ def inception(weights: Weights, ops: Ops) -> Network:
     for name, unit in list(model.named_modules()):
         if isinstance(unit, BasicConv2d):
             weight, bias = _folded(weights, f"{name}.conv", f"{name}.bn", unit.bn.eps)
-            layer = ops.conv_relu(_widened(weight, ops), bias, unit.conv.stride, unit.conv.padding)
+            early = name.startswith(("Conv2d_1", "Conv2d_2"))
+            make = partial(_early, ops, last=name == "Conv2d_2b_3x3") if early else ops.conv_relu
+            layer = make(weight, bias, unit.conv.stride, unit.conv.padding)
             model.set_submodule(name, _Fused(layer))
     model.fc = nn.Identity()
     return model

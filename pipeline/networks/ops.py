@@ -20,8 +20,8 @@ class Ops:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        # bfloat16 is too coarse for pixels: in the first layer it costs more accuracy than in all the others.
-        self.input_dtype = torch.float32 if dtype == torch.bfloat16 else dtype
+        # For the first layers: on pixels, bfloat16 costs more accuracy than in all the later layers together.
+        self.precise = type(self)(device, torch.float32) if dtype == torch.bfloat16 else self
 
     def put(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.device).to(self.dtype)
@@ -58,9 +58,6 @@ class OneDnnOps(Ops):
     """The fused CPU convolutions that torch.compile would choose, with weights packed once."""
 
     def conv_relu(self, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair) -> Layer:
-        if weight.shape[1] == self.input_channels and self.input_dtype != self.dtype:
-            first = OneDnnOps(self.device, self.input_dtype).conv_relu(weight, bias, stride, padding)
-            return lambda x: first(x).to(self.dtype)
         kernels, geometry = torch.ops.mkldnn, (list(padding), list(stride), [1, 1], 1)
         weight, bias, packed = self.put(weight), self.put(bias), None
 
