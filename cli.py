@@ -303,8 +303,9 @@ def predict(
     check_output(out, source=data)
     from models import load
 
-    rows = load(run, store, device=device, weights=weights, progress=True).predict(data, top, **given(binding))
-    write_rows(rows, out)
+    trained = load(run, store, device=device, weights=weights, progress=True)
+    rows = trained.predict(data, top, **given(binding))
+    write_rows(rows, out, trained.model.columns)
     click.echo(f"Wrote {len(rows):,} rows to {out}")
 
 

@@ -1,5 +1,6 @@
 """Three multimodal models that train from a feature store: CAMN, CQA and possession."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,4 +15,7 @@ def __getattr__(name: str) -> Any:
     # On demand, so that the parts that need no torch start quickly.
     if name not in __all__:
         raise AttributeError(f"module 'models' has no attribute {name!r}")
+    # Read when torch loads. By default its idle threads spin for milliseconds, which on a shared
+    # machine takes the core from the thread that they are waiting for: small steps ran 10 times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     return getattr(import_module("models.training" if name == "train" else "models.run"), name)

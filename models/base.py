@@ -20,6 +20,7 @@ __all__ = ["Model", "Split"]
 class Model(ABC, Generic[C]):
     name: ClassVar[str]
     kind: ClassVar[str]  # the table that it reads: posts, questions or pairs
+    columns: ClassVar[tuple[str, ...]] = ()  # of `predict`, for a model that may have no rows to write
 
     def __init__(self, config: C, resources: Resources) -> None:
         self.config = config

@@ -24,7 +24,7 @@ class Resources:
         weights: Path | str | None = None,
         progress: bool = False,
     ) -> None:
-        self.store_path = Path(store)
+        self.store_path = manifest.locate(store)
         self.device = choose_device(device)
         self.weights = Path(weights) if weights else None
         self.progress = progress

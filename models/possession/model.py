@@ -30,6 +30,7 @@ PAIRS_AT_A_TIME = 8192  # bounds the memory that features take
 class Possession(Model[PossessionConfig]):
     name = "possession"
     kind = "pairs"
+    columns = ("post_id", "possessee", "start", *TASKS)
     configure = staticmethod(configure)
 
     def __init__(self, config: PossessionConfig, resources: Resources) -> None:

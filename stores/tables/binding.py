@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -41,7 +40,7 @@ class Binder:
 
     @cached_property
     def store(self) -> FeatureStore | None:
-        return FeatureStore(self.path) if Path(self.path, manifest.FILE).exists() else None
+        return FeatureStore(self.path) if (manifest.locate(self.path) / manifest.FILE).exists() else None
 
     @cached_property
     def sources(self) -> list[str]:

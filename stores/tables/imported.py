@@ -61,7 +61,7 @@ def import_table(
             with pa.ipc.new_stream(spool, part.arrow.schema) as stream:
                 stream.write_table(part.arrow)
         spool.seek(0)
-        manifest.create(Path(store))
+        manifest.create(manifest.locate(store))
         make_folder(path.parent)
         with exclusive(path.parent / ".lock"):
             before = parquet.row_count(path) if path.exists() else 0
@@ -78,7 +78,7 @@ def imported_table(kind: str, store: StrPath = "store") -> Table:
     if not path.exists():
         raise InputError(f"{store} has no {kind} table. Run `pool5 import {kind} FILE`, or give --data FILE.")
     table = Table(kind, parquet.read(path))
-    if table.has_images and (removed := removals.read(Path(store))):
+    if table.has_images and (removed := removals.read(manifest.locate(store))):
         hashes = table.arrow[HASH_COLUMN]
         gone = pc.is_in(hashes, pa.array(sorted(removed)))
         table = table.with_column(HASH_COLUMN, pc.if_else(gone, None, hashes))
@@ -108,4 +108,4 @@ def _write(path: Path, schema: pa.Schema, parts: Iterator[pa.Table]) -> int:
 
 
 def _path(kind: str, store: StrPath) -> Path:
-    return Path(store, "tables", f"{kind}.parquet")
+    return manifest.locate(store) / "tables" / f"{kind}.parquet"
