@@ -1,0 +1,198 @@
+"""The shared loop, run folder, report and commands, driven through CAMN."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+from torch import nn
+
+import cli
+from examples.demo_posts import construct
+from models import load, loop, train
+from models.camn.config import CamnConfig
+from models.config import Config, with_settings
+from models.loop import Trainer
+from models.splits import fold_splits
+from stores import catalog, manifest
+from stores.errors import InputError, Pool5Error
+from stores.files import exclusive
+from stores.keys import content_hash
+from stores.shards import write_shard
+from stores.tables import write_rows
+from tests.builders import build_store
+
+POSTS = [
+    {"post_id": i, "author": f"a{i % 2}", "text": f"on {['tax', 'farm', 'navy'][i % 3]} @u{i % 3}"} for i in range(60)
+]
+SMALL = {"encoder": "none", "dimension": 8, "hops": 1, "words": 4, "epochs": 3, "precision": "float32"}
+
+
+def quick(out, posts=POSTS, store="store", **settings):
+    return train("camn", posts, store, out, settings=SMALL | settings, device="cpu", progress=False)
+
+
+def interrupt(monkeypatch, label):
+    """Stop the next run at the start of this epoch. Gives the list of the epochs that any run starts."""
+    monkeypatch.setattr(loop, "CHECKPOINT_SHARE", float("inf"))
+    started, pending, epoch = [], [label], Trainer._epoch
+
+    def watched(self, stage, batches, loss, name, steps):
+        if name in pending:
+            pending.clear()
+            raise KeyboardInterrupt
+        started.append(name)
+        return epoch(self, stage, batches, loss, name, steps)
+
+    monkeypatch.setattr(Trainer, "_epoch", watched)
+    return started
+
+
+@pytest.mark.parametrize("variant", ["relevance", "coa"])
+@pytest.mark.parametrize("label", ["camn epoch 3", "refit camn epoch 1"])
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, variant, label):
+    monkeypatch.chdir(tmp_path)
+    whole = quick("whole", variant=variant)
+    started = interrupt(monkeypatch, label)
+    with pytest.raises(KeyboardInterrupt):
+        quick(None, variant=variant)
+    resumed = quick(None, variant=variant)
+    assert len(started) == len(set(started))
+    assert list((tmp_path / "runs").iterdir()) == [tmp_path / resumed.folder]
+    assert (resumed.folder / "weights.safetensors").read_bytes() == (whole.folder / "weights.safetensors").read_bytes()
+    assert resumed.metrics["test"] == whole.metrics["test"]
+    names = {"config.json", "vocabulary.json", "weights.safetensors", "metrics.json", "report.html"}
+    assert {path.name for path in resumed.folder.iterdir()} == names
+
+
+def test_a_checkpoint_is_not_resumed_with_other_data_or_settings(tmp_path, monkeypatch):
+    interrupt(monkeypatch, "camn epoch 2")
+    with pytest.raises(KeyboardInterrupt):
+        quick(tmp_path)
+    with pytest.raises(InputError, match="differs in seed"):
+        quick(tmp_path, seed=1)
+    with pytest.raises(InputError, match="differs in data"):
+        quick(tmp_path, POSTS[1:])
+    with pytest.raises(InputError, match="unfinished"):
+        load(tmp_path)
+    with exclusive(tmp_path / ".lock"), pytest.raises(Pool5Error, match="Another pool5 command"):
+        quick(tmp_path)
+
+
+def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path):
+    quick(tmp_path / "run", variant="nb")
+    with pytest.raises(InputError, match="finished run"):
+        quick(tmp_path / "run")
+    with pytest.raises(InputError, match="not a run folder"):
+        quick(tmp_path)
+    with pytest.raises(InputError, match="too few"):
+        quick(tmp_path / "other", POSTS[:2])
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_the_loop_stops_early_keeps_the_best_and_refits_for_as_long():
+    trainer, network = Trainer(Config(patience=2), torch.device("cpu")), nn.Linear(1, 1)
+    network.bias.requires_grad_(False)
+    bias, scores, weights = network.bias.item(), iter([1, 3, 2, 3, 9]), []
+
+    def validate():
+        weights.append(network.weight.item())
+        return next(scores)
+
+    def fit(validate, value=1.0):
+        batches = [{"x": np.full(1, value, np.float32)}]
+        trainer.fit("stage", network, lambda rng: batches, lambda batch: network(batch["x"]).sum(), validate)
+
+    fit(validate)
+    assert (len(weights), network.weight.item(), network.bias.item()) == (4, weights[1], bias)
+    trainer.begin("refit")
+    fit(None)
+    assert len(trainer.curves["refit stage"]) == 2
+    with pytest.raises(Pool5Error, match="diverged"):
+        fit(None, np.nan)
+
+
+def test_folds_test_every_row_once(tmp_path):
+    splits = fold_splits(23, 4, 0.1, seed=0)
+    assert sorted(np.concatenate([split.test for split in splits])) == list(range(23))
+    assert all(sorted(np.concatenate([s.train, s.validation, s.test])) == list(range(23)) for s in splits)
+    metrics = quick(tmp_path, variant="nb", folds=3).metrics
+    assert (len(metrics["folds"]), metrics["test"]["counts"]["posts"]) == (3, 60)
+    assert "mrr" in metrics["test"]["spread"]
+
+
+def test_settings_are_typed_and_checked():
+    base = CamnConfig(variant="coa")
+    config = with_settings(base, {"learning-rate": "1e-2", "refit": "No", "encoder": "none", "features": "a,b"})
+    assert (config.learning_rate, config.refit, config.encoder, config.features) == (0.01, False, None, ("a", "b"))
+    for settings, message in [
+        ({"epoch": 1}, "Did you mean epochs"),
+        ({"epochs": "1.5"}, "a whole number"),
+        ({"epochs": 0}, "1 or more"),
+        ({"dropout": "nan"}, "a number"),
+        ({"precision": "half"}, "one of auto"),
+        ({"test_share": 0.95}, "no rows"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            with_settings(base, settings)
+
+
+def pictured(root, channels=4):
+    grouped = {subject: [f"{subject}{i}.png" for i in range(20)] for subject in ("cat", "dog")}
+    paths = grouped["cat"] + grouped["dog"]
+    build_store(root, paths, {"vgg16": np.random.default_rng(0).random((40, 2, 2, channels))})
+    return construct(grouped)[0]
+
+
+def test_a_store_with_another_recipe_is_refused(tmp_path):
+    posts = pictured(tmp_path / "first")
+    pictured(tmp_path / "second", channels=8)
+    quick(tmp_path / "run", posts, tmp_path / "first", epochs=1)
+    with pytest.raises(InputError, match="trained on vgg16 features with shape"):
+        load(tmp_path / "run", tmp_path / "second").predict(posts)
+
+
+@pytest.mark.parametrize("variant", ["relevance", "coa"])
+def test_the_report_shows_pictures_and_attention_and_markup_as_text(tmp_path, variant):
+    store = build_store(tmp_path / "store", ["other.png"], {"vgg16": np.ones((1, 2, 2, 4))}, source=str(tmp_path))
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "1.png")
+    key = content_hash((tmp_path / "1.png").read_bytes())
+    write_shard(store.root / "vgg16", [key], np.ones((1, 2, 2, 4), np.float16))
+    catalog.append(store.root, catalog.with_values(store.catalog(), np.ones(1, bool), path="1.png", content_hash=key))
+    markup = "<script>alert(1)</script>"
+    posts = [
+        post | {"post_id": f"{markup}{i}", "text": markup, "mentions": [markup], "image": "1.png"}
+        for i, post in enumerate(POSTS)
+    ]
+    page = (quick(tmp_path / "run", posts, store.root, variant=variant, epochs=1).folder / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page and "://" not in page
+    assert all(part in page for part in ("data:image/jpeg;base64,", "<polyline", "most frequent", "repeat(2, 1fr)"))
+
+
+def test_the_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(pictured("store"), "posts.csv")
+    (tmp_path / "small.toml").write_text('encoder = "none"\nepochs = 5\n')
+
+    def command(line, status=0):
+        result = CliRunner().invoke(cli.main, line.split(), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.stderr if status else result.stdout
+
+    assert "pool5 import posts" in command("train camn", 2)
+    assert "32 with a picture" in command("import posts posts.csv")
+    assert "most frequent" in command("train camn --config small.toml --set epochs=1 --no-refit --seed 3 --device cpu")
+    (run,) = (path.relative_to(tmp_path) for path in (tmp_path / "runs").iterdir())
+    saved, metrics = (json.loads((run / name).read_text()) for name in ("config.json", "metrics.json"))
+    assert [saved["settings"][name] for name in ("encoder", "epochs", "refit", "seed")] == [None, 1, False, 3]
+    assert saved["recipes"] == manifest.recipes(tmp_path / "store")
+    assert json.loads(command(f"evaluate {run} --json")) == metrics["test"]
+    assert "were trained on" in command(f"evaluate {run} --data posts.csv")
+    command(f"predict {run} --data posts.csv --out new/p.jsonl --top 1")
+    rows = [json.loads(line) for line in (tmp_path / "new/p.jsonl").read_text().splitlines()]
+    assert len(rows) == 32 and list(rows[0]) == ["post_id", "users", "scores"] and len(rows[-1]["users"]) == 1
+    assert "overwritten" in command(f"predict {run} --data posts.csv --out posts.csv", 2)
+    assert "not a run folder" in command("evaluate store", 2)
+    assert "key=value" in command("train camn --set epochs", 2)

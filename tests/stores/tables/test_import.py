@@ -1,0 +1,118 @@
+import json
+
+import numpy as np
+import pytest
+
+from stores.errors import InputError
+from stores.remove import remove
+from stores.tables import bind_images, import_table, imported_table, read_table, reader
+from tests.builders import build_store
+
+
+def crawl(store, source, paths, **options):
+    return build_store(store, paths, {"vgg16": np.ones((len(paths), 2, 2, 4))}, source=source, **options)
+
+
+def posts(*images):
+    return [{"post_id": i, "author": "a", "text": "x", "image": image} for i, image in enumerate(images)]
+
+
+def bound(store, *images, **options):
+    return bind_images(read_table("posts", posts(*images)), store, **options).image_hashes
+
+
+def test_absent_and_set_aside_pictures_are_masked_and_counted(tmp_path):
+    store = crawl(tmp_path, "/jan", ["a/1.jpg"], set_aside=["2.jpg"])
+    imported = import_table("posts", posts("1.jpg", "a\\1.jpg", "", "2.jpg"), tmp_path)
+    assert list(imported.pictures.values()) == [2, 1, 1]
+    assert imported_table("posts", tmp_path).image_hashes == [*store.hashes(["1.jpg"]) * 2, None, None]
+
+
+@pytest.mark.parametrize("has_store", [True, False])
+def test_a_picture_never_extracted_names_the_remedies(tmp_path, has_store):
+    if has_store:
+        crawl(tmp_path, "/jan", ["1.jpg"])
+    with pytest.raises(InputError, match=r"row 2: the picture '9.jpg'.*extract.*--missing-images mask"):
+        import_table("posts", posts(None, "9.jpg"), tmp_path)
+    assert not (tmp_path / "tables").exists()
+    assert bound(tmp_path, "9.jpg", missing_images="mask") == [None]
+
+
+def test_februarys_missing_picture_never_becomes_januarys(tmp_path):
+    crawl(tmp_path, "/jan/images", ["1.jpg", "2.jpg"])
+    store = crawl(tmp_path, "/feb/images", ["2.jpg"])
+    january, february = store.hashes(["jan/images/2.jpg", "feb/images/2.jpg"])
+    for reference in ("1.jpg", "images/1.jpg"):
+        with pytest.raises(InputError, match="several sources"):
+            bound(tmp_path, reference, missing_images="mask")
+    with pytest.raises(InputError, match=r"(?s)row 2: '2.jpg' matches different images.*/jan/images/2.jpg"):
+        bound(tmp_path, None, "2.jpg")
+    with pytest.raises(InputError, match="Nothing was extracted from /mar"):
+        bound(tmp_path, "1.jpg", images_root="/mar", missing_images="mask")
+    assert bound(tmp_path, "1.jpg", "2.jpg", images_root="/feb/images", missing_images="mask") == [None, february]
+    assert bound(tmp_path, "jan/images/2.jpg", february) == [january, february]
+
+
+def test_a_later_crawl_changes_no_import_and_a_removal_masks(tmp_path):
+    hashes = crawl(tmp_path, "/jan", ["1.jpg", "2.jpg"]).hashes(["1.jpg", "2.jpg"])
+    import_table("posts", posts("1.jpg", "2.jpg"), tmp_path)
+    crawl(tmp_path, "/feb", ["1.jpg"])
+    assert imported_table("posts", tmp_path).image_hashes == hashes
+    remove(["2.jpg"], tmp_path)
+    assert imported_table("posts", tmp_path).image_hashes == [hashes[0], None]
+
+
+def test_an_import_replaces_rows_with_the_same_id(tmp_path):
+    import_table("questions", [{"question_id": i, "text": "old"} for i in (1, 2)], tmp_path)
+    result = import_table("questions", [{"question_id": i, "text": "new", "categories": "A"} for i in (2, 3)], tmp_path)
+    table = imported_table("questions", tmp_path)
+    assert (result.replaced, result.total) == (1, 3)
+    assert (table.ids, table["text"], table["categories"]) == (list("123"), ["old", "new", "new"], [[], ["A"], ["A"]])
+    assert import_table("questions", [{"question_id": 9, "text": ""}], tmp_path, replace=True).replaced == 3
+    assert imported_table("questions", tmp_path).ids == ["9"]
+
+
+def test_twitter_json_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "PART_ROWS", 2)
+    old = {"id": 1, "id_str": "1", "created_at": "Wed Jan 31 12:00:00 +0000 2024", "user": {"screen_name": "Ann"}}
+    extended = {
+        "full_text": "Tea &amp; cake @Bob \ud83d",
+        "entities": {"user_mentions": [{"screen_name": "Bob"}]},
+        "extended_entities": {"media": [{"media_url_https": "https://pbs.twimg.com/media/A.jpg"}]},
+    }
+    new = {"author_id": "7", "created_at": "2024-01-31T12:00:00.000Z"}
+    page = {
+        "data": [
+            new | {"id": "3", "text": "hi @Cy", "attachments": {"media_keys": ["k"]}},
+            new | {"id": "4", "text": "x", "referenced_tweets": [{"type": "retweeted", "id": "1"}]},
+        ],
+        "includes": {
+            "users": [{"id": "7", "username": "Dee"}],
+            "media": [{"media_key": "k", "url": "https://pbs.twimg.com/media/B?format=png&name=large"}],
+        },
+    }
+    lines = [
+        old | {"text": "Tea…", "extended_tweet": extended},
+        old | {"id_str": "2", "text": "RT @x: y", "retweeted_status": {"id": 0}},
+        {"delete": {"status": {"id": 5}}},
+        page,
+        page,
+        {"meta": {"result_count": 0}},
+        new | {"id": "5", "text": "flat", "author": {"username": "Eve"}},
+    ]
+    path = tmp_path / "tweets.jsonl"
+    path.write_text("\n".join(map(json.dumps, lines)))
+    crawl(tmp_path / "store", "/media", ["A.jpg", "B.png"])
+    import_table("posts", path, tmp_path / "store", format="twitter")
+    for table in (read_table("posts", path, "twitter"), imported_table("posts", tmp_path / "store")):
+        assert list(zip(table.ids, table["author"], table["mentions"], table["image"], strict=True)) == [
+            ("1", "ann", ["bob"], "A.jpg"),
+            ("3", "dee", ["cy"], "B.png"),
+            ("5", "eve", [], None),
+        ]
+        assert table["text"][0].startswith("Tea & cake")
+        assert len(set(table.times)) == 1
+
+    path.write_text(json.dumps({"data": [new | {"id": "6", "text": "no includes"}]}))
+    with pytest.raises(InputError, match=r"line 1: .*expansions=author_id"):
+        read_table("posts", path, "twitter")

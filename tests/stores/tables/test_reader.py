@@ -1,0 +1,179 @@
+import csv
+import gzip
+import json
+from datetime import UTC, datetime
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stores.errors import InputError
+from stores.tables import read_table, write_rows
+
+CLEAN = (
+    'post_id,author,created_at,text,mentions\n007,Ann,2024-01-31T10:00:00Z,"Hi, ""you""\nthere",@Bob|cy\n8,bob,,x,\n'
+)
+ROWS = [
+    {
+        "post_id": "007",
+        "author": "ann",
+        "text": 'Hi, "you"\nthere',
+        "created_at": datetime(2024, 1, 31, 10, tzinfo=UTC),
+        "mentions": ["bob", "cy"],
+    },
+    {"post_id": "8", "author": "bob", "text": "x", "created_at": None, "mentions": []},
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="t.csv", kind="posts"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(kind, tmp_path / name)
+
+    return read
+
+
+def separated(mark):
+    return CLEAN.replace(",", mark).replace(f"Hi{mark}", "Hi,")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        separated(";"),
+        separated("\t"),
+        separated(", "),
+        "sep=;\n" + separated(";"),
+        "My posts, with their text\n\n" + CLEAN + ",,,,\n\n",
+        CLEAN.replace("post_id,author", "Post ID, AUTHOR"),
+        CLEAN.replace("8,bob,,x,", "post_id,author,created_at,text,mentions\n8.0,@Bob ,NA,x,NaN"),
+        CLEAN.replace("@Bob|cy", "\"['bob', 'cy']\""),
+        CLEAN.replace("@Bob|cy", "['bob' 'cy']"),
+    ],
+)
+def test_a_csv_as_people_save_it(read, content):
+    assert read(content).arrow.to_pylist() == ROWS
+
+
+def test_every_format_gives_the_same_table(read, tmp_path):
+    frame = pd.DataFrame(ROWS)
+    frame.to_parquet(tmp_path / "t.parquet")
+    tables = [
+        read(frame.to_json(orient="records", lines=True, date_format="iso"), "t.jsonl"),
+        read(frame.to_json(orient="records", indent=2, date_format="iso"), "t.json"),
+        read(gzip.compress(CLEAN.encode()), "T.CSV.GZ"),
+        *(read_table("posts", source) for source in (tmp_path / "t.parquet", frame, ROWS)),
+    ]
+    assert [table.arrow.to_pylist() for table in tables] == [ROWS] * 6
+    assert {table.fingerprint() for table in tables} == {read(CLEAN).fingerprint()}
+
+
+def test_a_tsv_need_not_quote(read):
+    assert read('post_id\tauthor\ttext\n1\ta\t"Yes" she said\n', "t.tsv")["text"] == ['"Yes" she said']
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,author,text\n1,a,x\n", "no column named post_id; its header is 'id'"),
+        ("post_id,author,text\n", "no rows"),
+        ("", "no rows"),
+        ("post_id,author,text,Text\n1,a,x,y\n", "two columns named text"),
+        ('post_id,author,text\n1,a,"x\ny"\n1,b,y\n', "line 4: duplicate post_id '1', first seen at line 2"),
+        ("post_id,author,text\n1,a,x\n1.2E+18,a,x\n", "line 3, column post_id: 1.2E.18 is an id that was rounded"),
+        ("post_id;author;text\n1,2E+18;a;x\n", "rounded"),
+        ("post_id,author,text\n" + "".join(f"{i}15570726405152000,a,x\n" for i in (1, 2, 3)), "line 2: .* 15th digit"),
+        ("post_id,author,text\n1,,x\n", "line 2, column author: the cell is empty"),
+        ("post_id,author,text\n1,a,#NAME?\n", "a spreadsheet replaced"),
+        ("post_id,author,text\n1,a,x, and y\n", "line 2: 4 cells under a header of 3"),
+        ('post_id,author,text\n1,a,"x\n2,a,y\n', "line 2: unexpected end"),
+        ('post_id,author,text,mentions\n1,a,x,"b, c"\n', "looks like several users"),
+        ("post_id,author,text,created_at\n1,a,x,01/02/2024\n", "the day or the month first"),
+        ("post_id,author,text,created_at\n1,a,x,March 5\n", "not a time"),
+        ("post_id,author,text,created_at\n1,a,x,2024-01-01 10:00 CST\n", "not a time"),
+        ("post_id,author,text\n1,a,café\n".encode("latin-1"), "not UTF-8"),
+    ],
+)
+def test_a_faulty_csv_is_refused_with_its_place(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ('{"post_id": 1.2e18, "author": "a", "text": ""}', "t.jsonl", "line 1, column post_id: .* rounded"),
+        ('{"post_id": 1, "author": "a", "text": ""}\n\n{"post', "t.jsonl", "line 3: not valid JSON"),
+        ("5", "t.jsonl", "expected an object"),
+        ('{"post_id": 1, "author": {"name": "a"}, "text": ""}', "t.jsonl", "expected text, found a dict"),
+        ("x", "t.parquet", "as Parquet"),
+        ("x", "t.xlsx", "Save it as .csv"),
+    ],
+)
+def test_other_faulty_files_are_refused(read, content, name, message):
+    with pytest.raises(InputError, match=message):
+        read(content, name)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "2024-01-31 12:00:00",
+        "2024-01-31T14:00:00+02:00",
+        "31/01/2024 12:00",
+        "1/31/2024 12:00 PM",
+        "31.01.2024 12:00",
+        "Jan 31, 2024 14:00 GMT+2",
+        "Wed Jan 31 13:00:00 +0100 2024",
+        "1706702400",
+        1706702400000,
+        "45322.5",
+    ],
+)
+def test_spellings_of_a_time(spelling):
+    table = read_table("posts", [{"post_id": 1, "author": "a", "text": "", "created_at": spelling}])
+    assert table["created_at"] == [datetime(2024, 1, 31, 12, tzinfo=UTC)]
+
+
+def test_one_plain_date_settles_the_column(read):
+    table = read("post_id,author,text,created_at\n1,a,x,01/02/2024\n2,a,x,13/02/2024\n3,a,x,\n")
+    assert [time and time.month for time in table["created_at"]] == [2, 2, None]
+    assert table.times.argsort().tolist() == [2, 0, 1]
+
+
+def test_mentions_come_from_the_text_only_without_the_column():
+    row = {"post_id": 1, "author": "a", "text": ".@Bob w/@cy, @bob me@mail.com https://m.com/@no ＠Deeさん"}
+    assert read_table("posts", [row])["mentions"] == [["bob", "cy", "dee"]]
+    assert read_table("posts", [row | {"mentions": None}])["mentions"] == [[]]
+
+
+def test_questions_and_pairs(read):
+    questions = read('question_id,text,categories,answerers\n1,x,"A>B | Tips, tricks",12|@Al\n', kind="questions")
+    assert (questions["categories"], questions["answerers"]) == ([["A > B", "Tips, tricks"]], [["12", "al"]])
+    pairs = read("post_id,text,possessee,start,existence\n1, a b,a,1.0,Yes\n1, a b,b,3,\n", kind="pairs")
+    assert (pairs["text"], pairs["start"], pairs["existence"]) == ([" a b"] * 2, [1, 3], ["yes", None])
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.text(st.characters(codec="utf-8")), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_text_survives_a_csv(tmp_path_factory, texts, separator):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = [("post_id", "author", "text"), *((i, "a", text) for i, text in enumerate(texts))]
+        csv.writer(file, delimiter=separator).writerows(rows)
+    assert read_table("posts", path)["text"] == texts
+
+
+def test_written_rows_stay_text_in_a_spreadsheet(tmp_path):
+    rows = [{"post_id": "=1+1", "users": ["@a", "b"], "scores": [-0.5, 0.25]}]
+    for name in ("p.csv", "p.jsonl", "p.parquet"):
+        write_rows(rows, tmp_path / name)
+    assert (tmp_path / "p.csv").read_text("utf-8-sig").splitlines()[1] == "'=1+1,'@a|b,-0.5|0.25"
+    assert json.loads((tmp_path / "p.jsonl").read_text()) == rows[0]
+    assert pd.read_parquet(tmp_path / "p.parquet")["users"][0].tolist() == ["@a", "b"]
+    with pytest.raises(InputError, match="ends in"):
+        write_rows(rows, tmp_path / "p.xlsx")
