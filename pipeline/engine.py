@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -85,18 +85,18 @@ class Engine:
         self.decoder.close()
         self.backbones.clear()
 
-    def _stream(self) -> torch.cuda.Stream | None:
+    def _own_stream(self) -> AbstractContextManager:
         """This thread's own CUDA stream, so that its copies overlap the others' work."""
         if self._gpu and not hasattr(self._local, "stream"):
             self._local.stream = torch.cuda.Stream()
-        return getattr(self._local, "stream", None)
+        return torch.cuda.stream(self._local.stream) if self._gpu else nullcontext()
 
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)) if self._gpu else None
 
     def __call__(self, items: Sequence[Item], advance: Callable[[float], None]) -> Features:
         """`advance` hears of each share of the work that is done, and may raise to stop it."""
-        with _memory_errors(), torch.cuda.stream(self._stream()):
+        with _memory_errors(), self._own_stream():
             pictures = self.decoder(items)
             sound = [row for row, item in enumerate(items) if item.status == STORED]
             rows = {name: some for name in self.backbones if (some := [r for r in sound if name in items[r].needs])}
@@ -116,7 +116,7 @@ class Engine:
         self, inputs: dict[str, torch.Tensor], ready: torch.cuda.Event | None, advance: Callable[[float], None]
     ) -> tuple[dict[str, Outputs], torch.cuda.Event | None]:
         outputs, total = {}, sum(map(len, inputs.values()))
-        with torch.cuda.stream(self._stream()):
+        with self._own_stream():
             if ready is not None:
                 ready.wait()
             for name, pictures in inputs.items():
