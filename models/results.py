@@ -19,6 +19,7 @@ class Example:
     image_hash: str | None = None
     region_weights: Sequence[float] | None = None  # row by row over a square grid
     caption: str = ""
+    text: str = ""  # as it was written, where `words` is only what the model read
 
 
 @dataclass

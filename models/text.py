@@ -21,6 +21,7 @@ WORD = re.compile(
     r"|(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0966-\u0e7f])+(?:'[a-z]+)?"
     r"|[\u2600-\u27bf\U0001f300-\U0001faff]"
 )
+STRAIGHT = str.maketrans("‘’“”", "''\"\"")
 _STOP_WORDS = """
 a about after all also am an and any are as at be been before being but by can could did do does for from had has
 have he her here him his how i i'm if in into is it it's its me my of on or our out over she should so some than
@@ -32,13 +33,13 @@ STOP_WORDS = frozenset(_STOP_WORDS.split())
 
 def words(text: str) -> list[str]:
     """Lower-case words and emoji, with `<url>` for each link."""
-    text = unicodedata.normalize("NFKC", html.unescape(text)).lower().replace("’", "'")
+    text = unicodedata.normalize("NFKC", html.unescape(text)).lower().translate(STRAIGHT)
     return WORD.findall(URL.sub(" <url> ", text))
 
 
 def strip_handles(text: str) -> str:
     """The text without @handles, links (which can name a profile) and the gaps that show where they were."""
-    return " ".join(ANY_HANDLE.sub(" ", URL.sub(" ", html.unescape(text))).split())
+    return " ".join(ANY_HANDLE.sub(" ", URL.sub(" ", html.unescape(text))).translate(STRAIGHT).split())
 
 
 class Vocabulary:

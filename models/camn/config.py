@@ -74,6 +74,6 @@ def _published_network(config: CamnConfig) -> CamnConfig:
         learning_rate_decay=1.0,
         batch_size=512,
         epochs=40,
-        patience=5,
+        patience=10,
         precision="auto",
     )

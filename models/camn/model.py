@@ -82,6 +82,7 @@ class Camn(Model[CamnConfig]):
         result.notes.append(
             "A post is counted if it mentions someone whom its author had mentioned before; coverage is their share."
         )
+        result.notes += self.ranker.notes()
         return result
 
     def state(self) -> State:
@@ -128,6 +129,7 @@ class Camn(Model[CamnConfig]):
                 truth=truth,
                 image_hash=table.image_hashes[i],
                 caption=f"by {table['author'][i]}",
+                text=table["text"][i],
                 **attention[i]._asdict(),
             )
             for i, truth in enumerate(mentions_of(table))

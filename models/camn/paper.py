@@ -25,6 +25,7 @@ from stores.errors import InputError
 from stores.tables import Table
 
 MAX_WORDS = 100_000
+TIE_BREAK = 0.01  # on a small validation part many epochs share an MRR; the surer one is kept
 PREDICTED_AT_ONCE = {"cpu": 32, "cuda": 1024}  # queries; on a CPU, what stays in its cache
 
 
@@ -51,9 +52,9 @@ class PaperRanker(Ranker):
 
         def validate() -> float:
             assert held_out
-            return float(
-                np.mean(1 / hits(held_out.candidates, held_out.truth, self.logits(held_out, self.new_cache()))[0])
-            )
+            logits = self.logits(held_out, self.new_cache())
+            mrr = np.mean(1 / hits(held_out.candidates, held_out.truth, logits)[0])
+            return float(mrr - TIE_BREAK * np.mean(np.abs(expit(logits) - held_out.truth)))
 
         trainer.fit(
             "camn",
@@ -158,6 +159,16 @@ class PaperRanker(Ranker):
             (batch,) = prefetch(self.batches(asked, groups, remembering=False), self.resources.device)
             weights = [None if w is None else w.float().tolist() for w in self.network.read(batch)[2:]]
         return [Attention(post[: self.config.words], *(w and w[i] for w in weights)) for i, post in enumerate(posts)]
+
+    def notes(self) -> list[str]:
+        mentioned = np.unique(self.history.mention_users)
+        silent = np.count_nonzero(self.memory_posts[mentioned].max(axis=1) < 0)
+        if not silent or not isinstance(self.network, CamnNetwork):
+            return []
+        return [
+            f"{silent:,} of {len(mentioned):,} mentioned users wrote no training post. This variant knows a user only "
+            "by their posts, so it cannot tell those apart. Add their posts, or use the default variant."
+        ]
 
     def state(self) -> State:
         vocabulary = {"words": self.vocabulary.words, "features": self.features, "memory_pictures": self.memory_hashes}

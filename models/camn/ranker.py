@@ -87,6 +87,10 @@ class Ranker(ABC):
         """What each query's recommendation of its user rests on."""
         return [Attention(post) for post in words_of(queries.table)]
 
+    def notes(self) -> list[str]:
+        """What a reader of the results should know about this model and its history."""
+        return []
+
     def batch_size(self, queries: int) -> int:
         return min(self.config.batch_size, max(MIN_BATCH, queries // MIN_STEPS))
 

@@ -62,7 +62,9 @@ def identifier(cell: Any) -> str | None:
 
 def user(cell: Any) -> str | None:
     name = unicodedata.normalize("NFKC", identifier(cell) or "")
-    return name.removeprefix("@").strip().lower() or None
+    if not name.isprintable():  # a copied handle often brings direction marks along
+        name = "".join(filter(str.isprintable, " ".join(name.split())))
+    return name.strip().removeprefix("@").rstrip(".").strip().lower() or None
 
 
 def users(cell: Any) -> list[str]:

@@ -54,6 +54,8 @@ def _checked(kind: str, raw: Raw) -> Table:
     columns = {name: _clean(kind, raw, name) for name in roles if name in raw.columns}
     if kind == "posts" and "mentions" not in columns:
         columns["mentions"] = [cells.handles(text) for text in columns["text"]]
+    elif kind == "posts":
+        _refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
     return Table(kind, arrow, raw.places)
 
@@ -113,6 +115,14 @@ def _clean(kind: str, raw: Raw, name: str) -> list[Any]:
     except ValueError as error:
         raise InputError(f"{raw.places[len(values)]}, column {name}: {error}.") from None
     return values
+
+
+def _refuse_joined_handles(mentions: list[list[str]], texts: list[str], places: Places) -> None:
+    """A name may hold a space, but not if its parts are handles of the same post."""
+    for row, users in enumerate(mentions):
+        for user in users:
+            if " " in user and set(user.split()) <= set(cells.handles(texts[row])):
+                raise InputError(f"{places[row]}, column mentions: {user[:80]!r} is several users. Join them with |.")
 
 
 def _refuse_rounded_ids(table: Table) -> None:

@@ -163,11 +163,11 @@ def test_the_report_shows_pictures_and_attention_and_markup_as_text(tmp_path, va
     catalog.append(store.root, catalog.with_values(store.catalog(), np.ones(1, bool), path="1.png", content_hash=key))
     markup = "<script>alert(1)</script>"
     posts = [
-        post | {"post_id": f"{markup}{i}", "text": markup, "mentions": [markup], "image": "1.png"}
+        post | {"post_id": f"{markup}{i}", "text": f"{markup}<b>bold", "mentions": [markup], "image": "1.png"}
         for i, post in enumerate(POSTS)
     ]
     page = (quick(tmp_path / "run", posts, store.root, variant=variant, epochs=1).folder / "report.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;alert(1)" in page and "://" not in page
+    assert "<script" not in page and "&lt;/script&gt;&lt;b&gt;bold" in page and "://" not in page
     assert all(part in page for part in ("data:image/jpeg;base64,", "<polyline", "most frequent", "repeat(2, 1fr)"))
 
 
