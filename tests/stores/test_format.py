@@ -17,7 +17,7 @@ FORMAT_1 = Path(__file__).with_name("format1")
 def test_a_format_1_store_opens_whole():
     store = FeatureStore(FORMAT_1)
     assert verify(FORMAT_1).problems == []
-    assert store.catalog(["path", "status"]).to_pydict() == {
+    assert store.catalog(["path", "status"]).sort_by("path").to_pydict() == {
         "path": ["cat.jpg", "empty.jpg", "notes.json"],
         "status": ["stored", "set_aside", "ignored"],
     }
