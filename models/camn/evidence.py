@@ -3,6 +3,7 @@
 Shapes: R pairs, Q queries, P remembered posts, C channels, K memory slots.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,9 @@ HALF_LIVES = (0.03, 0.12, 0.4)  # as shares of the history's posts, so that they
 MENTIONS_KEPT = 400  # the latest posts that mention the candidate,
 OWN_KEPT = 20  # and the latest by the query's author among the older ones,
 WRITTEN_KEPT = 200  # and the latest that the candidate wrote
-QUERIES_AT_ONCE = 256
+PAIRS_AT_ONCE = 256
+PAIRS_NAMED_AT_ONCE = 100_000
+BLOCK_CELLS = 20_000  # pairs times posts; below this a comparison is mostly Python's overhead
 KINDS = ("own", "other", "written")
 SUMMARIES = ("best", "mean", "mass")
 
@@ -61,14 +64,13 @@ class Witness:
         summaries = np.zeros((count, len(KINDS), len(SUMMARIES), len(channels)), np.float16)
         memories = np.full((count, len(KINDS), self.slots), -1, np.int32)
         matches = np.zeros((*memories.shape, len(channels) + 1), np.float16)
-        named = np.zeros(count)
-        for user, all_pairs in Groups(users, np.arange(count)):
-            for pairs in (all_pairs[part] for part in in_order(len(all_pairs), QUERIES_AT_ONCE)):
-                asked = queries[candidates.queries[pairs]]
-                summaries[pairs], memories[pairs], matches[pairs] = self._recall(user, authors[pairs], asked)
-                if names.indptr[user] < names.indptr[user + 1]:
-                    named[pairs] = (asked.lexical["words"] @ names[user].T).toarray().ravel()
-        columns["name in text"] = named
+        for pairs in self._blocks(users):
+            asked = queries[candidates.queries[pairs]]
+            summaries[pairs], memories[pairs], matches[pairs] = self._recall(users[pairs], authors[pairs], asked)
+        columns["name in text"] = np.zeros(count)
+        for pairs in in_order(count, PAIRS_NAMED_AT_ONCE):
+            shared = queries.lexical["words"][candidates.queries[pairs]].multiply(names[users[pairs]])
+            columns["name in text"][pairs] = np.asarray(shared.sum(axis=1)).ravel()
         labels = [f"{kind} {summary} {channel}" for kind in KINDS for summary in SUMMARIES for channel in channels]
         features = [np.stack([*columns.values()], axis=1).astype(np.float16), summaries.reshape(count, len(labels))]
         slots = len(KINDS) * self.slots
@@ -98,23 +100,44 @@ class Witness:
         columns["authors who mention user"] = np.log1p(np.bincount(view.counts.indices, minlength=view.size)[users])
         return columns
 
-    def _recall(self, user: int, authors: np.ndarray, queries: Vectors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Compare these queries with the user's memory, which is read once for all of them."""
-        latest, written = self.mentioning[user][-MENTIONS_KEPT:], self.written[user][-WRITTEN_KEPT:]
-        own = self.own.last(authors * self.view.size + user, OWN_KEPT)
-        older = np.unique(own[(own >= 0) & (own < latest.min(initial=len(self.ages)))])
-        posts = np.concatenate([older, latest, written])
-        if not len(posts):
-            return np.zeros(1), np.full(1, -1), np.zeros(1)
+    def _blocks(self, users: np.ndarray) -> Iterator[np.ndarray]:
+        """Pairs to compare together: part of one much-asked user's, or all those of several small users."""
+        sizes = np.minimum(self.mentioning.sizes(np.arange(self.view.size)), MENTIONS_KEPT)
+        sizes += np.minimum(self.written.sizes(np.arange(self.view.size)), WRITTEN_KEPT)
+        block: list[np.ndarray] = []
+        rows = posts = 0
+        for user, pairs in Groups(users, np.arange(len(users))):
+            for start in range(0, len(pairs) if sizes[user] else 0, PAIRS_AT_ONCE):
+                part = pairs[start : start + PAIRS_AT_ONCE]
+                if block and (rows + len(part)) * (posts + sizes[user]) > BLOCK_CELLS:
+                    yield np.concatenate(block)
+                    block, rows, posts = [], 0, 0
+                block.append(part)
+                rows, posts = rows + len(part), posts + sizes[user]
+        if block:
+            yield np.concatenate(block)
+
+    def _recall(self, users: np.ndarray, authors: np.ndarray, queries: Vectors) -> tuple[np.ndarray, ...]:
+        """Compare each query with its user's memory. A memory is read once for all who ask about it."""
+        total, distinct = len(self.ages), np.unique(users)
+
+        def tagged(owners: np.ndarray, posts: np.ndarray) -> np.ndarray:
+            return (owners[:, None] * total + posts)[posts >= 0]
+
+        latest = tagged(distinct, self.mentioning.last(distinct, MENTIONS_KEPT))
+        written = tagged(distinct, self.written.last(distinct, WRITTEN_KEPT))
+        older = np.setdiff1d(tagged(users, self.own.last(authors * self.view.size + users, OWN_KEPT)), latest)
+        owners, posts = np.divmod(np.concatenate([older, latest, written]), total)
         similar = _similarities(queries, self.posts[posts])  # (C, Q, P)
         relevance = similar.sum(0)
         by_author = torch.from_numpy(self.view.history.authors[posts] == authors[:, None])
+        of_user = torch.from_numpy(owners == users[:, None])
         split = len(older) + len(latest)
         spans = slice(0, split), slice(len(older), split), slice(split, None)
         summaries = torch.zeros(len(authors), len(KINDS), len(SUMMARIES), len(similar))
         places = torch.full((len(authors), len(KINDS), self.slots), -1)
         for kind, (span, allowed) in enumerate(zip(spans, (by_author, ~by_author, ~by_author), strict=True)):
-            if not (allowed := allowed[:, span]).any():
+            if not (allowed := (allowed & of_user)[:, span]).any():
                 continue
             values = similar[..., span] * allowed
             mean = values.sum(-1) / (allowed.sum(-1) + 1)

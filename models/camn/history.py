@@ -169,14 +169,14 @@ def at(matrix: sparse.csr_matrix, rows: np.ndarray, columns: np.ndarray) -> np.n
 
 
 class Groups:
-    """Values by key, in the order given: `groups[key]` is an array."""
+    """Values by key, in the order given."""
 
     def __init__(self, keys: np.ndarray, values: np.ndarray) -> None:
         order = np.argsort(keys, kind="stable")
         self.keys, self.values = keys[order], values[order]
 
-    def __getitem__(self, key: int) -> np.ndarray:
-        return self.values[slice(*np.searchsorted(self.keys, [key, key + 1]))]
+    def sizes(self, keys: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.keys, keys, side="right") - np.searchsorted(self.keys, keys)
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
         keys, starts = np.unique(self.keys, return_index=True)
