@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from models.camn.config import CamnConfig
-from models.camn.network import GuidedAttention, Memory, PostEncoder, Query, as_compute, evenly, weighted
+from models.camn.network import GuidedAttention, Memory, PostEncoder, Query, as_compute, both_ways, evenly, weighted
 from models.loader import Batch
 from models.text import PAD
 
@@ -73,9 +73,9 @@ class MultiLevelAttention(QueryNetwork):
         text = weighted(evenly(is_word), words)
         detected = as_compute(batch["pictures"]).flatten(1, -2).mean(1)  # each channel stands for a concept
         concepts = torch.tanh(self.concepts(detected * torch.sigmoid(self.relevance(text))))
-        forward, backward = self.context(regions)[0].chunk(2, dim=-1)
-        weights = self.regions(forward + backward, text, is_region)
-        return Query(text + concepts, text + weighted(weights, forward + backward), None, weights)
+        regions = both_ways(self.context, regions)
+        weights = self.regions(regions, text, is_region)
+        return Query(text + concepts, text + weighted(weights, regions), None, weights)
 
 
 NETWORKS = {"lstm-cnn": QueryNetwork, "dan": DualAttention, "mlan": MultiLevelAttention}

@@ -40,6 +40,14 @@ def weighted(weights: Tensor, items: Tensor) -> Tensor:
     return (weights[:, None].to(items.dtype) @ items).squeeze(1)
 
 
+def both_ways(rnn: nn.RNNBase, inputs: Tensor) -> Tensor:
+    """The sum of a bidirectional network's two states at each step."""
+    # Under autocast cuDNN may choose float16, where small gradients vanish.
+    with torch.autocast("cuda", enabled=False):
+        forward, backward = rnn(inputs.float())[0].chunk(2, dim=-1)
+    return forward + backward
+
+
 def word_table(words: int, d: int) -> nn.Embedding:
     table = nn.Embedding(words, d, padding_idx=PAD)
     table.weight.data.mul_(0.1)
@@ -87,8 +95,7 @@ class PostEncoder(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def text(self, words: Tensor) -> Tensor:
-        forward, backward = self.lstm(self.dropout(self.embedding(words)))[0].chunk(2, dim=-1)  # eq. 1 and 2
-        return forward + backward  # eq. 3
+        return both_ways(self.lstm, self.dropout(self.embedding(words)))  # eq. 1 to 3
 
     def regions(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """(B, M, d), and a mask (B, M) that is false for a post without a picture."""

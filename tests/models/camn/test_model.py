@@ -11,7 +11,7 @@ from stores.errors import InputError
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_trains_and_loads(world, variant, device):
-    precision = "auto" if device == "cuda" else "float32"
+    precision = "auto" if device == "cuda" or variant in ("coa", "mlan") else "float32"
     run = world.train(variant, preset="paper", device=device, epochs=1, precision=precision)
     rows = run.predict(world.new_posts, top=2)
     assert [row["post_id"] for row in rows] == [post["post_id"] for post in world.new_posts]
