@@ -20,6 +20,7 @@ from stores import catalog, manifest
 from stores.keys import content_hash
 from stores.shards import write_shard
 from stores.tags import write_tags
+from tests.pipeline.pictures import write_tiny_weights
 
 OPEN = """
 import sys, time
@@ -82,11 +83,21 @@ def reading(photos, scratch):
             print(f"read, hash and screen {crawl.name}, {threads} threads: {rate:,.0f} files/s")
 
 
+def memory(scratch):
+    """With tiny networks, which get through many images and leave the pipeline's own buffers in view."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--weights", write_tiny_weights(Path(folder, "weights")), "--features", "vgg16,resnet50"]
+        for count, pattern in (("2,000", "000[01]"), ("20,000", "*")):
+            images = ["--images", f"{scratch}/small/{pattern}", "--store", Path(folder, count)]
+            timed(f"extract, {count} images", *command("extract", *images, *options))
+
+
 @click.command(help=__doc__)
 @click.argument("photos")
 @click.option("--files", multiple=True, default=[200, 1_000_000])
 @click.option("--scratch", help="Keep the inputs here.")
-def main(photos, files, scratch):
+@click.option("--memory", "with_memory", is_flag=True, help="Also compare peak memory at ten times the images.")
+def main(photos, files, scratch, with_memory):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(scratch or temporary)
@@ -100,6 +111,8 @@ def main(photos, files, scratch):
             timed(f"{count:,} files, status", *command("status", "--store", root))
             subprocess.run([sys.executable, "-c", OPEN, root], check=True)
         reading(photos, scratch)
+        if with_memory:
+            memory(scratch)
 
 
 if __name__ == "__main__":

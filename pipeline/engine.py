@@ -53,11 +53,11 @@ class Engine:
     def __init__(self, job: Job, neighbours: int = 0) -> None:
         """`neighbours` is the number of workers that share this host, if this is one."""
         self.device, words = choose_device(job.device)
-        self._gpu = self.device.type == "cuda"
+        self.on_gpu = self.device.type == "cuda"
         cores = max(1, CPU_COUNT // max(1, neighbours))
         if neighbours:
             torch.set_num_threads(cores)  # Dask sets one thread
-        if self._gpu:
+        if self.on_gpu:
             batch = 256 if torch.cuda.get_device_properties(0).total_memory > 20e9 else 64
             self.shard_rows, self.shards_at_once = 512, 6
         else:  # a shard is what a crash can cost, so it stays well under a minute of work
@@ -71,7 +71,7 @@ class Engine:
             trial = side.submit(self.decoder.try_out)
             self.backbones = {name: Backbone(spec, ops, job.weights, batch) for name, spec in job.specs.items()}
             trial.result()
-            if self._gpu:
+            if self.on_gpu:
                 pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they share their memory
                 for backbone in self.backbones.values():
                     backbone.capture(pool)
@@ -87,12 +87,12 @@ class Engine:
 
     def _own_stream(self) -> AbstractContextManager:
         """This thread's own CUDA stream, so that its copies overlap the others' work."""
-        if self._gpu and not hasattr(self._local, "stream"):
+        if self.on_gpu and not hasattr(self._local, "stream"):
             self._local.stream = torch.cuda.Stream()
-        return torch.cuda.stream(self._local.stream) if self._gpu else nullcontext()
+        return torch.cuda.stream(self._local.stream) if self.on_gpu else nullcontext()
 
     def _mark(self) -> torch.cuda.Event | None:
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)) if self._gpu else None
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)) if self.on_gpu else None
 
     def __call__(self, items: Sequence[Item], advance: Callable[[float], None]) -> Features:
         """`advance` hears of each share of the work that is done, and may raise to stop it."""

@@ -20,7 +20,9 @@ def run(coordinator: Coordinator, store: FeatureStore) -> None:
     with careful.settings(), closing(worker), ThreadPoolExecutor(TASKS_AT_ONCE, "task") as pool:
         try:
             while True:
-                running |= {pool.submit(worker.run, task): task for task in islice(tasks, TASKS_AT_ONCE - len(running))}
+                # Two tasks keep a CPU fed, and more would only hold files in memory.
+                room = (TASKS_AT_ONCE if worker.engine and worker.engine.on_gpu else 2) - len(running)
+                running |= {pool.submit(worker.run, task): task for task in islice(tasks, room)}
                 if not running:
                     return
                 if worker.engine is None and worker.wants_engine.is_set():

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from pipeline.engine import Engine
 
 TASKS_AT_ONCE = 8
-GROUP_ITEMS, GROUP_BYTES = 512, 32 << 20  # looked up and claimed together
+GROUP_ITEMS, GROUP_BYTES = 512, 16 << 20  # looked up and claimed together
 Claim = Callable[[int, list[str]], list[int]]  # (task, hashes) -> the task that computes each hash
 
 
