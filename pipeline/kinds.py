@@ -14,7 +14,7 @@ _IMAGE = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WEBP>RIFF....WEBP)|(?P<GIF>GIF8[79]a)"
     rb"|(?P<AVIF>....ftyp(?:avi[fs]|m(?:if|sf)1(?:....){1,8}?avi[fs]))|(?P<HEIF>....ftyp(?:he[iv][cxms]|m(?:if|sf)1))"
     rb"|(?P<BMP>BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0)|(?P<TIFF>II[*+]\0|MM\0[*+])"
-    rb"|(?P<JPEG2000>\0\0\0\x0cjP  |\xff\x4f\xff\x51)|(?P<ICO>\0\0\1\0[^\0]\0...[\0\xff][\0\1]\0)"
+    rb"|(?P<JPEG2000>\0\0\0\x0cjP  |\xff\x4f\xff\x51)|(?P<ICO>\0\0\x01\0[^\0]\0...[\0\xff][\0\x01]\0)"
     rb"|(?P<PPM>P[1-6]\s+(?:#[^\n]*\n\s*)*\d+\s+\d+\s)",
     re.DOTALL,
 )

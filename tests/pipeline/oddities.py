@@ -83,6 +83,7 @@ def other_pictures():
     files |= {f"frames {kind}": encode(PHOTO, kind, lossless=True, **moving) for kind in ("PNG", "WEBP", "TIFF")}
     files |= {f"profile {kind}": encode(RGB[..., ::-1], kind, icc_profile=red_for_blue) for kind in ("JPEG", "PNG")}
     files |= {
+        "ICO": encode(PHOTO, "ICO", sizes=[PHOTO.size]),
         "turned TIFF": turned(6, "TIFF"),
         "RGB-coded": encode(PHOTO, keep_rgb=True, subsampling=0),
         "CMYK": cmyk,
