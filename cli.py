@@ -314,6 +314,7 @@ def predict(
 @click.option("--variant", "variants", multiple=True, metavar="NAME", help="A variant to train. Repeatable.")
 @click.option("--sweep", "sweeps", multiple=True, metavar="KEY=V1,V2", help="Values of a setting to try. Repeatable.")
 @click.option("--seeds", default=3, show_default=True, type=click.IntRange(1), help="Runs of each.")
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Show only this metric. Repeatable.")
 @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Keep the runs here.")
 @json_option
 def compare(as_json: bool, out: Path | None, **options: Any) -> None:

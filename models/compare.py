@@ -44,6 +44,7 @@ def compare(
     variants: Sequence[str] = (),
     sweeps: Sequence[str] = (),
     seeds: int = 3,
+    metrics: Sequence[str] = (),
     out: Path | str | None = None,
     data: TableSource | None = None,
     store: Path | str = "store",
@@ -58,6 +59,7 @@ def compare(
 ) -> Comparison:
     """Train every variant with every combination of the sweeps (`key=a,b`), all on the same split.
 
+    `metrics` chooses the columns; without it there are all that the model reports.
     With `out` the runs are kept there, and the same call later continues where this one stopped.
     """
     kind = model_class(model)
@@ -85,9 +87,7 @@ def compare(
                     if progress:
                         print(f"training {name}, seed {seed}", file=sys.stderr)
                     train(model, table, store, folder, settings=chosen, device=device, weights=weights, progress=False)
-                tests.append(read_finished(folder, METRICS)["test"])
-                if not tests[-1]["metrics"]:
-                    raise InputError(f"{name} has no test results to compare. {' '.join(tests[-1]['notes'])}")
+                tests.append(_test_results(folder, name, metrics))
             rows.append(_row(name, changes, [*range(first, first + seeds)], [test["metrics"] for test in tests]))
             baselines[name] = tests[0]["baselines"]
     return Comparison(rows + _baseline_rows(baselines))
@@ -135,6 +135,20 @@ def _require_same(folder: Path, model: str, config: Config, fingerprint: str) ->
     wanted = {"model": model, "data": fingerprint, "settings": json.loads(json.dumps(asdict(config)))}
     if changed := [key for key, value in wanted.items() if found[key] != value]:
         raise InputError(f"{folder} holds a run that differs in its {' and '.join(changed)}. Give another --out.")
+
+
+def _test_results(folder: Path, name: str, wanted: Sequence[str]) -> dict[str, Any]:
+    """A run's metrics and baselines on its test part, cut down to the wanted metrics if any are named."""
+    test = read_finished(folder, METRICS)["test"]
+    if not test["metrics"]:
+        raise InputError(f"{name} has no test results to compare. {' '.join(test['notes'])}")
+    if unknown := [metric for metric in wanted if metric not in test["metrics"]]:
+        raise InputError(f"{name} has no metric named {unknown[0]!r}. Choose from {', '.join(test['metrics'])}.")
+
+    def chosen(scores: dict[str, float]) -> dict[str, float]:
+        return {metric: scores[metric] for metric in wanted or scores if metric in scores}
+
+    return {"metrics": chosen(test["metrics"]), "baselines": {k: chosen(v) for k, v in test["baselines"].items()}}
 
 
 def _row(name: str, settings: dict[str, str], seeds: list[int], runs: list[dict[str, float]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the default reads from a question. None of it depends on the labels."""
 
 from dataclasses import dataclass, fields
+from sys import intern
 from typing import Any
 
 import numpy as np
@@ -122,12 +123,12 @@ class FeatureReader:
 
 
 def _blocks(titles: list[str], wholes: list[str]) -> dict[str, list[list[str]]]:
-    words = [split(text) for text in wholes]
+    words = [[*map(intern, split(text))] for text in wholes]  # one copy of each word, however large the table
     return {"words": words, "stems": [*map(_stems, words)], "title": [_stems(split(title)) for title in titles]}
 
 
 def _stems(words: list[str]) -> list[str]:
-    return [word[:STEM] for word in words]
+    return [intern(word[:STEM]) for word in words]
 
 
 def _number(user: str) -> int:

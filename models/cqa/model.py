@@ -130,6 +130,7 @@ class Cqa(Model[CqaConfig]):
                     word_weights=None if shown.words is None else shown.words[number, : len(words)].tolist(),
                     image_hash=picture,
                     region_weights=shown.regions[number].tolist() if picture and shown.regions is not None else None,
+                    text=texts[number],
                     caption=f"picture weight {weight:.2f}" if picture and weight is not None else "",
                 )
             )

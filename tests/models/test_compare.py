@@ -31,6 +31,13 @@ def test_the_default_is_tested_on_the_same_rows_as_the_papers_variants(tmp_path)
     assert default.seen.tolist() == paper.seen.tolist()
 
 
+def test_metrics_choose_the_columns():
+    result = compare("cqa", variants=["random"], seeds=1, metrics=["top1", "micro_f1"], **OPTIONS)
+    assert [list(row["mean"]) for row in result.rows] == [["top1", "micro_f1"]] * 2
+    with pytest.raises(InputError, match="Choose from exact_match"):
+        compare("cqa", variants=["random"], metrics=["f1"], **OPTIONS)
+
+
 def test_kept_runs_are_reused_only_for_the_same_settings_and_data(tmp_path, monkeypatch):
     first = compare("cqa", variants=["random"], seeds=2, out=tmp_path, **OPTIONS)
     monkeypatch.delattr(module, "train")
