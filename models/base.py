@@ -35,8 +35,8 @@ class Model(ABC, Generic[C]):
         """One split, or one for each fold."""
         config = self.config
         shares = config.validation_share, config.test_share
-        if config.splits_by_time(table.times is not None) and table.times is not None:
-            return [time_split(table.times, *shares)]
+        if config.splits_by_time(table.is_dated) and table.times is not None:
+            return [time_split(table.times, *shares, config.split_seed)]
         if config.folds:
             return fold_splits(len(table), config.folds, config.validation_share, config.split_seed)
         return [random_split(len(table), *shares, config.split_seed)]

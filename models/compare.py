@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from models.base import Model
 from models.config import Config, read_settings
 from models.folder import CONFIG, METRICS, read_finished
 from models.registry import model_class
@@ -63,14 +64,15 @@ def compare(
     With `out` the runs are kept there, and the same call later continues where this one stopped.
     """
     kind = model_class(model)
-    shared = (read_settings(config_file) if config_file else {}) | dict(settings or {})
+    shared = (read_settings(config_file, kind.configure) if config_file else {}) | dict(settings or {})
     shared |= {"refit": False} | ({"preset": preset} if preset else {})
     entries = _entries(variants, sweeps)
     if not 1 <= seeds <= MAX_RUNS / len(entries):
         raise InputError(f"{len(entries):,} rows over {seeds:,} seeds is not 1 to {MAX_RUNS:,} runs. Change --seeds.")
     # All are checked before any is trained, so that a misspelling costs no time.
-    configs = {name: configure(kind, shared | changes) for name, changes in entries.items()}
-    shared = _one_split(list(configs.values())) | shared
+    chosen = _settings_by_row(kind, shared, entries)
+    configs = {name: configure(kind, values) for name, values in chosen.items()}
+    split = _one_split(list(configs.values()))
     table = load_table(kind.kind, data, store, images_root, missing_images)
     fingerprint = table.fingerprint()
 
@@ -79,14 +81,14 @@ def compare(
         for name, changes in entries.items():
             first, tests = configs[name].seed, []
             for seed in range(first, first + seeds):
-                chosen = shared | changes | {"seed": seed}
+                values = split | chosen[name] | {"seed": seed}
                 folder = Path(root, _folder_name(name), f"seed-{seed}")
                 if (folder / METRICS).exists():
-                    _require_same(folder, model, configure(kind, chosen), fingerprint)
+                    _require_same(folder, model, configure(kind, values), fingerprint)
                 else:
                     if progress:
                         print(f"training {name}, seed {seed}", file=sys.stderr)
-                    train(model, table, store, folder, settings=chosen, device=device, weights=weights, progress=False)
+                    train(model, table, store, folder, settings=values, device=device, weights=weights, progress=False)
                 tests.append(_test_results(folder, name, metrics))
             rows.append(_row(name, changes, [*range(first, first + seeds)], [test["metrics"] for test in tests]))
             baselines[name] = tests[0]["baselines"]
@@ -116,6 +118,30 @@ def _entries(variants: Sequence[str], sweeps: Sequence[str]) -> dict[str, dict[s
         if len(entries) > MAX_RUNS:
             raise InputError(f"The sweeps make over {MAX_RUNS:,} combinations. Sweep fewer values at a time.")
     return entries
+
+
+def _settings_by_row(
+    kind: type[Model[Any]], shared: dict[str, Any], entries: dict[str, dict[str, str]]
+) -> dict[str, dict[str, Any]]:
+    """A shared setting that only some of the rows' models take, such as word vectors, goes to those rows."""
+    chosen = {name: shared | changes for name, changes in entries.items()}
+    models = {name: {key: row.get(key) for key in ("preset", "variant")} for name, row in chosen.items()}
+    for key, value in shared.items():
+        refusing = [
+            name for name in entries if key not in entries[name] and _refuses(kind, {key: value} | models[name])
+        ]
+        if key not in ("preset", "variant") and len(refusing) < sum(key not in row for row in entries.values()):
+            for name in refusing:
+                del chosen[name][key]
+    return chosen
+
+
+def _refuses(kind: type[Model[Any]], settings: dict[str, Any]) -> bool:
+    try:
+        configure(kind, settings)
+    except InputError:
+        return True
+    return False
 
 
 def _one_split(configs: list[Config]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import json
 import math
 import tomllib
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -53,7 +53,7 @@ class Config:
 
     def splits_by_time(self, has_times: bool) -> bool:
         if self.split == "time" and (self.folds or not has_times):
-            raise InputError("A split by time needs a created_at column and no --folds. Set split to random.")
+            raise InputError("A split by time needs a created_at in most rows, and no --folds. Set split to random.")
         automatic = self.split == "auto" and has_times and self.preset != "paper" and not self.folds
         return self.split == "time" or automatic
 
@@ -84,18 +84,26 @@ def with_settings(config: C, settings: Mapping[str, Any]) -> C:
     return dataclasses.replace(config, **changes)
 
 
-def read_settings(path: Path | str) -> dict[str, Any]:
+def read_settings(path: Path | str, configure: Callable[[str, str | None], Config]) -> dict[str, Any]:
     """Settings from a TOML or JSON file, such as another run's config.json."""
     path = Path(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
-        settings = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
-        return dict(settings.get("settings", settings))
+        found = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+        settings = dict(found.get("settings", found))
     except (OSError, ValueError, AttributeError, TypeError) as error:
         raise InputError(
             f"Cannot read settings from {path}: {error}. "
             "Give a TOML file of `key = value` lines, or a .json file with one object."
         ) from None
+    if not settings.keys() >= {field.name for field in dataclasses.fields(Config)}:
+        return settings
+    # A run records every setting. Those that its preset and variant gave it would undo another --variant.
+    given = configure(settings["preset"], settings["variant"] or None)
+    defaults = json.loads(json.dumps(dataclasses.asdict(given))) | {"refit": given.refit and given.preset != "paper"}
+    kept = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
+    is_usual = configure(given.preset, None).variant == given.variant
+    return kept | {"preset": given.preset} | ({} if is_usual else {"variant": given.variant})
 
 
 def _convert(value: Any, hint: Any) -> Any:

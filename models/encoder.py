@@ -18,11 +18,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from models.devices import has_bfloat16
+from models.text import is_english
 from stores import hub
 from stores.errors import InputError
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ALIASES = {"english": ENGLISH, "multilingual": MULTILINGUAL}
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 65_536}  # on a CPU, what stays in its cache
 TEXTS_PER_PASS = 8192  # tokenised together; bounds the tokenizer's memory
@@ -32,10 +34,23 @@ MEMO_LIMIT = 500_000  # embeddings kept within a process
 Span = tuple[int, int]
 
 
+def choose_encoder(setting: str | None, texts: Sequence[str]) -> str | None:
+    """The encoder that a setting means for these training texts."""
+    if setting is None or setting.lower() == "none":
+        return None
+    if setting.lower() == "auto":
+        return ENGLISH if is_english(texts) else MULTILINGUAL
+    return ALIASES.get(setting.lower(), setting)
+
+
 @cache
 def sentence_encoder(name: str, weights: Path | None, device: torch.device) -> "SentenceEncoder":
     """One encoder for the process, so that folds, refits and comparisons embed each text once."""
-    return SentenceEncoder(Path(name) if Path(name).is_dir() else hub.fetch(name, weights), device)
+    if (repo := ALIASES.get(name.lower(), name)) in hub.TEXT_ENCODERS:
+        return SentenceEncoder(hub.fetch(repo, weights), device)
+    if not Path(name).is_dir():
+        raise InputError(f"There is no encoder {name!r}. Use english, multilingual, or the folder of a BERT encoder.")
+    return SentenceEncoder(Path(name), device)
 
 
 class SentenceEncoder:

@@ -16,9 +16,10 @@ class Split:
     test: np.ndarray
 
 
-def time_split(times: np.ndarray, validation_share: float, test_share: float) -> Split:
-    """The oldest rows train and the newest test."""
-    return _cut(np.argsort(times, kind="stable"), validation_share, test_share)
+def time_split(times: np.ndarray, validation_share: float, test_share: float, seed: int = 0) -> Split:
+    """The oldest rows train and the newest test. Ties fall at random, as a file is often sorted by label."""
+    ties = np.random.default_rng(seed).permutation(len(times))
+    return _cut(np.lexsort((ties, times)), validation_share, test_share)
 
 
 def random_split(count: int, validation_share: float, test_share: float, seed: int) -> Split:

@@ -4,7 +4,7 @@ import html
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 
 import numpy as np
@@ -12,14 +12,19 @@ import numpy as np
 from stores.tables.cells import NAME, URL
 
 PAD, UNKNOWN = 0, 1
-# Wider than what counts as a mention, so that no part of @jane.doe or @jane@host is left.
-ANY_HANDLE = re.compile(rf"[@＠](?:{NAME})(?:[.-][A-Za-z0-9_]+)*")
+# Wider than what counts as a mention, so that no part of @jane.doe or Reddit's u/jane is left.
+ANY_HANDLE = re.compile(rf"(?:[@＠]|/?\bu/)(?:{NAME})(?:[.-][A-Za-z0-9_]+)*")
 # Chinese and Japanese have no spaces, so each of their characters is a word. Combining marks and
 # the Indic and Thai blocks are listed because \w leaves out their vowel signs.
 WORD = re.compile(
     r"<url>|[\u3040-\u30ff\u3400-\u9fff]"
     r"|(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0966-\u0e7f])+(?:'[a-z]+)?"
     r"|[\u2600-\u27bf\U0001f300-\U0001faff]"
+)
+LONGEST_NAME = 60
+FOREIGN_SHARE = 0.1  # of texts, from which a table needs the multilingual encoder
+_COMMON_ENGLISH = frozenset(
+    ["the", "and", "to", "of", "is", "it", "this", "that", "with", "for", "how", "what", "my", "you"]
 )
 STRAIGHT = str.maketrans("‘’“”", "''\"\"")
 _STOP_WORDS = """
@@ -37,9 +42,37 @@ def words(text: str) -> list[str]:
     return WORD.findall(URL.sub(" <url> ", text))
 
 
-def strip_handles(text: str) -> str:
-    """The text without @handles, links (which can name a profile) and the gaps that show where they were."""
-    return " ".join(ANY_HANDLE.sub(" ", URL.sub(" ", html.unescape(text))).translate(STRAIGHT).split())
+def strip_handles(text: str, names: Collection[str] = ()) -> str:
+    """The text without @handles, links (which can name a profile) and the gaps that show where they were.
+
+    `names` are lower-case names with spaces or signs in them, which are removed whole after an @.
+    """
+    text = URL.sub(" ", html.unescape(text))
+    if names:
+        first, *rest = re.split("[@＠]", text)
+        text = first + "".join(_without_name(part, names) for part in rest)
+    return " ".join(ANY_HANDLE.sub(" ", text).translate(STRAIGHT).split())
+
+
+def _without_name(after_sign: str, names: Collection[str]) -> str:
+    for end in range(min(len(after_sign), LONGEST_NAME), 0, -1):
+        if unicodedata.normalize("NFKC", after_sign[:end]).lower() in names:
+            return " " + after_sign[end:]
+    return "@" + after_sign
+
+
+def is_english(texts: Sequence[str]) -> bool:
+    """Whether an encoder that knows only English will do for these texts."""
+    sample = texts[:: max(1, len(texts) // 2000)]
+    return sum(map(_is_foreign, sample)) < FOREIGN_SHARE * len(sample)
+
+
+def _is_foreign(text: str) -> bool:
+    letters = [character for character in text[:400] if character.isalpha()]
+    if sum(not letter.isascii() for letter in letters) > 0.2 * len(letters):
+        return True
+    found = words(text[:400])
+    return len(found) >= 12 and _COMMON_ENGLISH.isdisjoint(found)
 
 
 class Vocabulary:

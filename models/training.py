@@ -44,7 +44,7 @@ def train(
     started = time.perf_counter()
     kind = model_class(model)
     named = {"preset": preset, "variant": variant, "seed": seed, "refit": refit}
-    chosen = (read_settings(config_file) if config_file else {}) | dict(settings or {})
+    chosen = (read_settings(config_file, kind.configure) if config_file else {}) | dict(settings or {})
     config = configure(kind, chosen | {k: v for k, v in named.items() if v is not None})
     resources = Resources(store, device, weights, progress)
     table = load_table(kind.kind, data, store, images_root, missing_images)
@@ -84,6 +84,8 @@ def configure(kind: type[Model[Any]], settings: Mapping[str, Any]) -> Config:
     config = kind.configure(preset, variant or None)
     if preset == "paper":
         config = dataclasses.replace(config, refit=False)
+    if isinstance(encoder := rest.get("encoder"), str | Path) and encoder and Path(encoder, "config.json").exists():
+        rest["encoder"] = Path(encoder).absolute()  # the run may be used from another folder
     return with_settings(config, rest)
 
 

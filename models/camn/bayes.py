@@ -7,7 +7,7 @@ from scipy import sparse
 from torch import Tensor
 
 from models.camn.history import Groups, at
-from models.camn.ranker import Queries, Ranker, State, prefixed, under, words_of
+from models.camn.ranker import Queries, Ranker, State, prefixed, under
 from models.lexical import Tfidf, sparse_from, sparse_state
 from models.loop import Trainer
 from stores.tables import Table
@@ -17,7 +17,7 @@ BACKGROUND_WORDS = 1000  # Dirichlet smoothing towards all posts; add-one would 
 
 class BayesRanker(Ranker):
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
-        posts = words_of(table)
+        posts = self.history.words(table)
         self.lexicon = Tfidf.fit(posts, self.config.min_count)
         self.counts = self.lexicon.counts(posts)
 
@@ -31,7 +31,7 @@ class BayesRanker(Ranker):
         background = np.asarray(lift.sum(axis=0)).ravel() + 1
         # log P(word | user), less the part that is the same for every user
         lift.data = np.log1p(lift.data * background.sum() / (BACKGROUND_WORDS * background[lift.indices]))
-        posts = self.lexicon.counts(words_of(queries.table))
+        posts = self.lexicon.counts(self.history.words(queries.table))
         lengths = np.asarray(posts.sum(axis=1)).ravel()[candidates.queries]
         logits = np.log(at(view.counts, queries.authors[candidates.queries], candidates.users) + 0.1)
         logits -= lengths * np.log(totals[candidates.users] + BACKGROUND_WORDS)

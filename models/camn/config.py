@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from models.config import Config
-from models.encoder import ENGLISH
 from stores.errors import InputError
 
 MEMORY_VARIANTS = ("coa", "tva", "ita", "au-hmnn")
@@ -22,7 +21,7 @@ class CamnConfig(Config):
     min_count: int = 2  # rarer words are dropped
     pictures: bool = True
     features: tuple[str, ...] = ()  # feature sets to read; by default the best that the store has
-    encoder: str | None = ENGLISH  # frozen sentence encoder of `relevance`; none for words alone
+    encoder: str | None = "auto"  # of `relevance`: auto, english, multilingual, a folder, or none for words alone
     min_candidates: int = 20  # an author's own list is made up to this with widely mentioned users
     max_candidates: int = 200
     new_author_candidates: int = 50  # for an author who has mentioned no one
@@ -70,7 +69,7 @@ def _published_network(config: CamnConfig) -> CamnConfig:
         memories=5,
         words=31,
         weight_decay=9e-9,
-        learning_rate=1e-3,  # the paper's 0.01 does not train: see docs/camn.md
+        learning_rate=0.01,
         learning_rate_decay=1.0,
         batch_size=512,
         epochs=40,

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from models.text import ANY_HANDLE, strip_handles, words
 from stores.tables import Table
 
 PARTS = 10  # a known post is ranked from a history that lacks its part
@@ -45,6 +46,18 @@ class History:
     def numbers(self, users: Sequence[str]) -> np.ndarray:
         """Everyone unknown gets one more number, which has no history."""
         return np.array([self._numbers.get(user, len(self.users)) for user in users], dtype=np.int64)
+
+    def texts(self, table: Table) -> list[str]:
+        """Every variant reads posts through this, or the answer would be in them."""
+        return [strip_handles(text, self._odd_names) for text in table["text"]]
+
+    def words(self, table: Table) -> list[list[str]]:
+        return [words(text) for text in self.texts(table)]
+
+    @cached_property
+    def _odd_names(self) -> frozenset[str]:
+        """Those, such as "alice smith", that only a list of users can tell from the words after them."""
+        return frozenset(user for user in self.users if not ANY_HANDLE.fullmatch(f"@{user}"))
 
     @cached_property
     def queries(self) -> np.ndarray:

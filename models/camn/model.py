@@ -18,6 +18,7 @@ from models.camn.scoring import TOP, best_first, hits, mention_metrics
 from models.loader import in_order
 from models.loop import Trainer
 from models.results import Evaluation, Example
+from models.text import words
 from stores.errors import InputError
 from stores.tables import Table
 
@@ -82,7 +83,7 @@ class Camn(Model[CamnConfig]):
         result.notes.append(
             "A post is counted if it mentions someone whom its author had mentioned before; coverage is their share."
         )
-        result.notes += self.ranker.notes()
+        result.notes += self._names_in_text(labelled) + self.ranker.notes()
         return result
 
     def state(self) -> State:
@@ -111,6 +112,19 @@ class Camn(Model[CamnConfig]):
             rows = rows[np.argsort(authors[rows], kind="stable")]
             for part in in_order(len(rows), QUERIES_AT_ONCE):
                 yield rows[part], Queries(table.take(rows[part]), view, self.config)
+
+    def _names_in_text(self, labelled: Table) -> list[str]:
+        sample = labelled.take(np.arange(0, len(labelled), 1 + len(labelled) // 1000))
+        named = [
+            any(f" {' '.join(words(user))} " in f" {' '.join(post)} " for user in users)
+            for post, users in zip(self.history.words(sample), mentions_of(sample), strict=True)
+        ]
+        if np.mean(named) <= 0.5:
+            return []
+        return [
+            f"{np.mean(named):.0%} of the posts name the mentioned user in plain words, so the model can read the "
+            "answer. If drafts will not have the name, remove it from the text or write it with an @."
+        ]
 
     def _examples(self, queries: Queries, scores: np.ndarray, counted: np.ndarray, count: int) -> list[Example]:
         """Counted posts drawn at random, those with a picture first."""

@@ -15,13 +15,14 @@ from models.camn.cache import KeyCache
 from models.camn.comparisons import NETWORKS, QueryNetwork
 from models.camn.history import Candidates, Groups
 from models.camn.network import CamnNetwork, Memory
-from models.camn.ranker import Attention, Queries, Ranker, State, prefixed, under, words_of
+from models.camn.ranker import Attention, Queries, Ranker, State, prefixed, under
 from models.camn.scoring import hits
 from models.camn.slots import lay_out, plan
 from models.loader import Batch, ImageBank, prefetch, to_device
 from models.loop import Trainer
 from models.text import STOP_WORDS, Vocabulary
 from stores.errors import InputError
+from stores.sets import Absent
 from stores.tables import Table
 
 MAX_WORDS = 100_000
@@ -68,7 +69,7 @@ class PaperRanker(Ranker):
     def prepare(self, table: Table) -> Asked:
         """Choose the vocabulary and each user's memory, build the network, and give the training queries."""
         config, history = self.config, self.history
-        posts = [[word for word in post if word not in STOP_WORDS] for post in words_of(table)]
+        posts = [[word for word in post if word not in STOP_WORDS] for post in self.history.words(table)]
         self.vocabulary = Vocabulary.build(posts, config.min_count, MAX_WORDS)
         words = self.vocabulary.encode(self._known(posts), config.words)
 
@@ -80,7 +81,9 @@ class PaperRanker(Ranker):
         users = np.arange(len(history.users) + 1)
         self.memory_posts = Groups(history.authors[order], order).last(users, config.memories)  # (users, N)
         self.memory_words = words[self.memory_posts] * (self.memory_posts >= 0)[..., None]
-        self.memory_hashes = [hashes[post] if post >= 0 else None for post in self.memory_posts.ravel()]
+        self.memory_hashes = [
+            hashes[post] if post >= 0 and self._has_memories else None for post in self.memory_posts.ravel()
+        ]
 
         queries = Queries(table.take(history.queries), history.everything, config)
         asked = self.asked(queries, words[history.queries])
@@ -94,7 +97,7 @@ class PaperRanker(Ranker):
 
     def asked(self, queries: Queries, words: np.ndarray | None = None) -> Asked:
         if words is None:
-            words = self.vocabulary.encode(self._known(words_of(queries.table)), self.config.words)
+            words = self.vocabulary.encode(self._known(self.history.words(queries.table)), self.config.words)
         pictures = self.resources.images(self.features, queries.table) if self.features else None
         posts = np.full(len(queries), -1)
         return Asked(words, pictures, queries.authors, queries.candidates, queries.truth, queries.view.visible, posts)
@@ -153,7 +156,7 @@ class PaperRanker(Ranker):
         return expit(logits)
 
     def attention(self, queries: Queries, users: np.ndarray) -> list[Attention]:
-        asked, posts = self.asked(queries), self._known(words_of(queries.table))
+        asked, posts = self.asked(queries), self._known(self.history.words(queries.table))
         groups = [list(np.arange(len(queries))[:, None])]
         with self.resources.inference(self.config.precision):
             (batch,) = prefetch(self.batches(asked, groups, remembering=False), self.resources.device)
@@ -189,6 +192,10 @@ class PaperRanker(Ranker):
         self.network = comparison(*sizes, len(self.history.users)) if comparison else CamnNetwork(*sizes)
         self._cache = self.new_cache()
 
+    @property
+    def _has_memories(self) -> bool:
+        return self.config.variant not in NETWORKS
+
     def _known(self, posts: list[list[str]]) -> list[list[str]]:
         """Section 4.2: without stop words and rare words."""
         return [[word for word in post if word in self.vocabulary.numbers] for post in posts]
@@ -196,7 +203,14 @@ class PaperRanker(Ranker):
     @cached_property
     def memory_pictures(self) -> ImageBank:
         assert self.features
-        return self.resources.images(self.features, self.memory_hashes)
+        try:
+            return self.resources.images(self.features, self.memory_hashes)
+        except Absent as error:
+            raise InputError(
+                f"The {self.config.variant} variant reads its users' earlier pictures from the store, and "
+                f"{self.resources.store_path} lacks some. Use the store that it was trained on, with the new "
+                "pictures extracted into it."
+            ) from error
 
     @cached_property
     def memory_rows(self) -> np.ndarray:

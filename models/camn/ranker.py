@@ -14,7 +14,6 @@ from models.camn.config import CamnConfig
 from models.camn.history import Candidates, History, View, mentions_of
 from models.loop import Trainer
 from models.resources import Resources
-from models.text import strip_handles, words
 from stores.tables import Table
 
 State = tuple[dict[str, Any], dict[str, Tensor | np.ndarray]]
@@ -85,7 +84,7 @@ class Ranker(ABC):
 
     def attention(self, queries: Queries, users: np.ndarray) -> list[Attention]:
         """What each query's recommendation of its user rests on."""
-        return [Attention(post) for post in words_of(queries.table)]
+        return [Attention(post) for post in self.history.words(queries.table)]
 
     def notes(self) -> list[str]:
         """What a reader of the results should know about this model and its history."""
@@ -93,15 +92,6 @@ class Ranker(ABC):
 
     def batch_size(self, queries: int) -> int:
         return min(self.config.batch_size, max(MIN_BATCH, queries // MIN_STEPS))
-
-
-def words_of(table: Table) -> list[list[str]]:
-    """Every variant reads text through `strip_handles`, or the answer would be in it."""
-    return [words(text) for text in texts_of(table)]
-
-
-def texts_of(table: Table) -> list[str]:
-    return [strip_handles(text) for text in table["text"]]
 
 
 def prefixed(prefix: str, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from models.camn.config import CamnConfig
 from models.camn.evidence import KINDS, Evidence, Witness
 from models.camn.history import View
-from models.camn.ranker import Attention, Queries, Ranker, State, prefixed, under, words_of
+from models.camn.ranker import Attention, Queries, Ranker, State, prefixed, under
 from models.camn.vectors import Vectoriser, Vectors
 from models.loader import Batch, in_order, prefetch, shuffled
 from models.loop import Trainer
@@ -91,8 +91,8 @@ class Lists:
 
 class RelevanceRanker(Ranker):
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
-        self.by_time = table.times is not None and self.config.splits_by_time(True)
-        self.vectoriser = Vectoriser(self.config, self.resources)
+        self.by_time = table.is_dated and self.config.splits_by_time(True)
+        self.vectoriser = Vectoriser(self.config, self.resources, self.history)
         self.posts = self.vectoriser.fit(table)
         lists = self.training_lists(table)
         self._build(len(lists.evidence.names))
@@ -145,7 +145,7 @@ class RelevanceRanker(Ranker):
             directions = np.stack([posts.dense["picture"].sum(0, dtype=np.float32) for posts in recalled])
             regions = self.vectoriser.region_matches(queries.table, directions)
         numbers, found = self.vectoriser.lexicons["words"].numbers, []
-        for i, (post, posts) in enumerate(zip(words_of(queries.table), recalled, strict=True)):
+        for i, (post, posts) in enumerate(zip(self.history.words(queries.table), recalled, strict=True)):
             shares = vectors.lexical["words"][i].toarray()[0] * np.asarray(posts.lexical["words"].sum(axis=0))[0]
             weights = [float(shares[numbers[word]]) if word in numbers else 0.0 for word in post]
             found.append(Attention(post, weights, None if regions is None else regions[i].tolist()))
@@ -157,7 +157,7 @@ class RelevanceRanker(Ranker):
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.by_time = vocabulary["by_time"]
-        self.vectoriser = Vectoriser(self.config, self.resources)
+        self.vectoriser = Vectoriser(self.config, self.resources, self.history)
         self.posts = self.vectoriser.restore(vocabulary, tensors)
         self._build(len(tensors["network.centre"]))
         self.network.load_state_dict(under("network", tensors))

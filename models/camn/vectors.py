@@ -9,8 +9,9 @@ from scipy import sparse
 from torch import Tensor
 
 from models.camn.config import CamnConfig
-from models.camn.history import mentions_of
-from models.camn.ranker import State, prefixed, texts_of, under
+from models.camn.history import History, mentions_of
+from models.camn.ranker import State, prefixed, under
+from models.encoder import choose_encoder
 from models.lexical import Tfidf, sparse_from, sparse_state
 from models.resources import Resources
 from models.text import words
@@ -47,15 +48,18 @@ class Vectors:
 class Vectoriser:
     """Fitted on the training posts alone."""
 
-    def __init__(self, config: CamnConfig, resources: Resources) -> None:
+    def __init__(self, config: CamnConfig, resources: Resources, history: History) -> None:
         self.config = config
         self.resources = resources
+        self.history = history
+        self.encoder: str | None = None
         self.lexicons: dict[str, Tfidf] = {}
         self.sets: list[str] = []
         self.arrays: dict[str, np.ndarray] = {}  # each dense part's centre, and the whitening of meaning
 
     def fit(self, table: Table) -> Vectors:
-        texts = texts_of(table)
+        texts = self.history.texts(table)
+        self.encoder = choose_encoder(self.config.encoder, texts)
         terms = _terms(texts)
         self.lexicons = {
             name: Tfidf.fit(terms[name], self.config.min_count, size)
@@ -74,7 +78,7 @@ class Vectoriser:
         return self._assemble(terms, parts)
 
     def transform(self, table: Table) -> Vectors:
-        texts = texts_of(table)
+        texts = self.history.texts(table)
         return self._assemble(_terms(texts), self._dense_parts(table, texts))
 
     def region_matches(self, table: Table, directions: np.ndarray) -> np.ndarray | None:
@@ -91,10 +95,11 @@ class Vectoriser:
         tensors = prefixed("vectoriser", self.arrays) | prefixed("posts", vectors.dense)
         for name, lexicon in self.lexicons.items():
             tensors |= prefixed(name, {"idf": lexicon.idf, **sparse_state(vectors.lexical[name])})
-        return {"sets": self.sets} | {name: lexicon.words for name, lexicon in self.lexicons.items()}, tensors
+        lexicons = {name: lexicon.words for name, lexicon in self.lexicons.items()}
+        return {"sets": self.sets, "encoder": self.encoder, **lexicons}, tensors
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> Vectors:
-        self.sets = vocabulary["sets"]
+        self.sets, self.encoder = vocabulary["sets"], vocabulary["encoder"]
         self.arrays = {name: values.numpy() for name, values in under("vectoriser", tensors).items()}
         self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}.idf"].numpy()) for name in ("words", "pairs")}
         dense = {name: values.numpy() for name, values in sorted(under("posts", tensors).items())}
@@ -110,8 +115,8 @@ class Vectoriser:
 
     def _dense_parts(self, table: Table, texts: list[str]) -> dict[str, np.ndarray]:
         parts = {}
-        if self.config.encoder:
-            parts["meaning"] = self.resources.encoder(self.config.encoder).encode(texts, self.config.words)
+        if self.encoder:
+            parts["meaning"] = self.resources.encoder(self.encoder).encode(texts, self.config.words)
             parts["meaning"][[not text for text in texts]] = 0
         for name in self.sets:
             if table.has_images:

@@ -10,8 +10,8 @@ from scipy import sparse
 
 from models.cqa.config import CqaConfig
 from models.cqa.labels import EXPERTS, authors, labels_of
-from models.cqa.text import is_english, question_texts, split
-from models.encoder import ENGLISH, MULTILINGUAL
+from models.cqa.text import question_texts, split
+from models.encoder import choose_encoder
 from models.lexical import Tfidf
 from models.resources import Resources
 from stores.errors import InputError
@@ -56,8 +56,6 @@ class FeatureReader:
     def fit(cls, table: Table, config: CqaConfig, resources: Resources) -> "FeatureReader":
         titles, wholes = question_texts(table)
         blocks = {name: Tfidf.fit(texts, 2, MAX_WORDS) for name, texts in _blocks(titles, wholes).items()}
-        encoders = {"english": ENGLISH, "multilingual": MULTILINGUAL, "none": None}
-        encoders["auto"] = ENGLISH if is_english(wholes) else MULTILINGUAL
         sets: list[str] = []
         if config.pictures and sum(map(bool, table.image_hashes)) >= MIN_PICTURES:
             sets = [*filter(resources.has, PICTURE_SETS)] or [*filter(resources.has, OTHER_PICTURE_SETS)]
@@ -67,7 +65,7 @@ class FeatureReader:
                     "Add them with `extract --features resnet50,tags`, or train with --set pictures=false."
                 )
         channels = {name: resources.images(name, table).shape[-1] for name in sets}
-        return cls(config, resources, blocks, encoders.get(config.encoder.lower(), config.encoder), channels)
+        return cls(config, resources, blocks, choose_encoder(config.encoder, wholes), channels)
 
     def read(self, table: Table) -> Features:
         titles, wholes = question_texts(table)

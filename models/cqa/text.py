@@ -3,7 +3,6 @@
 import html
 import re
 import unicodedata
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -11,7 +10,6 @@ from models.text import URL, words
 from stores.tables import Table
 
 MAX_CHARACTERS = 6000  # of a question, after its markup is gone; more is mostly pasted logs
-FOREIGN_SHARE = 0.1  # of questions, from which a forum gets the multilingual encoder
 
 # Only HTML's own elements, so that `a < b` and `List<int>` in plain text survive.
 _INLINE = "a|abbr|b|code|del|em|font|i|ins|kbd|mark|s|small|span|strike|strong|sub|sup|u"
@@ -21,9 +19,6 @@ _BLOCK = (
 )
 _MARKUP = re.compile(rf"</?(?:({_INLINE})|{_BLOCK})(?:\s[^<>=]*=[^<>]*|\s*/?)>|<!--[^<>]*>", re.IGNORECASE)
 _JAPANESE = re.compile(r"([\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff]+)")
-_COMMON_ENGLISH = frozenset(
-    ["the", "and", "to", "of", "is", "it", "this", "that", "with", "for", "how", "what", "my", "you"]
-)
 
 
 def clean(text: str) -> str:
@@ -43,20 +38,6 @@ def question_texts(table: Table) -> tuple[list[str], list[str]]:
     titles = list(map(clean, table["title"])) if "title" in table else [""] * len(table)
     wholes = [f"{title} {clean(text)}".strip() for title, text in zip(titles, table["text"], strict=True)]
     return [title or whole for title, whole in zip(titles, wholes, strict=True)], wholes
-
-
-def is_english(texts: Sequence[str]) -> bool:
-    """Whether an encoder that knows only English will do for these texts."""
-    sample = texts[:: max(1, len(texts) // 2000)]
-    return sum(map(_is_foreign, sample)) < FOREIGN_SHARE * len(sample)
-
-
-def _is_foreign(text: str) -> bool:
-    letters = [character for character in text[:400] if character.isalpha()]
-    if sum(not letter.isascii() for letter in letters) > 0.2 * len(letters):
-        return True
-    found = words(text[:400])
-    return len(found) >= 12 and _COMMON_ENGLISH.isdisjoint(found)
 
 
 @lru_cache(maxsize=200_000)  # Janome is slow, and a refit splits the same texts again

@@ -67,6 +67,13 @@ class Table:
         return times.fill_null(pc.min(times).as_py() - 1).to_numpy()
 
     @property
+    def is_dated(self) -> bool:
+        """Whether the times put the rows in order: most rows have one, and they are not all the same."""
+        if self.times is None or 2 * self.filled("created_at") <= len(self):
+            return False
+        return pc.count_distinct(self.arrow["created_at"]).as_py() > 1
+
+    @property
     def image_hashes(self) -> list[str | None]:
         """Each row's picture as a content hash, or None where it has none that can be used."""
         return self._optional(HASH_COLUMN)

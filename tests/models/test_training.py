@@ -13,15 +13,17 @@ import cli
 from examples.demo_posts import construct
 from models import load, loop, train
 from models.camn.config import CamnConfig
-from models.config import Config, with_settings
+from models.camn.model import Camn
+from models.config import Config, read_settings, with_settings
 from models.loop import Trainer
 from models.splits import fold_splits
+from models.training import configure
 from stores import catalog, manifest
 from stores.errors import InputError, Pool5Error
 from stores.files import exclusive
 from stores.keys import content_hash
 from stores.shards import write_shard
-from stores.tables import write_rows
+from stores.tables import read_table, write_rows
 from tests.builders import build_store
 
 POSTS = [
@@ -196,3 +198,28 @@ def test_the_commands(tmp_path, monkeypatch):
     assert "overwritten" in command(f"predict {run} --data posts.csv --out posts.csv", 2)
     assert "not a run folder" in command("evaluate store", 2)
     assert "key=value" in command("train camn --set epochs", 2)
+
+
+def test_a_runs_settings_do_not_undo_another_variant(tmp_path):
+    first = quick(tmp_path / "first", variant="coa", epochs=1, refit=False)
+    settings = read_settings(first.folder / "config.json", Camn.configure)
+    assert configure(Camn, settings) == first.model.config
+    other = configure(Camn, settings | {"variant": "au-hmnn", "preset": "paper"})
+    assert (other.pictures, other.test_share, other.dimension) == (False, 0.2, 8)
+
+
+@pytest.mark.parametrize(
+    "times", [[None] * 59 + ["2024-01-01"], ["2024-01-01"] * 60, ["2024-01-01"] + ["2024-01-02"] * 59]
+)
+def test_times_that_give_no_order_do_not_split_by_file_order(times):
+    table = read_table("posts", [post | {"created_at": time} for post, time in zip(POSTS, times, strict=True)])
+    (split,) = Camn(configure(Camn, {}), None).splits(table)
+    assert split.test.min() < 40
+
+
+def test_the_paper_network_asks_for_its_training_store(tmp_path):
+    posts = pictured(tmp_path / "first")
+    build_store(tmp_path / "second", ["new.png"], {"vgg16": np.ones((1, 2, 2, 4))})
+    quick(tmp_path / "run", posts, tmp_path / "first", variant="coa", epochs=1)
+    with pytest.raises(InputError, match="store that it was trained on"):
+        load(tmp_path / "run", tmp_path / "second").predict(POSTS)

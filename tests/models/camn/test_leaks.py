@@ -2,16 +2,37 @@ import numpy as np
 import pytest
 
 from models.camn.history import History
-from models.camn.ranker import Queries, texts_of
+from models.camn.ranker import Queries
 from stores.tables import read_table
 
 
 @pytest.mark.parametrize(
-    "handle", ["@Dog", "＠dog", ".@dog", "w/@dog", "x@dog", "@the.dog", "@a-dog", "&#64;dog", "https://x.com/dog/1"]
+    "handle",
+    [
+        "@Dog",
+        "＠dog",
+        ".@dog",
+        "w/@dog",
+        "x@dog",
+        "@the.dog",
+        "@a-dog",
+        "/u/dog",
+        "@Big Dog",
+        "@dog (the real dog)",
+        "&#64;dog",
+        "https://x.com/dog/1",
+    ],
 )
 def test_no_form_of_a_handle_stays_in_the_text(handle):
-    table = read_table("posts", [{"post_id": 1, "author": "a", "text": f"hello {handle} there"}])
-    assert "dog" not in texts_of(table)[0].lower()
+    post = {"post_id": 1, "author": "a", "text": f"hello {handle} there", "mentions": "big dog|dog (the real dog)"}
+    table = read_table("posts", [post])
+    (text,) = History.of(table).texts(table)
+    assert "dog" not in text.lower() and text.endswith(" there")
+
+
+def test_names_in_plain_words_are_pointed_out(world):
+    posts = [{"post_id": i, "author": "a", "text": f"Hi Al B{i % 2}", "mentions": f"al b{i % 2}"} for i in range(30)]
+    assert "100% of the posts name" in world.train("nb", posts).metrics["test"]["notes"][-1]
 
 
 @pytest.mark.parametrize("variant", ["relevance", "coa", "nb"])

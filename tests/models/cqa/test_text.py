@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from models.cqa.text import MAX_CHARACTERS, clean, is_english, split
+from models.cqa.text import MAX_CHARACTERS, clean, split
+from models.text import is_english
 
 
 @pytest.mark.parametrize(
