@@ -43,6 +43,18 @@ NETWORKS = {
     "full": Variant("weighted-attention", BOTH),
 }
 VARIANTS = (*CHANCE, *NETWORKS)
+DEFAULT_ONLY = ("encoder", "max_tokens", "history")
+PAPER_ONLY = (
+    "length",
+    "embedding",
+    "filters",
+    "dimension",
+    "attention_dimension",
+    "expert_dimension",
+    "matching_dimension",
+    "matching_batch_size",
+    "dropout",
+)
 
 
 @dataclass(kw_only=True)
@@ -51,12 +63,12 @@ class CqaConfig(Config):
     min_category_questions: int | None = None  # rarer ones fold into their parents; None scales with the table
     min_expert_answers: int | None = None  # None scales with the table
     max_experts: int = 1000  # the most active are kept
+    pictures: bool = True
 
     # The default preset.
     encoder: str = "auto"  # auto, english, multilingual, none, or a folder with a BERT sentence encoder
     max_tokens: int = 128  # that the encoder reads of a question
     history: bool = True  # use who asks and when
-    pictures: bool = True
 
     # The paper's networks.
     length: int = 160  # words read of a question
@@ -80,6 +92,12 @@ class CqaConfig(Config):
             raise InputError(f"dropout is {self.dropout}. Set it to at least 0 and below 1.")
         if self.variant and self.variant not in VARIANTS:
             raise InputError(f"cqa has no variant named {self.variant!r}. Choose from {', '.join(VARIANTS)}.")
+        if self.vectors:
+            raise InputError("cqa reads no word vectors. Leave out --vectors.")
+        for name in DEFAULT_ONLY if self.variant else PAPER_ONLY:
+            if getattr(self, name) != getattr(CqaConfig, name):
+                reader = "the default preset" if self.variant else "--preset paper and the variants"
+                raise InputError(f"{name} is a setting of {reader}, and would do nothing here. Leave it out.")
 
 
 def configure(preset: str, variant: str | None) -> CqaConfig:

@@ -103,7 +103,8 @@ class Cqa(Model[CqaConfig]):
             if task not in found:
                 rows = [row | {task: [], scores_column: []} for row in rows]
                 continue
-            scores, names = found[task].labels, self.scorer.tasks[task].names
+            labels = self.scorer.tasks[task]
+            scores, names = labels.raise_parents(found[task].labels), labels.names  # the paper's are flat
             allowed = self.scorer.assign(scores) if task == CATEGORIES else np.isfinite(scores)
             for row, values, mask, order in zip(rows, scores, allowed, best_first(scores), strict=True):
                 chosen = order[mask[order]][: top if task == EXPERTS else None]

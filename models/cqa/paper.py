@@ -15,7 +15,7 @@ from models.cqa.metrics import expert_metrics, micro_f1
 from models.cqa.network import CANDIDATES, MatchingNetwork, TaskNetwork, TextCnn
 from models.cqa.scorer import Scorer, Scores, prefixed, under
 from models.cqa.text import question_texts, split
-from models.loader import Batch, ImageBank, in_order, prefetch, shuffled
+from models.loader import Batch, ImageBank, in_order, prefetch, shuffled, to_device
 from models.loop import Trainer
 from models.text import PAD, UNKNOWN, Vocabulary
 from stores.errors import InputError
@@ -44,7 +44,9 @@ class Questions:
                 sides = rng.integers(len(self.banks), size=len(places)) if rng else np.zeros_like(places)
                 groups = [(bank, places[sides == side]) for side, bank in enumerate(self.banks)]
                 maps = [bank.gather(bank.rows[part[group]]) for bank, group in groups if len(group)]
-                batch["regions"] = (torch.cat(maps) if len(maps) > 1 else maps[0]).flatten(1, -2)
+                if len(maps) > 1:  # one set may be held on the GPU while the other is not
+                    maps = [torch.cat([to_device(found, self.banks[0].device) for found in maps])]
+                batch["regions"] = maps[0].flatten(1, -2)
                 batch["picture_rows"] = np.concatenate([group for _, group in groups])
             yield batch
 
@@ -58,11 +60,11 @@ class PaperScorer(Scorer):
         variant = NETWORKS[self.config.variant]
         texts = self._words(train)
         self.vocabulary = Vocabulary.build(texts if variant.text else [], min_count=2, max_size=MAX_VOCABULARY)
-        sets = [REGIONS] if variant.pictures and train.has_images else []
+        sets = [REGIONS] if variant.pictures and self.config.pictures and train.has_images else []
         if sets and self.resources.has(MIRRORED):
             sets.append(MIRRORED)
         if not sets and not variant.text:
-            raise InputError("No training question has a picture, and image-only reads nothing else. Use text-only.")
+            raise InputError("There are no pictures to train on, and image-only reads nothing else. Use text-only.")
         banks = [self.resources.images(name, train) for name in sets]
         questions = Questions(self.vocabulary.encode(texts, self.config.length), banks)
         truths = {task: labels.matrix(train) for task, labels in self.tasks.items()}

@@ -9,7 +9,7 @@ from stores.errors import InputError
 from tests.models.cqa.builders import SMALL, questions, without
 
 ROWS = without(questions(80)[0], "image", "answerers")
-OPTIONS = {"data": ROWS, "settings": SMALL | {"epochs": 1, "encoder": "none"}, "device": "cpu", "progress": False}
+OPTIONS = {"data": ROWS, "settings": SMALL | {"epochs": 1}, "device": "cpu", "progress": False}
 
 
 def test_rows_are_the_mean_and_spread_of_ordinary_runs(tmp_path):
@@ -25,9 +25,11 @@ def test_rows_are_the_mean_and_spread_of_ordinary_runs(tmp_path):
 
 def test_the_default_is_tested_on_the_same_rows_as_the_papers_variants(tmp_path):
     timed = [row | {"created_at": f"{1940 + number}-01-01"} for number, row in enumerate(ROWS)]
-    compare("cqa", variants=["default,random"], preset="paper", seeds=1, out=tmp_path, **OPTIONS | {"data": timed})
+    options = OPTIONS | {"data": timed, "settings": SMALL | {"epochs": 1, "encoder": "none"}}  # of both presets
+    compare("cqa", variants=["default,random"], preset="paper", seeds=1, out=tmp_path, **options)
     default, paper = (load(tmp_path / name / "seed-0") for name in ("default", "random"))
     assert (default.model.config.preset, paper.model.config.preset) == ("default", "paper")
+    assert (default.model.config.encoder, paper.model.config.dimension) == ("none", SMALL["dimension"])
     assert default.seen.tolist() == paper.seen.tolist()
 
 
@@ -52,8 +54,9 @@ def test_kept_runs_are_reused_only_for_the_same_settings_and_data(tmp_path, monk
     [
         ({"variants": ["random", "sna-1"]}, "no variant named 'sna-1'"),
         ({"sweeps": ["dropout"]}, "Write it like"),
-        ({"sweeps": ["dropout=0,2"]}, "dropout is 2"),
-        ({"sweeps": ["droput=0"]}, "Did you mean dropout"),
+        ({"sweeps": ["epochs=1,2"]}, "would do nothing"),
+        ({"variants": ["full"], "sweeps": ["dropout=0,2"]}, "dropout is 2"),
+        ({"variants": ["full"], "sweeps": ["droput=0"]}, "Did you mean dropout"),
         ({"sweeps": ["seed=1,2"]}, "--seeds"),
         ({"seeds": 0}, "--seeds"),
     ],

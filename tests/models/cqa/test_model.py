@@ -8,16 +8,19 @@ from click.testing import CliRunner
 from cli import main
 from models import load, train
 from models.loop import Trainer
+from stores.errors import InputError
 from stores.tables import write_rows
 from tests.builders import build_store
 from tests.models.cqa.builders import SMALL, questions, without
 
-SETTINGS = SMALL | {"encoder": "none", "epochs": 2}
+SETTINGS = {"paper": SMALL | {"epochs": 2}, "default": {"encoder": "none", "epochs": 2}}
 presets = pytest.mark.parametrize("preset", ["default", "paper"])
 
 
 def fit(rows, store, out, preset, **settings):
-    return train("cqa", rows, store, out, preset=preset, settings=SETTINGS | settings, device="cpu", progress=False)
+    return train(
+        "cqa", rows, store, out, preset=preset, settings=SETTINGS[preset] | settings, device="cpu", progress=False
+    )
 
 
 @presets
@@ -47,6 +50,24 @@ def test_a_resumed_run_equals_an_unbroken_one(pictured, tmp_path, monkeypatch, p
     assert fit(rows, store, tmp_path / "broken", preset, **settings).predict(unseen) == expected
 
 
+@presets
+def test_pictures_can_be_turned_off_and_a_child_brings_its_parent(pictured, tmp_path, preset):
+    store, rows, unseen = pictured
+    run = fit(rows, store, tmp_path / "run", preset, pictures=False, tasks="categories", refit=False, epochs=6)
+    assert not run.model.resources.recipes
+    children = [row["categories"] for row in run.predict(unseen) if "Pets > Dogs" in row["categories"]]
+    assert children
+    assert all(names.index("Pets") < names.index("Pets > Dogs") for names in children)
+
+
+@pytest.mark.parametrize(
+    ("preset", "setting"), [("default", {"dropout": 0.1}), ("paper", {"history": False}), ("paper", {"vectors": ["a"]})]
+)
+def test_a_setting_that_would_do_nothing_is_refused(tmp_path, preset, setting):
+    with pytest.raises(InputError, match=r"Leave (it )?out"):
+        fit([], tmp_path, tmp_path / "run", preset, **setting)
+
+
 def test_the_default_reads_siglip_embeddings(tmp_path):
     rows, maps = questions(160)
     build_store(tmp_path / "store", [f"{number}.jpg" for number in range(160)], {"siglip": maps.mean((1, 2))})
@@ -60,7 +81,7 @@ def test_the_commands_train_predict_and_compare_from_a_csv(tmp_path):
     commands = (
         ["train", "cqa", *quick, "--no-refit", "--out", tmp_path / "run"],
         ["predict", tmp_path / "run", "--data", data, "--out", tmp_path / "out.jsonl", "--top", 1],
-        ["compare", "cqa", *quick, "--variant", "random", "--seeds", 2, "--json"],
+        ["compare", "cqa", "--data", data, "--variant", "random", "--seeds", 2, "--json"],
     )
     results = [CliRunner().invoke(main, [*map(str, command)], catch_exceptions=False) for command in commands]
     assert [result.exit_code for result in results] == [0, 0, 0]
