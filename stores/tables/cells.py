@@ -15,6 +15,7 @@ EMPTY_MARKS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "
 SPREADSHEET_ERRORS = frozenset(["#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#ERROR!"])
 SCIENTIFIC = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
 WHOLE_WITH_POINT = re.compile(r"(\d+)\.0+")
+ANGLED_TAGS = re.compile(r"(<[^<>]+>)+")  # as Stack Exchange exports them
 QUOTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
 URL = re.compile(r"(?:https?://|www\.)[^\s\u2e80-\uffff]+")  # Japanese can follow with no space
 # A Latin name ends where Chinese, Japanese or Korean text begins, as no space need come between.
@@ -75,6 +76,8 @@ def users(cell: Any) -> list[str]:
 
 
 def categories(cell: Any) -> list[str]:
+    if isinstance(cell, str) and ANGLED_TAGS.fullmatch(cell.strip()):
+        cell = cell.strip()[1:-1].split("><")
     paths = (unicodedata.normalize("NFC", text(item)).split(">") for item in _items(cell))
     return _distinct(" > ".join(filter(None, map(str.strip, path))) for path in paths)
 
@@ -102,7 +105,9 @@ def _items(cell: Any) -> list[Any]:
         return [cell]
     value = text(cell).strip()
     if value.startswith("[") and value.endswith("]"):  # a list as pandas writes it to CSV
-        return ["".join(groups) for groups in QUOTED_ITEM.findall(value[1:-1])]
+        items = QUOTED_ITEM.findall(value[1:-1])
+        if not any(re.search(r"[][|]", bare) for _, _, bare in items):
+            return ["".join(groups) for groups in items]
     return value.split("|")
 
 

@@ -1,6 +1,8 @@
 """The one reader behind `import` and `--data`: any source in, a checked Table out."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -56,6 +58,8 @@ def _checked(kind: str, raw: Raw) -> Table:
         columns["mentions"] = [cells.handles(text) for text in columns["text"]]
     elif kind == "posts":
         _refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
+    if "categories" in columns:
+        _refuse_joined_categories(columns["categories"], raw)
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
     return Table(kind, arrow, raw.places)
 
@@ -123,6 +127,24 @@ def _refuse_joined_handles(mentions: list[list[str]], texts: list[str], places: 
         for user in users:
             if " " in user and set(user.split()) <= set(cells.handles(texts[row])):
                 raise InputError(f"{places[row]}, column mentions: {user[:80]!r} is several users. Join them with |.")
+
+
+def _refuse_joined_categories(categories: list[list[str]], raw: Raw) -> None:
+    """A name may hold a comma. It is a list if its pieces turn up in other names too, and no cell has a |."""
+    if any(not isinstance(cell, str | None) or "|" in (cell or "") for cell in raw.columns["categories"]):
+        return
+    if any(len(paths) > 1 for paths in categories):
+        return
+    rows = {name: row for row, paths in enumerate(categories) for path in paths for name in path.split(" > ")}
+    pieces = {name: set(re.split(r"\s*[,;]\s*", name)) for name in rows}
+    uses = Counter(piece for found in pieces.values() for piece in found)
+    shared = {piece for piece, count in uses.items() if count > 1}
+    joined = [name for name, found in pieces.items() if len(found) > 1 and (";" in name or found & shared)]
+    if joined:
+        raise InputError(
+            f"{raw.places[rows[joined[0]]]}, column categories: {joined[0][:80]!r} looks like several categories. "
+            "Join them with |, or end the cell with | if it is one."
+        )
 
 
 def _refuse_rounded_ids(table: Table) -> None:

@@ -160,6 +160,19 @@ def test_questions_and_pairs(read):
     assert (pairs["text"], pairs["start"], pairs["existence"]) == ([" a b"] * 2, [1, 3], ["yes", None])
 
 
+def test_other_ways_of_joining_categories(read):
+    def categories(*cells):
+        lines = "".join(f'{i},x,"{cell}"\n' for i, cell in enumerate(cells))
+        return read("question_id,text,categories\n" + lines, kind="questions")["categories"]
+
+    assert categories("<python><c++>", "[meta] site|[x]") == [["python", "c++"], ["[meta] site", "[x]"]]
+    assert categories("Tips, tricks", "Tips, tricks > SQL") == [["Tips, tricks"], ["Tips, tricks > SQL"]]
+    assert categories("python, django|", "python") == [["python, django"], ["python"]]
+    for cells in (["python;flask"], ["python, django", "python"]):
+        with pytest.raises(InputError, match=r"line 2, .* several categories"):
+            categories(*cells)
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.text(st.characters(codec="utf-8")), min_size=1, max_size=4), st.sampled_from(",;\t"))
 def test_any_text_survives_a_csv(tmp_path_factory, texts, separator):
