@@ -58,12 +58,13 @@ def time_pool5(job, crawl, store, options):
 @click.command(help=__doc__)
 @click.argument("photos")
 @click.option("--count", type=int, help="Files a crawl.  [default: 60,000 with a GPU, else 256]")
+@click.option("--slow-count", type=int, help="Files in the progressive and mix crawls.  [default: --count]")
 @click.option("--peer-count", type=int, help="Give the peers only this many of them.")
 @click.option("--jobs", default=",".join(JOBS), show_default=True)
 @click.option("--parts", default="pool5,classic,dali,limits", show_default=True)
 @click.option("--scratch", help="Keep the crawls here. Its disk is the one measured.")
 @click.option("--random-weights", is_flag=True, help="For a machine with no network; the speed is the same.")
-def main(photos, count, peer_count, jobs, parts, scratch, random_weights):
+def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_weights):
     gpu, jobs, parts = torch.cuda.is_available(), jobs.split(","), parts.split(",")
     count = count or (60_000 if gpu else 256)
     with tempfile.TemporaryDirectory() as temporary:
@@ -71,7 +72,8 @@ def main(photos, count, peer_count, jobs, parts, scratch, random_weights):
         weights = write_random_weights(scratch / "weights", ["vgg16", "resnet50", "siglip"]) if random_weights else None
         options = ["--weights", weights] if weights else []
         kinds = dict.fromkeys(JOBS[job][0] for job in jobs)
-        folders = {kind: crawls.build(photos, kind, count, scratch / f"{kind}-{count}") for kind in kinds}
+        counts = {kind: count if kind in ("small", "large") else slow_count or count for kind in kinds}
+        folders = {kind: crawls.build(photos, kind, n, scratch / f"{kind}-{n}") for kind, n in counts.items()}
         print(f"{choose_device(None)[1]}, {os.cpu_count()} cores, torch {torch.__version__}")
         for job in jobs if "pool5" in parts else ():
             time_pool5(job, folders[JOBS[job][0]], scratch / "store", options)

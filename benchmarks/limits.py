@@ -13,10 +13,10 @@ from pipeline import careful
 from pipeline.decode import Decoder
 from pipeline.engine import Engine, choose_device
 from pipeline.find import find
-from pipeline.items import File, Job, Refusal
+from pipeline.items import File, Job
 from pipeline.read import read
 from pipeline.registry import choose
-from pipeline.screen import screen
+from pipeline.screen import screened
 from stores.shards import write_shard
 
 
@@ -34,25 +34,20 @@ def tasks(crawl, each=512):
     return [files[start : start + each] for start in range(0, len(files), each)]
 
 
-def screened(files):
-    for item in read(files):
-        try:
-            item.header = screen(item.data)
-        except Refusal:
-            continue
-        yield item
+def images(files):
+    return (item for item in screened(read(files)) if item.data)
 
 
 def reading(crawl, threads):
     """Read, hash and screen."""
-    return rate(lambda files: sum(1 for _ in screened(files)), tasks(crawl), threads)
+    return rate(lambda files: sum(1 for _ in images(files)), tasks(crawl), threads)
 
 
 def decoding(crawl, shards=12):
     device = choose_device(None)[0]
     decoder = Decoder(device, [224], CPU_COUNT)
     with careful.settings():
-        parts = [list(screened(files)) for files in islice(tasks(crawl), shards)]
+        parts = [list(images(files)) for files in islice(tasks(crawl), shards)]
 
         def decode(items):
             with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):

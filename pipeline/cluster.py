@@ -19,7 +19,7 @@ from distributed import Client, Future, KilledWorker, LocalCluster
 
 from pipeline import node, tagging
 from pipeline.coordinator import Coordinator
-from pipeline.items import Task
+from pipeline.items import Job, Task
 from pipeline.plan import TASK_IMAGES
 from pipeline.worker import TASKS_AT_ONCE
 from stores import FeatureStore
@@ -31,17 +31,13 @@ RESUBMISSIONS = 8  # of a task that Dask has given up on
 
 
 def run(coordinator: Coordinator, workers: int | None, scheduler: str | None) -> None:
-    started, job = time.monotonic(), coordinator.job
-    with _connect(scheduler) if scheduler else _local_cluster(workers or 1, job.device) as client:
-        try:
-            threads = _admit_workers(coordinator, client, started)
-            _run_tasks(coordinator, client, threads)
-        finally:
-            shutil.rmtree(job.folder, ignore_errors=True)  # queued tasks now fail before they load anything
-            with suppress(Exception):  # the cluster may be what failed
-                if client.status == "running":
-                    client.run_on_scheduler(node.forget_claims, str(job.store))
-                    client.run(node.close, job.id, on_error="ignore")
+    job = coordinator.job
+    with ExitStack() as stack:
+        with coordinator.loading():
+            client = stack.enter_context(_connect(scheduler) if scheduler else _local_cluster(workers or 1, job.device))
+            stack.callback(_dismiss_workers, client, job)
+            threads = _admit_workers(coordinator, client)
+        _run_tasks(coordinator, client, threads)
     # A worker may have died between two writes, and a killed run's workers may have finished what they held.
     store = FeatureStore(job.store)
     for name in store.recipes:
@@ -109,7 +105,7 @@ def _end(processes: list[subprocess.Popen]) -> None:
         process.wait()
 
 
-def _admit_workers(coordinator: Coordinator, client: Client, started: float) -> dict[str, int]:
+def _admit_workers(coordinator: Coordinator, client: Client) -> dict[str, int]:
     """Load the networks on every worker, and refuse one that differs. Returns each worker's threads."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (threads := client.nthreads()):
@@ -139,8 +135,16 @@ def _admit_workers(coordinator: Coordinator, client: Client, started: float) -> 
         raise Pool5Error("Every Dask worker died while loading the networks. Check their logs and memory.")
     few = "" if min(threads.values()) >= 4 else f" Start them with --nthreads {TASKS_AT_ONCE} to keep a GPU busy."
     coordinator.progress.say(f"Dask workers: {len(threads)}.{few}")
-    coordinator.announce(answer[1], started)
+    coordinator.announce(answer[1])
     return threads
+
+
+def _dismiss_workers(client: Client, job: Job) -> None:
+    shutil.rmtree(job.folder, ignore_errors=True)  # queued tasks now fail before they load anything
+    with suppress(Exception):  # the cluster may be what failed
+        if client.status == "running":
+            client.run_on_scheduler(node.forget_claims, str(job.store))
+            client.run(node.close, job.id, on_error="ignore")
 
 
 def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]) -> None:

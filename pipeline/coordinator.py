@@ -1,6 +1,8 @@
 """What the process that holds the store's lock does for its workers, be they threads or a cluster."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -25,10 +27,16 @@ class Coordinator:
         record = {key: value.partition(" (")[0] for key, value in computed_with.items()}
         manifest.register_all(self.job.store, tagging.with_default_tags(self.job.store, recipes), record)
 
-    def announce(self, computed_with: dict[str, str], loading_since: float) -> None:
-        self.progress.say("Device: {device}, {precision}. Decoder: {decoder}.".format(**computed_with))
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Starting workers and loading networks, which is no part of the run's rate."""
+        started, summary = time.monotonic(), self.ledger.summary
+        yield
+        summary.load_seconds = round(summary.load_seconds + time.monotonic() - started, 3)
         self.progress.restart_clock()
-        self.ledger.summary.load_seconds = round(time.monotonic() - loading_since, 3)
+
+    def announce(self, computed_with: dict[str, str]) -> None:
+        self.progress.say("Device: {device}, {precision}. Decoder: {decoder}.".format(**computed_with))
 
     def done(self, task: Task, rows: pa.Table) -> None:
         self.ledger.add(task.id, rows)

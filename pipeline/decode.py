@@ -5,6 +5,7 @@ import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from itertools import chain
 
 import numpy as np
 import torch
@@ -49,7 +50,8 @@ class Decoder:
 
             Image.linear_gradient("L").convert("RGB").save(buffer := io.BytesIO(), "JPEG")
             try:
-                self._dali([buffer.getvalue()], False)
+                with ThreadPoolExecutor() as pool:  # the hardware's pipelines are always needed: build them all now
+                    list(pool.map(lambda dali: dali([buffer.getvalue()]), list(self._pipelines[False].queue)))
             except BatchFailed as error:
                 raise Pool5Error(f"DALI does not work on {self.device}: {error}") from error
 
@@ -63,12 +65,18 @@ class Decoder:
         plain = [row for row, item in enumerate(items) if self._pipelines and item.header.plain]
         others = sorted({*range(len(items))} - {*plain})
         slow = {row: self._pillow.submit(self._careful, items[row]) for row in others}
+        # Where a JPEG's data runs out before its end marker, the hardware fills in an earlier picture's pixels.
+        # Only counting its blocks can tell, which the otherwise idle cores do meanwhile.
+        baseline = [items[row] for row in plain if not items[row].header.progressive]
+        checks = [self._pillow.submit(_check, baseline[at : at + 32]) for at in range(0, len(baseline), 32)]
         for progressive in (False, True):
             rows = [row for row in plain if items[row].header.progressive == progressive]
             for batch in self._batches(items, rows):
                 for row in self._fast(items, batch, out):
                     slow[row] = self._pillow.submit(self._careful, items[row])
         decoded = {row: pictures for row, future in slow.items() if (pictures := future.result())}
+        for item, refusal in chain.from_iterable(check.result() for check in checks):
+            item.refuse(refusal)
         if decoded:
             for place, side in enumerate(self.sides):
                 stacked = np.stack([pictures[place] for pictures in decoded.values()])
@@ -114,9 +122,6 @@ class Decoder:
                 return rows
             middle = len(rows) // 2
             return self._fast(items, rows[:middle], out) + self._fast(items, rows[middle:], out)
-        # Where data ends early, decoders leave the last blocks gray. Only such pictures are worth a full check.
-        corners = decoded[0][:, -1, -1].cpu().numpy()
-        suspects = [rows[place] for place in np.flatnonzero((corners == 128).all(axis=1))]
         for side, pictures in zip(self.sides, decoded, strict=True):
             for orientation in {items[row].header.orientation for row in rows} - {1}:
                 turned = [place for place, row in enumerate(rows) if items[row].header.orientation == orientation]
@@ -124,12 +129,14 @@ class Decoder:
                 some = pictures[turned].transpose(1, 2) if swap else pictures[turned]
                 pictures[turned] = some.flip([axis for axis, wanted in enumerate(mirrors, 1) if wanted])
             out[side][rows] = pictures
-        return [row for row in suspects if not _is_whole(items[row].data)]
+        return []
 
 
-def _is_whole(data: bytes) -> bool:
-    try:
-        jpeg.check_data(data)
-    except Refusal:
-        return False
-    return True
+def _check(items: Sequence[Item]) -> list[tuple[Item, Refusal]]:
+    refused = []
+    for item in items:
+        try:
+            jpeg.check_data(item.data, plain=True)
+        except Refusal as refusal:
+            refused.append((item, refusal))
+    return refused

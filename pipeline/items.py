@@ -1,6 +1,7 @@
 """What passes between the stages of a run."""
 
 import errno
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -106,6 +107,19 @@ class Item:
         self.status, self.reason, self.retry = refusal.status, str(refusal), refusal.retry
         self.data, self.features = b"", None
         return self
+
+
+def grouped(items: Iterable[Item], size: int, count: int = 512) -> Iterator[list[Item]]:
+    """Runs of about `size` bytes, and of at most `count` items."""
+    group, total = [], 0
+    for item in items:
+        group.append(item)
+        total += len(item.data)
+        if total >= size or len(group) == count:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group
 
 
 RESULT = pa.schema([*catalog.SCHEMA, ("fresh", pa.bool_()), ("computed", pa.bool_()), ("owner", pa.int64())])

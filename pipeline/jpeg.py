@@ -1,6 +1,8 @@
 """Screening a JPEG from its markers, since the GPU's decoder accepts broken ones without a word."""
 
 import struct
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import simplejpeg
@@ -24,7 +26,22 @@ PLAIN_PIXELS = 64_000_000  # larger ones stay out of GPU memory
 _IN_HEADER = "truncated: it ends inside its header"
 
 
-def screen(data: bytes) -> Header:
+def markers(files: Sequence[bytes]) -> list[np.ndarray]:
+    """Where each file has an FF that is not an escaped data byte (FF 00).
+
+    Many files go through numpy at once, as each call hands the GIL to another reading thread.
+    """
+    joined = np.frombuffer(b"\0".join([*files, b""]), np.uint8)
+    found = np.logical_and(joined[:-1] == 0xFF, joined[1:]).nonzero()[0]
+    codes = joined[found + 1]
+    found = found[(codes & 0xF8 != 0xD0) & (codes != 0xFF)]  # restart markers and filler say nothing
+    starts = np.cumsum([0, *(len(data) + 1 for data in files)])
+    cuts = np.searchsorted(found, starts)
+    found -= np.repeat(starts[:-1], np.diff(cuts))
+    return [found[first:last] for first, last in pairwise(cuts.tolist())]
+
+
+def screen(data: bytes, marks: np.ndarray) -> Header:
     frame, kind, orientation, profile, adobe, tidy = b"", 0, 0, b"", b"", True
     at = 2
     for _ in range(MAX_SEGMENTS):
@@ -61,7 +78,7 @@ def screen(data: bytes) -> Header:
     if components == 4 and not adobe:
         raise Refusal("unsupported format: CMYK that does not say whether its inks are inverted")
 
-    last = _end_of_picture(data, end)
+    last = _end_of_picture(data, marks, end)
     # Too little data for so many pixels is suspect too: each 8x8 block takes at least one bit.
     if bytes(HOLE // 32) in data[end:last:32] or (last - end) * 8 < width * height // 64:
         check_data(data)
@@ -79,19 +96,13 @@ def screen(data: bytes) -> Header:
     return Header("JPEG", width, height, orientation or 1, kind in PROGRESSIVE_FRAMES, plain)
 
 
-def _end_of_picture(data: bytes, start: int) -> int:
+def _end_of_picture(data: bytes, marks: np.ndarray, start: int) -> int:
     """Follow the markers after the first scan's header to the end marker. Thumbnails and trailers are no part of it."""
-    body = np.frombuffer(data, np.uint8, offset=start)
-    marks = np.logical_and(body[:-1] == 0xFF, body[1:]).nonzero()[0]  # FF 00 is an escaped data byte
-    if len(marks) > 64:  # drop restart markers and filler in bulk
-        codes = body[marks + 1]
-        marks = marks[(codes & 0xF8 != 0xD0) & (codes != 0xFF)]
     resume, scans = start, 1
-    for offset in marks.data:
-        at = start + offset
-        marker = data[at + 1]
-        if at < resume or marker & 0xF8 == 0xD0 or marker == 0xFF:
+    for at in marks.data:
+        if at < resume:
             continue
+        marker = data[at + 1]
         if marker == EOI:
             return at
         if marker not in BETWEEN_SCANS:
@@ -103,11 +114,11 @@ def _end_of_picture(data: bytes, start: int) -> int:
     raise Refusal("truncated: it has no end marker")
 
 
-def check_data(data: bytes) -> None:
+def check_data(data: bytes, plain: bool = False) -> None:
     """Decode every block, at an eighth of the size, and refuse the file if libjpeg finds data missing or wrong."""
     try:
-        colorspace = "CMYK" if simplejpeg.decode_jpeg_header(data, strict=False)[2] in ("CMYK", "YCCK") else "GRAY"
-        simplejpeg.decode_jpeg(data, colorspace, min_height=1, min_width=1, strict=True)
+        inks = not plain and simplejpeg.decode_jpeg_header(data, strict=False)[2] in ("CMYK", "YCCK")
+        simplejpeg.decode_jpeg(data, "CMYK" if inks else "GRAY", min_height=1, min_width=1, strict=True)
     except (ValueError, KeyError) as error:
         message = str(error)
         if "nsufficient memory" in message:

@@ -1,27 +1,33 @@
 """Running a plan in this process."""
 
-import time
+import glob
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
 
 from pipeline import careful
 from pipeline.coordinator import Coordinator
-from pipeline.items import Task
+from pipeline.items import Job, Task
 from pipeline.worker import TASKS_AT_ONCE, Claims, Worker
 from stores import FeatureStore
 
 
+def gpus_at_most(job: Job) -> int:
+    """Without the seconds that importing torch takes."""
+    return 0 if job.device == "cpu" else len(glob.glob("/dev/nvidia[0-9]*"))
+
+
 def run(coordinator: Coordinator, store: FeatureStore) -> None:
-    tasks = coordinator.plan.tasks()
+    tasks, likely_gpu = coordinator.plan.tasks(), gpus_at_most(coordinator.job) > 0
     running: dict[Future, Task] = {}
     worker = Worker(coordinator.job, store, Claims())
     worker.on_progress = coordinator.progress.advance
     with careful.settings(), closing(worker), ThreadPoolExecutor(TASKS_AT_ONCE, "task") as pool:
         try:
             while True:
+                on_gpu = worker.engine.on_gpu if worker.engine else likely_gpu
                 # Two tasks keep a CPU fed, and more would only hold files in memory.
-                room = (TASKS_AT_ONCE if worker.engine and worker.engine.on_gpu else 2) - len(running)
+                room = max(0, (TASKS_AT_ONCE if on_gpu else 2) - len(running))
                 running |= {pool.submit(worker.run, task): task for task in islice(tasks, room)}
                 if not running:
                     return
@@ -36,10 +42,10 @@ def run(coordinator: Coordinator, store: FeatureStore) -> None:
 
 
 def _load(coordinator: Coordinator, worker: Worker) -> None:
-    started = time.monotonic()
-    from pipeline.engine import Engine
+    with coordinator.loading():
+        from pipeline.engine import Engine
 
-    engine = Engine(coordinator.job)
-    coordinator.admit(engine.recipes, engine.computed_with)
-    coordinator.announce(engine.computed_with, started)
+        engine = Engine(coordinator.job)
+        coordinator.admit(engine.recipes, engine.computed_with)
+    coordinator.announce(engine.computed_with)
     worker.start(engine)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from pipeline import registry, tagging
+from pipeline import local, registry, tagging
 from pipeline.coordinator import Coordinator
 from pipeline.find import find
 from pipeline.items import Job
@@ -93,23 +93,19 @@ def extract(
 
 
 def _run(coordinator: Coordinator, store: FeatureStore, workers: int | None, scheduler: str | None) -> None:
-    if workers is None and not scheduler and coordinator.job.device != "cpu" and _is_large(coordinator):
-        import torch
+    # For a small job, starting a cluster takes longer than a second GPU saves.
+    large = coordinator.plan.total("images") > 16 * TASK_IMAGES
+    if workers is None and not scheduler and large and local.gpus_at_most(coordinator.job) > 1:
+        with coordinator.loading():
+            import torch
 
-        workers = count if (count := torch.cuda.device_count()) > 1 else None
+            workers = count if (count := torch.cuda.device_count()) > 1 else None
     if workers or scheduler:
         from pipeline import cluster
 
         cluster.run(coordinator, workers, scheduler)
     else:
-        from pipeline import local
-
         local.run(coordinator, store)
-
-
-def _is_large(coordinator: Coordinator) -> bool:
-    """Whether a second GPU would save more time than starting a cluster takes."""
-    return coordinator.plan.total("images") > 16 * TASK_IMAGES
 
 
 @contextmanager

@@ -1,18 +1,34 @@
 """The cheap look at every image, which refuses broken ones and picks the decoder."""
 
 import struct
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from pipeline import careful, jpeg, kinds
-from pipeline.items import Header, Refusal
+from pipeline.items import Header, Item, Refusal, grouped
 
 
-def screen(data: bytes) -> Header:
+def screened(items: Iterable[Item]) -> Iterator[Item]:
+    """The same items, each image with its header or refused."""
+    for group in grouped(items, 1 << 20):  # small enough to stay in the CPU's cache
+        images = [item for item in group if item.data]
+        jpegs = [item.data if item.data.startswith(b"\xff") else b"" for item in images]
+        for item, marks in zip(images, jpeg.markers(jpegs), strict=True):
+            try:
+                item.header = screen(item.data, marks)
+            except Refusal as refusal:
+                item.refuse(refusal)
+        yield from group
+
+
+def screen(data: bytes, marks: np.ndarray | None = None) -> Header:
     """Raises Refusal for a file that gets no features."""
     kind = kinds.image_format(data)
     if kind is None:
         raise Refusal("not an image")
     if kind == "JPEG":
-        return jpeg.screen(data)
+        return jpeg.screen(data, jpeg.markers([data])[0] if marks is None else marks)
     if kind == "PNG":
         _check_png(data)
     elif kind == "WEBP":

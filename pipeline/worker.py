@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import tagging
-from pipeline.items import Item, Job, Refusal, Task, to_table
-from pipeline.plan import TASK_BYTES
+from pipeline.items import Item, Job, Refusal, Task, grouped, to_table
+from pipeline.plan import TASK_BYTES, TASK_IMAGES
 from pipeline.read import read
-from pipeline.screen import screen
+from pipeline.screen import screened
 from stores import FeatureStore, catalog, manifest, removals
 from stores.errors import Pool5Error
 from stores.shards import NonFinite, write_shard
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from pipeline.engine import Engine
 
 TASKS_AT_ONCE = 8
-GROUP_ITEMS, GROUP_BYTES = 512, 16 << 20  # looked up and claimed together
+GROUP_BYTES = 16 << 20  # looked up and claimed together
 Claim = Callable[[int, list[str]], list[int]]  # (task, hashes) -> the task that computes each hash
 
 
@@ -78,12 +78,17 @@ class Worker:
         pending: list[Item] = []
         shards: list[Future] = []
         try:
-            for group in self._groups(task, look):
+            for group in grouped(screened(self._read(task, look)), GROUP_BYTES):
+                self.check()
                 items.update(((item.file.source, item.path), item) for item in group)
                 pending += self._new_content(task, group, mine)
-                while pending and (len(pending) >= self._engine().shard_rows or _bytes(pending) >= TASK_BYTES):
+                if pending:
+                    self.wants_engine.set()
+                while _bytes(pending) >= TASK_BYTES or len(pending) >= (
+                    self.engine.shard_rows if self.engine else TASK_IMAGES
+                ):
                     shards.append(self._submit(task, pending))
-            if pending:
+            while pending:
                 shards.append(self._submit(task, pending))
             for shard in shards:
                 shard.result()
@@ -95,26 +100,16 @@ class Worker:
                 items[key] = replace(target, path=item.path, computed=False)
         return to_table(list(items.values()))
 
-    def _groups(self, task: Task, look: Callable[[Item], None] | None) -> Iterator[list[Item]]:
-        group: list[Item] = []
-        size = 0
+    def _read(self, task: Task, look: Callable[[Item], None] | None) -> Iterator[Item]:
         for item in read(task.files):
-            if item.data:
-                try:
-                    if item.content_hash in self._removed:
-                        raise Refusal(catalog.REMOVED, catalog.IGNORED)
-                    if look is not None:
-                        look(item)
-                    item.header = screen(item.data)
-                except Refusal as refusal:
-                    item.refuse(refusal)
-            group.append(item)
-            size += len(item.data)
-            if len(group) == GROUP_ITEMS or size >= GROUP_BYTES:
-                self.check()
-                yield group
-                group, size = [], 0
-        yield group
+            try:
+                if item.content_hash in self._removed:
+                    raise Refusal(catalog.REMOVED, catalog.IGNORED)
+                if look is not None and item.data:
+                    look(item)
+            except Refusal as refusal:
+                item.refuse(refusal)
+            yield item
 
     def _new_content(self, task: Task, group: list[Item], mine: set[str]) -> list[Item]:
         """The items that this task must compute. The others let go of their bytes."""
@@ -141,7 +136,6 @@ class Worker:
         return [item for item in images if item.computed]
 
     def _engine(self) -> "Engine":
-        self.wants_engine.set()
         self._can_go_on.wait()
         self.check()
         assert self.engine is not None

@@ -89,3 +89,8 @@ def write_tiny_weights(folder, seed=0):
         path.parent.mkdir(parents=True)
         save_file(tensors, path)
     return Path(folder)
+
+
+def assert_same(found, expected):
+    """Equal up to rounding: cuDNN may choose other kernels in another run."""
+    np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())

@@ -8,7 +8,6 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 
@@ -16,7 +15,7 @@ from pipeline import cluster
 from stores import FeatureStore, InputError
 from stores.keys import content_hash
 from stores.verify import verify
-from tests.pipeline.pictures import jpeg, write, write_tiny_weights
+from tests.pipeline.pictures import assert_same, jpeg, write, write_tiny_weights
 
 ROOT = Path(__file__).parents[2]
 POISON = jpeg(999)
@@ -83,7 +82,7 @@ def test_killing_a_worker_and_then_the_client_still_ends_in_a_whole_store(schedu
     assert summary.stored == 200 and summary.computed < 150 and verify(store).problems == []
     found, alone = FeatureStore(store), FeatureStore(extract(crawl, store=tmp_path / "alone").store)
     assert [len(found.feature_set(name)) for name in found.recipes] == [150] * 3
-    np.testing.assert_allclose(*(one.features("resnet50", list(files)) for one in (found, alone)), atol=0.05)
+    assert_same(*(one.features("resnet50", list(files)) for one in (found, alone)))
 
 
 def test_a_file_that_kills_workers_is_set_aside_alone(scheduler, extract, tmp_path):
@@ -130,4 +129,4 @@ def test_two_workers_on_a_gpu(extract, tmp_path):
     files = {f"{number}.jpg": jpeg(number) for number in range(40)}
     crawl = write(tmp_path / "crawl", files)
     runs = [extract(crawl, store=tmp_path / str(workers), device="cuda", workers=workers) for workers in (None, 2)]
-    np.testing.assert_allclose(*(FeatureStore(run.store).features("resnet50", list(files)) for run in runs), atol=0.05)
+    assert_same(*(FeatureStore(run.store).features("resnet50", list(files)) for run in runs))

@@ -20,7 +20,7 @@ from pipeline import TooManySetAside, engine, plan, read, run
 from stores import AmbiguousReference, FeatureStore, InputError, Pool5Error, manifest
 from stores.remove import remove
 from stores.verify import verify
-from tests.pipeline.pictures import encode, jpeg, scene, write, write_tiny_weights
+from tests.pipeline.pictures import assert_same, encode, jpeg, scene, write, write_tiny_weights
 
 ROOT = Path(__file__).parents[2]
 
@@ -88,7 +88,7 @@ def test_every_file_is_accounted_for_and_keeps_its_own_row(extract, tmp_path, de
     alone = FeatureStore(extract(plain, store=tmp_path / "other", device=device).store)
     references = [name.replace("\\", "\\x5c") for name in files]
     expected = alone.features("resnet50", [f"{number}.jpg" for number in reversed(range(15))])
-    np.testing.assert_allclose(store.features("resnet50", references), expected, atol=0.05)
+    assert_same(store.features("resnet50", references), expected)
     with pytest.raises(AmbiguousReference, match=r"a/0001\.jpg"):
         store.features("resnet50", ["0001.jpg"])
     with pytest.raises(InputError, match="set aside: truncated"):
