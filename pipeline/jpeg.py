@@ -1,8 +1,9 @@
 """Screening a JPEG from its markers, since the GPU's decoder accepts broken ones without a word."""
 
 import struct
+import threading
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import simplejpeg
@@ -23,7 +24,18 @@ PLAIN_SAMPLING = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11
 PLAIN_SIDES = range(16, 16_385)  # the hardware decoder's largest side
 PLAIN_PIXELS = 64_000_000  # larger ones stay out of GPU memory
 
+SCRATCH_BYTES = 8 << 20
+_local = threading.local()
 _IN_HEADER = "truncated: it ends inside its header"
+
+
+def _scratch(size: int) -> np.ndarray:
+    """Two rows of bytes. Each thread keeps its own, as fresh memory costs more in page faults than the search does."""
+    if size > SCRATCH_BYTES:
+        return np.empty((2, size), np.uint8)
+    if not hasattr(_local, "scratch"):
+        _local.scratch = np.empty((2, SCRATCH_BYTES), np.uint8)
+    return _local.scratch[:, :size]
 
 
 def markers(files: Sequence[bytes]) -> list[np.ndarray]:
@@ -31,13 +43,17 @@ def markers(files: Sequence[bytes]) -> list[np.ndarray]:
 
     Many files go through numpy at once, as each call hands the GIL to another reading thread.
     """
-    joined = np.frombuffer(b"\0".join([*files, b""]), np.uint8)
-    found = np.logical_and(joined[:-1] == 0xFF, joined[1:]).nonzero()[0]
+    starts = list(accumulate((len(data) + 1 for data in files), initial=0))
+    joined, flags = _scratch(starts[-1])
+    view = joined.data
+    for data, start in zip(files, starts, strict=False):
+        view[start : start + len(data)], view[start + len(data)] = data, 0
+    flags = np.equal(joined[:-1], 0xFF, out=flags[:-1].view(bool))
+    found = np.logical_and(flags, joined[1:], out=flags).nonzero()[0]
     codes = joined[found + 1]
     found = found[(codes & 0xF8 != 0xD0) & (codes != 0xFF)]  # restart markers and filler say nothing
-    starts = np.cumsum([0, *(len(data) + 1 for data in files)])
     cuts = np.searchsorted(found, starts)
-    found -= np.repeat(starts[:-1], np.diff(cuts))
+    found -= np.repeat(np.array(starts[:-1], np.intp), np.diff(cuts))
     return [found[first:last] for first, last in pairwise(cuts.tolist())]
 
 

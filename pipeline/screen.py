@@ -11,7 +11,7 @@ from pipeline.items import Header, Item, Refusal, grouped
 
 def screened(items: Iterable[Item]) -> Iterator[Item]:
     """The same items, each image with its header or refused."""
-    for group in grouped(items, 1 << 20):  # small enough to stay in the CPU's cache
+    for group in grouped(items, 2 << 20):  # small enough to stay in the CPU's cache
         images = [item for item in group if item.data]
         jpegs = [item.data if item.data.startswith(b"\xff") else b"" for item in images]
         for item, marks in zip(images, jpeg.markers(jpegs), strict=True):
