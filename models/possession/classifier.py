@@ -14,6 +14,7 @@ from models.possession.config import PossessionConfig
 from models.possession.labels import TASKS, Labels, Probabilities, balanced_weights, label_counts
 from models.possession.pairs import Pairs
 from models.resources import Resources
+from stores.tables import Table
 
 Labelled = tuple[Pairs, Labels]
 State = tuple[dict[str, Any], dict[str, Tensor]]
@@ -36,6 +37,7 @@ class Classifier(ABC):
         self.resources = resources
         self.picture_width = 0  # of the pooled features; 0 when training saw none
         self.reads_tags = False
+        self.unvalidated: list[str] = []  # tasks that should have stopped early, and had no labels to do so on
 
     @abstractmethod
     def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None: ...
@@ -62,10 +64,10 @@ class Classifier(ABC):
             return self.resources.images(name, pairs.table).pooled()
         return np.zeros((len(pairs), width), np.float32)
 
-    def top_tags(self, pairs: Pairs) -> list[list[str]]:
-        if self.reads_tags and pairs.table.has_images:
-            return [[tag.label for tag in tags[: self.config.tags]] for tags in self.resources.tags(pairs.table)]
-        return [[] for _ in range(len(pairs))]
+    def top_tags(self, table: Table) -> list[list[str]]:
+        if self.reads_tags and table.has_images:
+            return [[tag.label for tag in tags[: self.config.tags]] for tags in self.resources.tags(table)]
+        return [[] for _ in range(len(table))]
 
     def label_weights(self, labels: Labels, task: str) -> np.ndarray:
         if self.config.balance:

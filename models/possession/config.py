@@ -35,6 +35,11 @@ class PossessionConfig(Config, FinderConfig):
         super().__post_init__()
         self.require_at_least(1, "min_examples", "encoder_layers", "hidden", "marker", "max_tokens")
         self.require_at_least(0, "tags", "picture_weight", "tags_weight", "siglip_weight", "l2", "spare_words")
+        if self.split == "time":
+            raise InputError(
+                "possession cannot split by time, as pairs have no time. Leave split out, "
+                "or give each period a value in a fold column and use --folds."
+            )
         if self.vectors and self.network == "probe":
             raise InputError("The default model reads no word vectors. Add --preset paper, or leave out --vectors.")
 
@@ -71,7 +76,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def configure(preset: str, variant: str | None) -> PossessionConfig:
-    name = (variant or "text-both").replace("+", "-")
+    name = "text-both" if variant in (None, "", "default") else str(variant).replace("+", "-")
     if name not in VARIANTS:
         raise InputError(f"possession has no variant named {variant!r}. Use one of {', '.join(VARIANTS)}.")
     return replace(paper() if preset == "paper" else default(), variant=name, **VARIANTS[name])

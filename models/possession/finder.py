@@ -8,7 +8,7 @@ from typing import NamedTuple
 from models.possession import wordnet
 from models.possession.grammar import FUNCTION_WORDS, is_name, is_noun
 
-FIRST_PERSON = frozenset({"i", "me", "my", "mine"})
+FIRST_PERSON = frozenset({"i", "me", "my", "mine", "im", "ive", "imma"})  # "id" and "ill" are other words too
 LONGEST_COMPOUND = 3
 # Links and handles are single tokens, so that no noun is found inside one.
 TOKEN = re.compile(r"https?://\S+|www\.\S+|@\w+|n['’]t\b|['’](?:s|m|d|ll|re|ve)\b|(?:(?!n['’]t\b)\w)+|\S", re.I)

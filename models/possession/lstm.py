@@ -3,9 +3,11 @@
 Shapes: B pairs, T tokens, G the GloVe vectors side by side, H hidden units, P pooled picture features.
 """
 
+import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,11 +18,13 @@ from models.loader import Batch, in_order, prefetch, shuffled
 from models.loop import Trainer
 from models.possession.classifier import Classifier, Labelled, State, one_thread
 from models.possession.finder import normalize, tokenize
-from models.possession.glove import read_vectors, side_by_side
+from models.possession.glove import Vectors, read_vectors, side_by_side
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs
+from models.resources import Resources
 from models.text import PAD, Vocabulary
 from stores.errors import InputError
+from stores.tables import Table
 
 PREDICTION_BATCH = 256
 CHARACTERS_PER_TOKEN = 20  # far above any real text's; what lies beyond is never tokenised
@@ -59,6 +63,18 @@ class Tokens:
     tags: list[list[str]]
 
 
+@dataclass
+class Corpus:
+    """A run's whole table. The vectors are frozen, so keeping those of held-out words leaks nothing."""
+
+    table: Table
+    vectors: dict[bool, Vectors] = field(default_factory=dict)  # by whether the tags' words are among them
+
+
+# Each fold has a model of its own, and a run's resources are all that they share.
+CORPORA: WeakKeyDictionary[Resources, Corpus] = WeakKeyDictionary()
+
+
 class Lstms(Classifier):
     vocabulary: Vocabulary
     glove: Tensor  # (vocabulary, G) float16; zeros for padding and unknown words
@@ -68,20 +84,35 @@ class Lstms(Classifier):
         if not self.config.vectors:
             raise InputError("The paper's network needs GloVe vectors. Give --vectors FILE, once for each file.")
         self.choose_inputs(train[0])
-        tokens = self._tokens(train[0])
-        needed = {word for text in (*tokens.words, *tokens.tags) for word in text}
-        vectors = side_by_side([read_vectors(path, needed, self.config.spare_words) for path in self.config.vectors])
-        if needed.isdisjoint(vectors.words):
-            raise InputError("The vector files hold no word of these posts. Give GloVe files for their language.")
+        vectors = self._vectors(CORPORA.get(self.resources) or Corpus(train[0].table))
         self.vocabulary = Vocabulary(["<PAD>", "<UNKNOWN>", *vectors.words])
         self.glove = F.pad(torch.from_numpy(vectors.matrix), (0, 0, 2, 0)).to(self.resources.device)
-        inputs = self._inputs(train[0], tokens)
-        held_out = validation and self._inputs(validation[0], self._tokens(validation[0]))
+        inputs = self._inputs(train[0])
+        held_out = validation and self._inputs(validation[0])
+        tasks = _tasks(train)
+        validated = [task for task in tasks if validation and task in _tasks(validation)]
+        others = [task for task in tasks if task not in validated]
         self.networks = nn.ModuleDict()
-        for task, truth in train[1].items():
-            if (truth != UNLABELLED).any():
-                check = _labelled(held_out, validation[1][task]) if validation and held_out else None
-                self._fit_task(task, _labelled(inputs, truth), check, self.label_weights(train[1], task), trainer)
+        self.unvalidated = others if validation else []
+        for task in (*validated, *others):
+            check = _labelled(held_out, validation[1][task]) if validation and held_out and task in validated else None
+            self._fit_task(task, _labelled(inputs, train[1][task]), check, self.label_weights(train[1], task), trainer)
+
+    def _vectors(self, corpus: Corpus) -> Vectors:
+        if self.reads_tags not in corpus.vectors:
+            needed = {_glove_word(token.text) for text in set(corpus.table["text"]) for token in tokenize(text)}
+            needed.update(*self._tag_words(corpus.table))
+            files = [read_vectors(path, needed, self.config.spare_words) for path in self.config.vectors]
+            if all(needed.isdisjoint(file.words) for file in files):
+                raise InputError("The vector files hold no word of these posts. Give GloVe files for their language.")
+            corpus.vectors[self.reads_tags] = side_by_side(files)
+        return corpus.vectors[self.reads_tags]
+
+    def _borrowed_epochs(self, trainer: Trainer) -> int | None:
+        """For a task that was never validated: what was best for the others, rather than all `epochs`."""
+        if best := [epochs[-1] for epochs in trainer.best_epochs.values()]:
+            return statistics.median_high(best)
+        return min(self.config.patience, self.config.epochs) if self.unvalidated else None
 
     @one_thread()
     def _fit_task(self, task: str, train: Batch, check: Batch | None, weights: np.ndarray, trainer: Trainer) -> None:
@@ -101,14 +132,15 @@ class Lstms(Classifier):
             network,
             lambda rng: _batches(train, shuffled(count, size, rng)),
             loss,
-            validate if check and len(check["label"]) else None,
+            validate if check else None,
+            epochs=None if check else self._borrowed_epochs(trainer),
             steps=-(-count // size),
         )
 
     def logits(self, pairs: Pairs) -> Probabilities:
         tasks = [task for task in TASKS if _key(task) in self.networks]
         with self.resources.inference(self.config.precision):
-            batches = self._in_order(self._inputs(pairs, self._tokens(pairs)))
+            batches = self._in_order(self._inputs(pairs))
             scores = [[self.networks[_key(task)](batch, self.glove) for task in tasks] for batch in batches]
         by_task = zip(tasks, zip(*scores, strict=True), strict=True)
         return {task: torch.cat(parts).float().cpu().numpy() for task, parts in by_task}
@@ -130,8 +162,7 @@ class Lstms(Classifier):
 
     def _tokens(self, pairs: Pairs) -> Tokens:
         limit = self.config.max_tokens
-        tags = [[normalize(token.text) for token in tokenize(" ".join(labels))] for labels in self.top_tags(pairs)]
-        result = Tokens([], [], tags)
+        result = Tokens([], [], self._tag_words(pairs.table))
         for text, span in pairs.contexts(limit * CHARACTERS_PER_TOKEN):
             tokens = tokenize(text)
             marks = [token.start < span.end and token.end > span.start for token in tokens]
@@ -140,7 +171,11 @@ class Lstms(Classifier):
             result.marks.append(marks[first : first + limit])
         return result
 
-    def _inputs(self, pairs: Pairs, tokens: Tokens) -> Batch:
+    def _tag_words(self, table: Table) -> list[list[str]]:
+        return [[normalize(token.text) for token in tokenize(" ".join(labels))] for labels in self.top_tags(table)]
+
+    def _inputs(self, pairs: Pairs) -> Batch:
+        tokens = self._tokens(pairs)
         words, tags = (self.vocabulary.encode(t, max(1, *map(len, t))) for t in (tokens.words, tokens.tags))
         marks = np.zeros_like(words)
         for row, marked in zip(marks, tokens.marks, strict=True):
@@ -163,6 +198,10 @@ def _glove_word(token: str) -> str:
     if word.startswith(("http://", "https://", "www.")):
         return "<url>"
     return "<user>" if word.startswith("@") and len(word) > 1 else word
+
+
+def _tasks(labelled: Labelled) -> list[str]:
+    return [task for task, truth in labelled[1].items() if (truth != UNLABELLED).any()]
 
 
 def _labelled(inputs: Batch, truth: np.ndarray) -> Batch:

@@ -1,7 +1,7 @@
 """Precision, recall and F1 for each label and macro-averaged, as in the paper's Tables 7 and 8."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Outcome:
     confusions: dict[str, Confusions]  # of MODEL and of each baseline
     trained: dict[str, np.ndarray]  # task -> the training examples of each label
     min_examples: int
+    reposts: int = 0  # pairs with the text or picture of another post that was trained on
+    unvalidated: list[str] = field(default_factory=list)  # tasks that could not stop early
 
 
 def confusions(truth: Labels, probabilities: Probabilities) -> Confusions:
@@ -52,8 +54,24 @@ def score(outcomes: Sequence[Outcome]) -> Evaluation:
         f"Too few examples to score (under {least}), and left out of the macro average": _few(tested, least),
         f"Too few training examples to trust (under {least})": _few({t: trained[t] for t in tested}, least),
         "Not predicted, as training had no such labels": [task for task in TASKS if task not in tested],
+        "No validation labels to stop early on, so the number of epochs was borrowed": [
+            task for task in TASKS if any(task in outcome.unvalidated for outcome in outcomes)
+        ],
     }
     evaluation.notes = [f"{note}: {', '.join(names)}." for note, names in notes.items() if names]
+    if unscored := [task for task in tested if sound[task].sum() < 2]:
+        more = "Label more pairs" if len(outcomes) > 1 else "Train with --folds 5, which tests every pair, label more"
+        evaluation.notes.append(
+            f"No macro average for {', '.join(unscored)}: that needs two labels with {least} examples each. "
+            f"{more}, or accept rougher figures with a lower --set min_examples."
+        )
+    if reposts := sum(outcome.reposts for outcome in outcomes):
+        evaluation.counts["pairs like a training post"] = reposts
+        evaluation.notes.append(
+            f"{reposts:,} of these pairs share their text or picture with another post that was trained on. Unless "
+            "that is a placeholder picture, the figures flatter the model. If a fold column parts them, "
+            "--set split=random keeps them together."
+        )
     return evaluation
 
 

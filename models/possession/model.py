@@ -9,18 +9,19 @@ from torch import Tensor
 from models.base import Model, Split
 from models.loader import in_order
 from models.loop import Trainer
-from models.possession import metrics
+from models.possession import metrics, reposts
 from models.possession.baselines import BagOfWords
 from models.possession.classifier import Classifier
 from models.possession.config import PossessionConfig, configure
 from models.possession.finder import Finder
 from models.possession.labels import ONLY_IF_POSSESSED, TASKS, UNLABELLED, Labels, Probabilities, label_counts
-from models.possession.lstm import Lstms
-from models.possession.pairs import Pairs, find_pairs, labelled_pairs
+from models.possession.lstm import CORPORA, Corpus, Lstms
+from models.possession.pairs import Pairs, find_pairs, labelled_pairs, read_labels
 from models.possession.probe import Probe
 from models.possession.splits import split_by_post
 from models.resources import Resources
 from models.results import Evaluation, Example
+from stores.errors import InputError
 from stores.tables import Table
 
 NETWORKS: dict[str, type[Classifier]] = {"probe": Probe, "lstm": Lstms}
@@ -30,24 +31,28 @@ PAIRS_AT_A_TIME = 8192  # bounds the memory that features take
 class Possession(Model[PossessionConfig]):
     name = "possession"
     kind = "pairs"
-    columns = ("post_id", "possessee", "start", *TASKS)
+    columns = ("post_id", "possessee", "start", *TASKS, *(f"prob_{t}_{label}" for t in TASKS for label in TASKS[t]))
     configure = staticmethod(configure)
 
     def __init__(self, config: PossessionConfig, resources: Resources) -> None:
         super().__init__(config, resources)
         self.finder = Finder(config)
         self.counts: dict[str, np.ndarray] = {}  # task -> the training examples of each label
+        self.learned = np.empty((0, 3), np.int64)  # `reposts.marks` of the training rows
         self.classifiers: dict[str, Classifier] = {"logistic": BagOfWords(config, resources)}
         if config.network in NETWORKS:
             self.classifiers[config.network] = NETWORKS[config.network](config, resources)
 
     def splits(self, table: Table) -> list[Split]:
+        _require_possessions(table)
+        CORPORA[self.resources] = Corpus(table)
         return split_by_post(table, self.config, validate_folds=self.config.network == "lstm")
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         labelled = labelled_pairs(train)
         held_out = None if validation is None else labelled_pairs(validation)
         self.counts = {task: label_counts(labels, task) for task, labels in labelled[1].items()}
+        self.learned = reposts.marks(labelled[0].table)
         for classifier in self.classifiers.values():
             classifier.fit(labelled, held_out, trainer)
 
@@ -56,7 +61,9 @@ class Possession(Model[PossessionConfig]):
         networks = {metrics.MODEL: self.config.network, "majority": "majority", "logistic": "logistic"}
         scores = {name: self.probabilities(pairs, network) for name, network in networks.items()}
         confusions = {name: metrics.confusions(truth, values) for name, values in scores.items()}
-        outcome = metrics.Outcome(confusions, self.counts, self.config.min_examples)
+        unvalidated = [task for classifier in self.classifiers.values() for task in classifier.unvalidated]
+        repeated = reposts.count_reposts(pairs.table, self.learned)
+        outcome = metrics.Outcome(confusions, self.counts, self.config.min_examples, repeated, unvalidated)
         evaluation = metrics.score([outcome])
         evaluation.raw = outcome
         if unlabelled := len(table) - len(pairs):
@@ -98,7 +105,7 @@ class Possession(Model[PossessionConfig]):
 
     def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor | np.ndarray]]:
         vocabulary: dict[str, Any] = {"counts": {task: counts.tolist() for task, counts in self.counts.items()}}
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, Tensor | np.ndarray] = {"learned": self.learned}
         for name, classifier in self.classifiers.items():
             own, weights = classifier.state()
             vocabulary[name] = own | {"picture_width": classifier.picture_width, "reads_tags": classifier.reads_tags}
@@ -107,10 +114,21 @@ class Possession(Model[PossessionConfig]):
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.counts = {task: np.array(counts) for task, counts in vocabulary["counts"].items()}
+        self.learned = tensors["learned"].numpy()
         for name, classifier in self.classifiers.items():
             own, prefix = vocabulary[name], f"{name}/"
             classifier.picture_width, classifier.reads_tags = own["picture_width"], own["reads_tags"]
             classifier.restore(own, {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
+
+
+def _require_possessions(table: Table) -> None:
+    labels = read_labels(table)
+    labelled = [task for task in ONLY_IF_POSSESSED if (labels[task] != UNLABELLED).any()]
+    if labelled and TASKS["existence"].index("yes") not in labels["existence"]:
+        raise InputError(
+            f"{table.places.name} has labels for {', '.join(labelled)}, but existence is never yes, and they are "
+            "predicted only where it is. Fill in existence: yes for these pairs, and never or unk for others."
+        )
 
 
 def _decide(scores: Probabilities, row: int) -> dict[str, Any]:

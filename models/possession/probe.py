@@ -105,7 +105,7 @@ class Probe(Classifier):
     def _tag_blocks(self, pairs: Pairs) -> list[Block]:
         """The tags as a text, and how close the closest is to the possessee: is it in the picture?"""
         encoder, weight = self.resources.encoder(self.config.encoder), self.config.tags_weight
-        tags, possessees = self.top_tags(pairs), [span.text for span in pairs.spans]
+        tags, possessees = self.top_tags(pairs.table), [span.text for span in pairs.spans]
         tagged = np.array([bool(labels) for labels in tags])
         words = list(dict.fromkeys(chain(possessees, *tags)))
         vectors = dict(zip(words, encoder.encode(words), strict=True))

@@ -17,9 +17,9 @@ def constructed(tmp_path_factory):
     """The rows and their store."""
     rng = np.random.default_rng(0)
     rows, tags = [], []
-    for number in range(POSTS):
+    for number, serial in enumerate(rng.permutation(POSTS)):  # without a serial, the texts would be reposts
         owned, feeling, thing = number % 2 == 0, rng.choice(list(FEELINGS)), rng.choice(OBJECTS)
-        row = {"post_id": f"n{number}", "text": f"I {feeling} the {thing}", "image": f"{number}.jpg"}
+        row = {"post_id": f"n{number}", "text": f"{serial} I {feeling} the {thing}", "image": f"{number}.jpg"}
         row |= {"possessee": str(thing), "existence": "yes" if owned else "never", "interest": FEELINGS[feeling]}
         if owned:
             row |= {"type": "control" if thing == "jacket" else "alienable", "before": "yes", "during": "yes"}

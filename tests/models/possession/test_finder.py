@@ -24,6 +24,8 @@ def found(finder, text):
         ("I love the baby's sunglasses", ["sunglasses"]),
         ("These boots are mine", ["boots"]),
         ("i’m playing guitar", ["guitar"]),
+        ("Im loving the new guitar", ["guitar"]),
+        ("ive got a bike", ["bike"]),
         ("Give me that fork", ["fork"]),
         ("I dropped my cell phone", ["cell phone"]),
         ("I own two cell-phones and a T shirt", ["cell-phones", "T shirt"]),

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from models import load, train
-from models.possession.config import VARIANTS
+from models.possession import lstm
+from models.possession.config import VARIANTS, configure
 from models.possession.labels import ONLY_IF_POSSESSED, TASKS
 from models.possession.lstm import Network
 from stores.errors import InputError
@@ -52,7 +53,7 @@ def test_tags_decide_what_text_cannot(fit, preset):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_possessee_decides_between_two_objects_of_one_post(fit, preset):
     rows = [
-        {"post_id": f"n{number}", "text": text, "possessee": thing, "existence": label}
+        {"post_id": f"n{number}", "text": f"{number} {text}", "possessee": thing, "existence": label}
         for number, text in enumerate(["I love the bike, hate the guitar", "I hate the guitar, love the bike"] * 30)
         for thing, label in (("bike", "yes"), ("guitar", "never"))
     ]
@@ -66,7 +67,7 @@ def test_the_default_learns_whether_the_tags_name_the_possessee(fit, tmp_path):
 
     def rows(things):
         return [
-            {"post_id": f"n{i}", "text": "my " + thing, "possessee": thing, "image": f"{shown}.jpg"}
+            {"post_id": f"n{i}", "text": f"{i} my {thing}", "possessee": thing, "image": f"{shown}.jpg"}
             | {"existence": "yes" if shown == thing else "never"}
             for i, (thing, shown) in enumerate(product(things, repeat=2))
         ]
@@ -111,6 +112,7 @@ def test_plain_posts_give_a_row_for_each_possessee(run):
     found = [(row["post_id"], row["possessee"], row["start"]) for row in run.predict(posts)]
     assert found == [("a", "guitar", 10), ("a", "cell phone", 24), ("c", "bike", 25003)]
     assert run.predict(posts[1:2]) == []
+    assert tuple(run.predict(posts[:1])[0]) == run.model.columns  # the header of a file with no rows
 
 
 def test_a_prediction_does_not_depend_on_the_other_rows(run, constructed):
@@ -130,14 +132,62 @@ def test_words_unseen_in_training_are_embedded_without_the_vector_files(fit, vec
     assert adore["prob_interest_yes"] == pytest.approx(love["prob_interest_yes"], abs=1e-5)
 
 
+def test_held_out_words_are_embedded_and_each_file_is_read_once(fit, tmp_path, monkeypatch):
+    path, reads, read = tmp_path / "vectors.txt", [], lstm.read_vectors
+    path.write_text("".join(f"w{i} 1 {i}\n" for i in range(30)))
+    monkeypatch.setattr(lstm, "read_vectors", lambda *arguments: reads.append(1) or read(*arguments))
+    run = fit("paper", data=bikes(20), vectors=[path], spare_words=0, folds=3, epochs=1)
+    assert run.model.classifiers["lstm"].vocabulary.words[2:] == [f"w{i}" for i in range(20)]
+    assert len(reads) == 1
+
+
+def bikes(count):
+    return [
+        {"post_id": f"n{i}", "text": f"the bike w{i}", "possessee": "bike", "existence": "never" if i % 2 else "yes"}
+        for i in range(count)
+    ]
+
+
+def test_a_task_without_validation_labels_borrows_its_epochs(fit):
+    rows = bikes(20)
+    rows[0]["type"] = "control"  # a stratum of one falls in the middle, which is trained on
+    metrics = fit("paper", data=rows, epochs=40, patience=1, refit=True).metrics
+    curves = metrics["curves"]
+    best = 1 + np.argmax([epoch["validation"] for epoch in curves["existence"]])
+    assert len(curves["type"]) == len(curves["refit type"]) == best < 40
+    assert any(note.endswith("epochs was borrowed: type.") for note in metrics["test"]["notes"])
+
+
+def test_reposts_across_a_fold_column_are_noted(fit):
+    rows = [row | {"post_id": row["post_id"] + fold, "fold": fold} for row in bikes(10) for fold in "ab"]
+    run = fit("default", "logistic", rows, folds=2)
+    assert any(note.startswith("20 of these pairs share") for note in run.metrics["test"]["notes"])
+    assert load(run.folder, device="cpu").evaluate(bikes(12)).counts["pairs like a training post"] == 10
+    regrouped = fit("default", "logistic", rows, folds=2, split="random").metrics["test"]
+    assert "pairs like a training post" not in regrouped["counts"]
+
+
+def test_a_small_set_is_told_how_to_get_figures(fit):
+    assert "--folds 5" in fit("default", "logistic", bikes(60)).metrics["test"]["notes"][-1]
+    assert "existence/macro(yes+never)/f1" in fit("default", "logistic", bikes(60), folds=5).metrics["test"]["metrics"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_variant_named_default_is_the_presets_own(preset):
+    assert configure(preset, "default") == configure(preset, None)
+
+
 def test_the_default_finds_a_rare_label(fit):
     texts = ["I see the bike"] * 150 + ["I love the bike"] * 30 + ["I love the bike"] * 20
+    serials = np.random.default_rng(0).permutation(len(texts))
     rows = [
-        {"post_id": f"n{i}", "text": text, "possessee": "bike", "existence": "never" if i < 180 else "yes"}
+        {"post_id": f"n{i}", "text": f"{serials[i]} {text}", "possessee": "bike"}
+        | {"existence": "never" if i < 180 else "yes"}
         for i, text in enumerate(texts)
     ]
-    assert fit("default", data=rows).predict(rows[-1:])[0]["existence"] == "yes"
-    assert fit("default", data=rows, balance=False).predict(rows[-1:])[0]["existence"] == "never"
+    post = [{"post_id": "a", "text": "I love the bike"}]
+    assert fit("default", data=rows).predict(post)[0]["existence"] == "yes"
+    assert fit("default", data=rows, balance=False).predict(post)[0]["existence"] == "never"
 
 
 def test_folds_test_every_pair_once_and_give_a_spread(fit, constructed):
@@ -171,6 +221,8 @@ def test_padding_does_not_change_the_papers_network():
         ("default", {"vectors": ["glove.txt"]}, "Add --preset paper"),
         ("default", {"variant": "tags"}, "text-tags"),
         ("default", {"data": [{"post_id": "a", "text": "my bike"}]}, "has no labels"),
+        ("default", {"split": "time"}, "pairs have no time"),
+        ("default", {"data": [row | {"existence": None, "type": "control"} for row in bikes(9)]}, "Fill in existence"),
     ],
 )
 def test_mistakes_name_their_remedy(fit, preset, options, message):

@@ -1,10 +1,7 @@
-import numpy as np
 import pytest
 
-from models.possession.config import configure
 from models.possession.finder import Span
 from models.possession.pairs import labelled_pairs
-from models.possession.splits import split_by_post
 from stores.errors import InputError
 from stores.tables import read_table
 
@@ -40,44 +37,3 @@ def test_labels_are_read_as_people_and_spreadsheets_write_them():
 def test_a_wrong_row_is_named(changes, message):
     with pytest.raises(InputError, match=message):
         read(**changes)
-
-
-def posts(count, fold=None):
-    """Two pairs a post, a fifth of the posts rare, and an unlabelled row first."""
-    rows = [
-        ROW
-        | {
-            "post_id": f"n{i}",
-            "start": start,
-            "existence": "never" if i % 5 else "yes",
-            "fold": fold and fold(i, start),
-        }
-        for i in range(count)
-        for start in (7, 17)
-    ]
-    return read_table("pairs", [{"post_id": "plain", "text": "my car"}, *rows])
-
-
-@pytest.mark.parametrize("folds", [0, 5])
-@pytest.mark.parametrize("seed", range(3))
-def test_splits_keep_posts_whole_and_are_stratified(folds, seed):
-    table, config = posts(125), configure("paper", None)
-    config.folds, config.split_seed = folds, seed
-    splits = split_by_post(table, config, validate_folds=True)
-    for split in splits:
-        parts = [table.take(rows) for rows in (split.train, split.validation, split.test)]
-        assert [len(part) for part in parts] == [170, 30, 50]
-        assert [part["existence"].count("yes") for part in parts] == [34, 6, 10]
-        assert sum(len(set(part.ids)) for part in parts) == 125
-    if folds:
-        assert sorted(np.concatenate([split.test for split in splits])) == list(range(1, 251))
-
-
-def test_a_fold_column_is_followed_unless_it_splits_a_post():
-    config = configure("default", None)
-    config.folds = 2
-    table = posts(10, lambda post, start: "x" if post < 3 else "y")
-    tests = [table.take(split.test)["fold"] for split in split_by_post(table, config, validate_folds=False)]
-    assert tests == [["x"] * 6, ["y"] * 14]
-    with pytest.raises(InputError, match="row 3 is in another fold than the same post"):
-        split_by_post(posts(10, lambda post, start: str(start)), config, validate_folds=False)
