@@ -36,7 +36,11 @@ def test_every_variant_learns_and_reloads(pictured, tmp_path, variant, device):
     else:
         assert metrics["micro_f1"] > 0.65  # always the commonest gives about 0.55
         assert metrics["mrr"] > 0.7  # and 0.61
-    assert load(run.folder, store, device=device).predict(unseen) == run.predict(unseen)
+    loaded = load(run.folder, store, device=device).predict(unseen)
+    tolerance = 0 if device == "cpu" else 0.02  # a GPU adds MCB's sketch in no fixed order
+    for ours, theirs in zip(run.predict(unseen), loaded, strict=True):
+        assert ours["expert_scores"] == pytest.approx(theirs["expert_scores"], abs=tolerance)
+        assert ours == theirs or device != "cpu"
 
 
 @pytest.mark.parametrize("variant", ["full", "no-attention", "hie-co-att", "mcb"])
