@@ -7,9 +7,10 @@ from scipy import sparse
 from torch import Tensor
 
 from models.camn.history import Groups, at
-from models.camn.ranker import Queries, Ranker, State, prefixed, under
+from models.camn.ranker import Queries, Ranker, State
 from models.lexical import Tfidf, sparse_from, sparse_state
 from models.loop import Trainer
+from models.tensors import prefixed, under
 from stores.tables import Table
 
 BACKGROUND_WORDS = 1000  # Dirichlet smoothing towards all posts; add-one would favour the much mentioned

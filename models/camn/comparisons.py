@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from models.camn.config import CamnConfig
-from models.camn.network import GuidedAttention, Memory, PostEncoder, Query, as_compute, both_ways, evenly, weighted
+from models.camn.network import GuidedAttention, Memory, PostEncoder, Query, both_ways, evenly
 from models.loader import Batch
+from models.tensors import as_compute, weighted
 from models.text import PAD
 
 DAN_STEPS = 2

@@ -12,12 +12,13 @@ from models.camn.bayes import BayesRanker
 from models.camn.config import CamnConfig
 from models.camn.history import History, at, mentions_of
 from models.camn.paper import PaperRanker
-from models.camn.ranker import Queries, Ranker, State, prefixed, under
+from models.camn.ranker import Queries, Ranker, State
 from models.camn.relevance import RelevanceRanker
 from models.camn.scoring import TOP, best_first, hits, mention_metrics
 from models.loader import in_order
 from models.loop import Trainer
 from models.results import Evaluation, Example
+from models.tensors import prefixed, under
 from models.text import words
 from stores.errors import InputError
 from stores.tables import Table

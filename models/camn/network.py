@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from models.camn.config import CamnConfig
 from models.loader import Batch
+from models.tensors import as_compute, weighted
 from models.text import PAD
 
 Memory = dict[str, Tensor]  # every tensor has one row per user
@@ -33,11 +34,6 @@ def masked_softmax(scores: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
 
 def evenly(mask: Tensor) -> Tensor:
     return mask / mask.sum(-1, keepdim=True).clamp_min(1)
-
-
-def weighted(weights: Tensor, items: Tensor) -> Tensor:
-    """(B, n) and (B, n, d) give (B, d)."""
-    return (weights[:, None].to(items.dtype) @ items).squeeze(1)
 
 
 def both_ways(rnn: nn.RNNBase, inputs: Tensor) -> Tensor:
@@ -102,12 +98,6 @@ class PostEncoder(nn.Module):
         assert self.project
         regions = torch.tanh(self.project(as_compute(batch["pictures"]).flatten(1, -2)))
         return regions, batch["pictured"][:, None].expand(regions.shape[:2])
-
-
-def as_compute(values: Tensor) -> Tensor:
-    """In the type that matrix products now run in. A tensor that every hop reads is then converted once."""
-    kind = values.device.type
-    return values.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32)
 
 
 class Hop(nn.Module):

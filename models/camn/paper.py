@@ -15,11 +15,12 @@ from models.camn.cache import KeyCache
 from models.camn.comparisons import NETWORKS, QueryNetwork
 from models.camn.history import Candidates, Groups
 from models.camn.network import CamnNetwork, Memory
-from models.camn.ranker import Attention, Queries, Ranker, State, prefixed, under
+from models.camn.ranker import Attention, Queries, Ranker, State
 from models.camn.scoring import hits
 from models.camn.slots import lay_out, plan
 from models.loader import Batch, ImageBank, prefetch, to_device
 from models.loop import Trainer
+from models.tensors import prefixed, under
 from models.text import STOP_WORDS, Vocabulary
 from stores.errors import InputError
 from stores.sets import Absent
@@ -180,9 +181,9 @@ class PaperRanker(Ranker):
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.vocabulary, self.features = Vocabulary(vocabulary["words"]), vocabulary["features"]
-        self.memory_posts, self.memory_words = tensors["memory.posts"].numpy(), tensors["memory.words"].long().numpy()
+        self.memory_posts, self.memory_words = tensors["memory/posts"].numpy(), tensors["memory/words"].long().numpy()
         self.memory_hashes = vocabulary["memory_pictures"]
-        self._build(tensors["network.encoder.project.weight"].shape[1] if self.features else 0)
+        self._build(tensors["network/encoder.project.weight"].shape[1] if self.features else 0)
         self.network.load_state_dict(under("network", tensors))
         self.network.to(self.resources.device).eval()
 

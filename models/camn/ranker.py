@@ -92,11 +92,3 @@ class Ranker(ABC):
 
     def batch_size(self, queries: int) -> int:
         return min(self.config.batch_size, max(MIN_BATCH, queries // MIN_STEPS))
-
-
-def prefixed(prefix: str, tensors: dict[str, Any]) -> dict[str, Any]:
-    return {f"{prefix}.{name}": value for name, value in tensors.items()}
-
-
-def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name[len(prefix) + 1 :]: value for name, value in tensors.items() if name.startswith(f"{prefix}.")}

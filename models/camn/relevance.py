@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from models.camn.config import CamnConfig
 from models.camn.evidence import KINDS, Evidence, Witness
 from models.camn.history import View
-from models.camn.ranker import Attention, Queries, Ranker, State, prefixed, under
+from models.camn.ranker import Attention, Queries, Ranker, State
 from models.camn.vectors import Vectoriser, Vectors
 from models.loader import Batch, in_order, prefetch, shuffled
 from models.loop import Trainer
+from models.tensors import prefixed, under
 from stores.tables import Table
 
 HIDDEN = 64
@@ -159,7 +160,7 @@ class RelevanceRanker(Ranker):
         self.by_time = vocabulary["by_time"]
         self.vectoriser = Vectoriser(self.config, self.resources, self.history)
         self.posts = self.vectoriser.restore(vocabulary, tensors)
-        self._build(len(tensors["network.centre"]))
+        self._build(len(tensors["network/centre"]))
         self.network.load_state_dict(under("network", tensors))
         self.network.to(self.resources.device).eval()
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from models.camn.config import CamnConfig
 from models.camn.history import History, mentions_of
-from models.camn.ranker import State, prefixed, under
+from models.camn.ranker import State
 from models.encoder import choose_encoder
 from models.lexical import Tfidf, sparse_from, sparse_state
 from models.resources import Resources
+from models.tensors import prefixed, under
 from models.text import words
 from stores.tables import Table
 
@@ -101,7 +102,7 @@ class Vectoriser:
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> Vectors:
         self.sets, self.encoder = vocabulary["sets"], vocabulary["encoder"]
         self.arrays = {name: values.numpy() for name, values in under("vectoriser", tensors).items()}
-        self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}.idf"].numpy()) for name in ("words", "pairs")}
+        self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}/idf"].numpy()) for name in ("words", "pairs")}
         dense = {name: values.numpy() for name, values in sorted(under("posts", tensors).items())}
         return Vectors({name: sparse_from(under(name, tensors)) for name in self.lexicons}, dense)
 

@@ -13,10 +13,11 @@ from models.cqa.features import BLOCK_WEIGHTS, FeatureReader, Features
 from models.cqa.labels import CATEGORIES
 from models.cqa.metrics import micro_f1
 from models.cqa.ranker import Ranker
-from models.cqa.scorer import Scorer, Scores, prefixed, under
+from models.cqa.scorer import Scorer, Scores
 from models.cqa.text import question_texts, split
 from models.loader import Batch, in_order, prefetch, shuffled
 from models.loop import Trainer
+from models.tensors import prefixed, under
 from stores.tables import Table
 
 FOLDS = 5

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.tensors import weighted
+
 MCB_WIDENING = 8  # the sketch's size over D
 
 
@@ -59,10 +61,6 @@ class Transform(nn.Module):
 
 def sum_product(text: Tensor, image: Tensor) -> Tensor:
     return torch.cat([text + image, text * image], -1)  # eq. 5
-
-
-def weighted_sum(weights: Tensor, items: Tensor) -> Tensor:
-    return (weights[:, None].to(items.dtype) @ items)[:, 0]  # eq. 8
 
 
 class Attention(nn.Module):
@@ -127,7 +125,7 @@ class WeightedAttention(Fusion):
         items = torch.cat([x.regions, self.fall_back(x.text)[:, None]], 1)  # eq. 9
         allowed = F.pad(x.pictured[:, None].expand(-1, x.regions.shape[1]), (0, 1), value=True)
         weights = self.attention(items, x.text, allowed)
-        return Fused(sum_product(x.text, weighted_sum(weights, items)), 1 - weights[:, -1], weights[:, :-1])
+        return Fused(sum_product(x.text, weighted(weights, items)), 1 - weights[:, -1], weights[:, :-1])
 
 
 class StackedAttention(Fusion):
@@ -141,7 +139,7 @@ class StackedAttention(Fusion):
         query = x.text
         for layer in self.layers:
             weights = layer(x.regions, query)
-            found = weighted_sum(weights, x.regions)
+            found = weighted(weights, x.regions)  # eq. 8
             query = query + found
         return Fused(sum_product(x.text, found), regions=weights)
 
@@ -166,10 +164,10 @@ class CoAttention(Fusion):
         levels = (torch.tanh(self.word(x.words)), phrases, question)
         layers = zip(levels, self.first, self.second, self.third, self.merge, strict=True)
         for items, first, second, third, merge in layers:
-            summary = weighted_sum(first(items, torch.zeros_like(x.text), x.is_word), items)
+            summary = weighted(first(items, torch.zeros_like(x.text), x.is_word), items)
             weights = second(x.regions, summary)
-            image = weighted_sum(weights, x.regions)
-            text = weighted_sum(third(items, image, x.is_word), items)
+            image = weighted(weights, x.regions)
+            text = weighted(third(items, image, x.is_word), items)
             joint = merge(torch.cat([text + image, joint], 1))
         return Fused(joint, regions=weights)
 

@@ -12,6 +12,7 @@ from models.cqa.config import IMAGE_TO_TEXTS, NETWORKS, CqaConfig
 from models.cqa.fusion import FUSIONS, Encoded, Fused, Sizes, Transform, sum_product
 from models.cqa.labels import CATEGORIES, Labels
 from models.loader import Batch
+from models.tensors import as_compute
 from models.text import PAD
 
 CANDIDATES = 5  # in a matching task
@@ -101,7 +102,7 @@ class TaskNetwork(nn.Module):
         pictured = batch["pictured"] & (self.region_transform is not None)
         if self.region_transform is not None and "regions" in batch:
             # Only real pictures are transformed, so that missing ones stay out of the batch norm.
-            found = self.region_transform(_as_input(batch["regions"]))
+            found = self.region_transform(as_compute(batch["regions"]))
             regions = found.new_zeros(len(text), *found.shape[1:]).index_copy(0, batch["picture_rows"], found)
         else:
             regions = text.new_zeros(len(text), 1, self.size)
@@ -126,7 +127,7 @@ class MatchingNetwork(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """Logits (directions, B, candidates). The first candidate is the true one."""
         text = self.text_transform(self.dropout(self.text(batch["words"])[0]))
-        image = self.region_transform(_as_input(batch["regions"])).mean(1)
+        image = self.region_transform(as_compute(batch["regions"])).mean(1)
         # The batch is shuffled, so a question's neighbours are random negatives that cost no further encoding.
         rows = torch.arange(len(text), device=text.device)
         others = (rows[:, None] + rows[:CANDIDATES]) % len(text)
@@ -137,9 +138,3 @@ class MatchingNetwork(nn.Module):
             for direction in self.directions
         ]
         return self.score(torch.stack(pairs))[..., 0].float()
-
-
-def _as_input(features: Tensor) -> Tensor:
-    """The store's float16 in the type that the next layer computes in."""
-    device = features.device.type
-    return features.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32)

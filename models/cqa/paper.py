@@ -13,10 +13,11 @@ from models.cqa.config import NETWORKS
 from models.cqa.labels import CATEGORIES
 from models.cqa.metrics import expert_metrics, micro_f1
 from models.cqa.network import CANDIDATES, MatchingNetwork, TaskNetwork, TextCnn
-from models.cqa.scorer import Scorer, Scores, prefixed, under
+from models.cqa.scorer import Scorer, Scores
 from models.cqa.text import question_texts, split
 from models.loader import Batch, ImageBank, in_order, prefetch, shuffled, to_device
 from models.loop import Trainer
+from models.tensors import prefixed, under
 from models.text import PAD, UNKNOWN, Vocabulary
 from stores.errors import InputError
 from stores.tables import Table

@@ -73,12 +73,3 @@ class Chance(Scorer):
         if labels.task == CATEGORIES:
             return 1.0 * (np.arange(len(labels)) == rng.choice(len(labels), p=shares if weighted else None))
         return shares if weighted else rng.random(len(labels))
-
-
-def prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    return {f"{prefix}/{name}": value for name, value in tensors.items()}
-
-
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    """The inverse of `prefixed`."""
-    return {name.partition("/")[2]: value for name, value in tensors.items() if name.startswith(f"{prefix}/")}
