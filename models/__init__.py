@@ -16,6 +16,6 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'models' has no attribute {name!r}")
     # Read when torch loads. By default its idle threads spin for milliseconds, which on a shared
-    # machine takes the core from the thread that they are waiting for: small steps ran 10 times slower.
+    # machine takes the core from the thread that they are waiting for, and slows small steps many times.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     return getattr(import_module("models.training" if name == "train" else "models.run"), name)
