@@ -21,6 +21,7 @@ from models.possession.probe import Probe
 from models.possession.splits import split_by_post
 from models.resources import Resources
 from models.results import Evaluation, Example
+from models.tensors import prefixed, under
 from stores.errors import InputError
 from stores.tables import Table
 
@@ -109,16 +110,16 @@ class Possession(Model[PossessionConfig]):
         for name, classifier in self.classifiers.items():
             own, weights = classifier.state()
             vocabulary[name] = own | {"picture_width": classifier.picture_width, "reads_tags": classifier.reads_tags}
-            tensors |= {f"{name}/{key}": value for key, value in weights.items()}
+            tensors |= prefixed(name, weights)
         return vocabulary, tensors
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.counts = {task: np.array(counts) for task, counts in vocabulary["counts"].items()}
         self.learned = tensors["learned"].numpy()
         for name, classifier in self.classifiers.items():
-            own, prefix = vocabulary[name], f"{name}/"
+            own = vocabulary[name]
             classifier.picture_width, classifier.reads_tags = own["picture_width"], own["reads_tags"]
-            classifier.restore(own, {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
+            classifier.restore(own, under(name, tensors))
 
 
 def _require_possessions(table: Table) -> None:
