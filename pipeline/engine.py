@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import numpy as np
 import torch
 from dask.system import CPU_COUNT
+from threadpoolctl import threadpool_limits
 
 from pipeline.decode import Decoder
 from pipeline.items import Item, Job
@@ -76,6 +77,8 @@ class Engine:
                 for backbone in self.backbones.values():
                     backbone.capture(pool)
                 torch.cuda.synchronize()
+        # Shard threads score tags at once. With a BLAS team each, their spinning takes the cores that feed the GPU.
+        self._blas = threadpool_limits(1 if self.on_gpu else None, "blas")
         self.recipes = {name: backbone.recipe for name, backbone in self.backbones.items()}
         precision = str(ops.dtype).removeprefix("torch.")
         self.computed_with = {"device": words, "decoder": self.decoder.name, "precision": precision}
@@ -84,6 +87,7 @@ class Engine:
         self._network_thread.shutdown()
         self.decoder.close()
         self.backbones.clear()
+        self._blas.restore_original_limits()
 
     def _own_stream(self) -> AbstractContextManager:
         """This thread's own CUDA stream, so that its copies overlap the others' work."""
