@@ -38,9 +38,10 @@ class WaitingEngine:
 
 
 def answer_at_once(self, task, look=None):
-    hashes = [content_hash(file.path.encode()) for file in task.files]
+    files = task.files
+    hashes = [content_hash(file.path.encode()) for file in files]
     self._claim(task.id, hashes)
-    return to_table([Item(file, file.path, 1, content_hash=key) for file, key in zip(task.files, hashes, strict=True)])
+    return to_table([Item(file, file.path, 1, content_hash=key) for file, key in zip(files, hashes, strict=True)])
 
 
 def dask_setup(_):

@@ -57,9 +57,11 @@ def _connect(address: str) -> Iterator[Client]:
 
 def _devices(count: int, device: str | None) -> list[str]:
     """CUDA_VISIBLE_DEVICES for each worker."""
+    if device == "cpu":
+        return [""] * count
     import torch
 
-    gpus = 0 if device == "cpu" else torch.cuda.device_count()  # asks NVML, and starts no CUDA context
+    gpus = torch.cuda.device_count()  # asks NVML, and starts no CUDA context
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = (visible.split(",") if visible else list(map(str, range(gpus))))[:gpus] or [""]
     return [names[number % len(names)] for number in range(count)]
@@ -149,8 +151,10 @@ def _dismiss_workers(client: Client, job: Job) -> None:
 
 def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]) -> None:
     job = coordinator.job
-    each = -(-coordinator.plan.total("images") // (4 * len(threads)))  # so that a small job reaches every worker
-    tasks = coordinator.plan.tasks(max(1, min(TASK_IMAGES, each)))
+    # A small job must reach every worker. A large one gets several shards a task, which spares the scheduler.
+    images = coordinator.plan.total("images")
+    shards = min(4, max(1, images // (4 * TASK_IMAGES * sum(threads.values()))))
+    tasks = coordinator.plan.tasks(min(shards * TASK_IMAGES, images // (4 * len(threads)) + 1))
     running: dict[Future, Task] = {}
     finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
     deaths: Counter[int] = Counter()

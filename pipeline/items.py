@@ -47,9 +47,23 @@ def stamp_of(size: int, mtime_ns: int, change: int) -> int:
     return (size * 0x9E3779B97F4A7C15 + mtime_ns * 0xC2B2AE3D27D4EB4F + change * 0x165667B19E3779F9) & (2**63 - 1)
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True)
+class Task:
     id: int
-    files: list[File]
+    size: int  # of its files, in bytes
+    packed: bytes  # their fields as an Arrow stream, which costs the coordinator nothing a file
+
+    @classmethod
+    def of(cls, number: int, files: pa.Table) -> "Task":
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, files.schema) as stream:
+            stream.write_table(files)
+        return cls(number, int(files["size"].to_numpy().sum()), sink.getvalue().to_pybytes())
+
+    @property
+    def files(self) -> list[File]:
+        table = pa.ipc.open_stream(self.packed).read_all()
+        return list(map(File, *(table[name].to_pylist() for name in File._fields)))
 
 
 class Header(NamedTuple):

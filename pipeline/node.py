@@ -1,5 +1,6 @@
 """Running a plan on Dask workers: the side of the workers and the scheduler."""
 
+import json
 import os
 import threading
 from collections import Counter, defaultdict
@@ -23,8 +24,9 @@ _workers: dict[str, tuple[Job, Worker, ExitStack]] = {}  # in a worker's process
 _claims: dict[str, dict[str, Claims]] = defaultdict(lambda: defaultdict(Claims))  # in the scheduler's, by store and run
 
 
-def claim(store: str, run: str, task: int, hashes: str) -> list[int]:
-    return _claims[store][run](task, hashes.split())
+def claim(store: str, run: str, task: int, hashes: str) -> str:
+    """Text in and out, as Dask would serialise a list one element at a time."""
+    return json.dumps(_claims[store][run](task, hashes.split()))
 
 
 def forget_claims(store: str) -> None:
@@ -53,7 +55,7 @@ def _worker(job: Job) -> Worker:
             manifest.check_recipe(name, store.recipes[name], engine.recipes[name])
 
         def claim_here(task: int, hashes: list[str]) -> list[int]:
-            return client.run_on_scheduler(claim, str(job.store), job.id, task, " ".join(hashes))
+            return json.loads(client.run_on_scheduler(claim, str(job.store), job.id, task, " ".join(hashes)))
 
         stack = ExitStack()
         stack.enter_context(careful.settings())

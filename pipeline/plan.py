@@ -5,13 +5,14 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline import kinds
-from pipeline.items import File, Task
+from pipeline.items import Task
 from pipeline.read import read
 from pipeline.registry import Spec
 from stores import FeatureStore, catalog
@@ -45,21 +46,17 @@ class Plan:
         return any(pc.any(_named(table, kinds.ARCHIVE_NAME)).as_py() for table in self.todo.values())
 
     def tasks(self, images_each: int = TASK_IMAGES) -> Iterator[Task]:
-        files: list[File] = []
-        number = images = size = 0
-        for source, table in self.todo.items():
-            for batch in table.to_batches(TASK_FILES):
-                for *fields, count in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                    file = File(source, *fields)
-                    if files and (
-                        images + count > images_each or size + file.size > TASK_BYTES or len(files) == TASK_FILES
-                    ):
-                        yield Task(number, files)
-                        files, number, images, size = [], number + 1, 0, 0
-                    files.append(file)
-                    images, size = images + count, size + file.size
-        if files:
-            yield Task(number, files)
+        files = pa.concat_tables(self.todo.values())
+        images, size = (np.append(0, np.cumsum(files[name].to_numpy())) for name in ("images", "size"))
+        start, numbers = 0, count()
+        while start < len(files):
+            most = (
+                np.searchsorted(images, images[start] + images_each, "right"),
+                np.searchsorted(size, size[start] + TASK_BYTES, "right"),
+            )
+            end = int(np.clip(min(most) - 1, start + 1, start + TASK_FILES))
+            yield Task.of(next(numbers), files[start:end])
+            start = end
 
 
 def _named(table: pa.Table, pattern: str) -> pa.ChunkedArray:
@@ -103,9 +100,11 @@ def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -
             files = files.append_column("fresh", pa.array(fresh)).append_column("was_stored", pa.array(was_stored))
             files = files.filter(todo).sort_by("path")
             images = _likely_images(files)
-            result.todo[source] = files.append_column("images", pa.array(images))
+            result.todo[source] = files.append_column("images", pa.array(images)).append_column(
+                "source", pa.DictionaryArray.from_arrays(np.zeros(len(files), np.int8), [source])
+            )
             result.rows.update(
-                {name: count + int(images[files["fresh"].to_numpy()].sum()) for name, count in lacking.items()}
+                {name: old + int(images[files["fresh"].to_numpy()].sum()) for name, old in lacking.items()}
             )
     return result
 

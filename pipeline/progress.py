@@ -37,7 +37,7 @@ class Progress:
 
     def finish(self, task: Task, rows: int) -> None:
         self._partly.pop(task.id, None)
-        self._done = [self._done[0] + rows, self._done[1] + sum(file.size for file in task.files)]
+        self._done = [self._done[0] + rows, self._done[1] + task.size]
 
     def show(self) -> None:
         files, size = map(sum, zip(self._done, *list(self._partly.values()), strict=True))
