@@ -49,7 +49,7 @@ def fetch(repo: str, weights: StrPath | None = None, files: Iterable[str] | None
             if not (folder / name).is_file():
                 raise InputError(
                     f"{folder / name} is missing. On a machine with a network, run `pool5 download {weights}` "
-                    "(with the same --features) and copy that folder here."
+                    "and copy that folder here. Other networks than the usual ones need its --features."
                 )
         return folder
 
