@@ -1,5 +1,6 @@
 """Screening a JPEG from its markers, since the GPU's decoder accepts broken ones without a word."""
 
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ PLAIN_SAMPLING = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11
 PLAIN_SIDES = range(16, 16_385)  # the hardware decoder's largest side
 PLAIN_PIXELS = 64_000_000  # larger ones stay out of GPU memory
 
+SLACK = 32  # encoders often leave a few spare bytes
 SCRATCH_BYTES = 8 << 20
 _local = threading.local()
 _IN_HEADER = "truncated: it ends inside its header"
@@ -141,7 +143,18 @@ def check_data(data: bytes, plain: bool = False) -> None:
             raise MemoryError(message) from None
         if "remature end" in message:
             raise Refusal("truncated: its data ends before the picture does") from None
-        spare = message.partition(" extraneous bytes")[0].rpartition(" ")[2]
-        # Encoders often leave a few spare bytes. Errors other than "Corrupt" are for the decoder to meet.
-        if message.startswith("Corrupt") and "ICC" not in message and not (spare.isdigit() and int(spare) < 32):
+        # Errors other than "Corrupt" are for the decoder to meet.
+        if message.startswith("Corrupt") and "ICC" not in message and not _is_padding(data, message):
             raise Refusal(f"corrupt: {message.partition(': ')[2]}") from None
+
+
+def _is_padding(data: bytes, message: str) -> bool:
+    """Whether bytes that libjpeg did not need are an encoder's filler, and no sign that decoding went astray."""
+    if not (spare := re.search(r"(\d+) extraneous bytes before marker 0x(..)", message)):
+        return False
+    count, marker = int(spare[1]), int(spare[2], 16)
+    if count < SLACK or marker in FRAMES or marker >= 0xDB:  # those markers belong to the header
+        return True
+    # Cameras pad with zeros up to the end marker. Had the decoder used the zeros, they would be missing data.
+    body = data[: data.rfind(bytes([0xFF, marker]))]
+    return abs(len(body) - len(body.rstrip(b"\0")) - count) < SLACK

@@ -51,6 +51,7 @@ def plain_jpegs():
         "second picture": encode(PHOTO, "MPO", quality=95, save_all=True, append_images=[scene(2)]),
         "trailer": plain + b"<!-- cached -->\xff\xc0" + bytes(600),
         "thumbnail": with_thumbnail(plain),
+        "padded before its end marker": plain[:-2] + bytes(3000) + plain[-2:],
     }
     flat = Image.new("RGB", (1024, 768), (128, 128, 128))
     special = {"gray": (encode(GRAY), GRAY), "flat, so its data is zeros": (encode(flat, optimize=True), flat)}
@@ -88,7 +89,7 @@ def other_pictures():
         "RGB-coded": encode(PHOTO, keep_rgb=True, subsampling=0),
         "CMYK": cmyk,
         "YCCK": ycck[:flag] + b"\2" + ycck[flag + 1 :],
-        "filler between segments": plain[:20] + b"\0\0\xff" + plain[20:],
+        "filler between segments": plain[:20] + bytes(100) + b"\xff" + plain[20:],
         "opaque alpha": encode(PHOTO.convert("RGBA"), "PNG"),
         "junk exif PNG": encode(PHOTO, "PNG", exif=b"Exif\0\0junk"),
         "long history": encode(PHOTO, "PNG", pnginfo=history),
@@ -127,6 +128,7 @@ def refused_by_the_screen():
         "cut, then an error page": (plain[:half] + b"<html>504</html>", "truncated"),
         "cut, then begun again": (plain[:half] + plain, "corrupt"),
         "a hole of zeros": (plain[:half] + bytes(2048) + plain[half + 2048 :], ("corrupt", "truncated")),
+        "half zeros, then an end marker": (plain[:half] + bytes(30 * half) + plain[-2:], "corrupt"),
         "CMYK of unknown polarity": (cmyk[:adobe] + cmyk[adobe + 16 :], "unsupported"),
         "huge JPEG": (plain[:frame] + struct.pack(">HH", 20_000, 20_000) + plain[frame + 4 :], "too large"),
         "huge PNG": (encode(Image.new("1", (17_000, 17_000)), "PNG"), "too large"),
