@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,13 +37,22 @@ class Dali:
             jpegs = fn.external_source(name="jpegs", dtype=dali.types.DALIDataType.UINT8, ndim=1, no_copy=True)
             # The caller turns pictures upright, so that both decoders share one reading of EXIF.
             pictures = fn.decoders.image(jpegs, adjust_orientation=False, jpeg_fancy_upsampling=True, **options)
-            resize: dict[str, Any] = {"interp_type": dali.types.DALIInterpType.INTERP_LINEAR, "antialias": True}
-            pipeline.set_outputs(*(fn.resize(pictures, size=[side, side], **resize) for side in self._sides))
+            columns, rows = (
+                fn.cat(pictures[:, :1], pictures[:, -1:], axis=1),
+                fn.cat(pictures[:1], pictures[-1:], axis=0),
+            )
+            resize = partial(fn.resize, interp_type=dali.types.DALIInterpType.INTERP_LINEAR, antialias=True)
+            outputs: list[Any] = []
+            for side in self._sides:
+                outputs.append(resize(pictures, size=[side, side]))
+                outputs.append(resize(columns, size=[side, 2], minibatch_size=BATCH))
+                outputs.append(resize(rows, size=[2, side], minibatch_size=BATCH))
+            pipeline.set_outputs(*outputs)
         pipeline.build()
         return pipeline
 
-    def __call__(self, jpegs: Sequence[bytes]) -> list[torch.Tensor]:
-        """For each side, uint8 (n, side, side, 3), ready on torch's current stream."""
+    def __call__(self, jpegs: Sequence[bytes], sizes: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
+        """For each side, uint8 (n, side, side, 3), on torch's current stream. `sizes` are widths and heights."""
         pipeline, self._pipeline = self._pipeline, None  # DALI forbids reuse after a failure
         try:
             pipeline = pipeline or self._build()
@@ -54,16 +64,35 @@ class Dali:
             if pipeline is None:
                 raise Pool5Error(f"DALI cannot start on {self._device}: {error}") from error
             raise BatchFailed(str(error)) from error
-        pictures = [
-            torch.empty(len(jpegs), side, side, 3, dtype=torch.uint8, device=self._device) for side in self._sides
-        ]
-        for output, tensor in zip(outputs, pictures, strict=True):
-            target = ctypes.c_void_p(tensor.data_ptr())
-            if tensor.is_cuda:  # torch does the waiting, as it lets go of the GIL
-                stream = torch.cuda.current_stream()
-                output.copy_to_external(target, ctypes.c_void_p(stream.cuda_stream), non_blocking=True)
-                stream.synchronize()
-            else:
-                output.copy_to_external(target)
+        tensors = [self._copy(output) for output in outputs]
+        if self._device.type == "cuda":  # torch does the waiting, as it lets go of the GIL
+            torch.cuda.current_stream().synchronize()
         self._pipeline = pipeline
-        return pictures
+        for first in range(0, len(tensors), 3):
+            _mend_border(*tensors[first : first + 3], sizes=np.array(sizes))
+        return tensors[::3]
+
+    def _copy(self, output: Any) -> torch.Tensor:
+        tensor = torch.empty(len(output), *output[0].shape(), dtype=torch.uint8, device=self._device)
+        target = ctypes.c_void_p(tensor.data_ptr())
+        if tensor.is_cuda:
+            output.copy_to_external(target, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), non_blocking=True)
+        else:
+            output.copy_to_external(target)
+        return tensor
+
+
+def _mend_border(pictures: torch.Tensor, columns: torch.Tensor, rows: torch.Tensor, sizes: np.ndarray) -> None:
+    """Give the outermost pixels Pillow's values, from the first and last columns and rows, resized lengthwise.
+
+    Where the filter overhangs a picture, Pillow drops the taps and DALI repeats the edge. That thickens
+    a screenshot's frame enough to move ResNet's features to a cosine of 0.98.
+    """
+    side = pictures.shape[1]
+    radius = np.maximum(sizes / side, 1)[..., None]  # n, 2, 1
+    taps = np.arange(np.ceil(2 * radius.max())) + 0.5  # distances from the edge
+    outside, inside = (np.maximum(1 - np.abs(at - radius / 2) / radius, 0).sum(-1) for at in (-taps, taps))
+    excess = torch.tensor(outside / inside, dtype=torch.float32, device=pictures.device)[..., None, None, None]
+    for axis, (border, edge) in enumerate([(pictures[:, :, :: side - 1], columns), (pictures[:, :: side - 1], rows)]):
+        value = border.float()
+        border.copy_(value.addcmul_(excess[:, axis], value - edge).round_().clamp_(0, 255))

@@ -51,7 +51,11 @@ class Decoder:
             Image.linear_gradient("L").convert("RGB").save(buffer := io.BytesIO(), "JPEG")
             try:
                 with ThreadPoolExecutor() as pool:  # the hardware's pipelines are always needed: build them all now
-                    list(pool.map(lambda dali: dali([buffer.getvalue()]), list(self._pipelines[False].queue)))
+                    list(
+                        pool.map(
+                            lambda dali: dali([buffer.getvalue()], [(256, 256)]), list(self._pipelines[False].queue)
+                        )
+                    )
             except BatchFailed as error:
                 raise Pool5Error(f"DALI does not work on {self.device}: {error}") from error
 
@@ -103,19 +107,20 @@ class Decoder:
         if batch:
             yield batch
 
-    def _dali(self, jpegs: list[bytes], progressive: bool) -> list[torch.Tensor]:
-        pipeline = self._pipelines[progressive].get()
+    def _dali(self, items: list[Item]) -> list[torch.Tensor]:
+        pipelines = self._pipelines[items[0].header.progressive]
+        pipeline = pipelines.get()
         try:
-            return pipeline(jpegs)
+            return pipeline([item.data for item in items], [(item.header.width, item.header.height) for item in items])
         finally:
-            self._pipelines[progressive].put(pipeline)
+            pipelines.put(pipeline)
 
     def _fast(self, items: Sequence[Item], rows: list[int], out: dict[int, torch.Tensor]) -> list[int]:
         """Decode these rows into `out`, and return those that Pillow must look at instead."""
         from pipeline.dali import BatchFailed
 
         try:
-            decoded = self._dali([items[row].data for row in rows], items[rows[0]].header.progressive)
+            decoded = self._dali([items[row] for row in rows])
         except BatchFailed:
             # The sound ones must still go through DALI, or a neighbour would change their pixels.
             if len(rows) == 1:

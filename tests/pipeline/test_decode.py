@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from pipeline import careful, decode
 from pipeline.items import Item, Refusal
@@ -49,6 +49,17 @@ def test_every_odd_picture_is_decoded_right_in_one_batch(device, with_dali, monk
     assert {name: item.reason for name, item in zip(cases, items, strict=True) if item.reason} == {}
     errors = {name: error(row, image) for (name, (_, image)), row in zip(cases.items(), pixels, strict=True)}
     assert {name: value for name, value in errors.items() if value > 2.5} == {}
+
+
+@pytest.mark.parametrize("side", [224, 299])
+def test_a_framed_picture_has_pillows_pixels_up_to_its_border(device, side):
+    chance = random.Random(0)
+    sizes = [(side - 2, side - 2), *((chance.randint(16, 2500), chance.randint(16, 1500)) for _ in range(12))]
+    pages = [ImageOps.expand(scene(n, *size).convert("L"), 1 + n % 3, 255 * (n % 2)) for n, size in enumerate(sizes)]
+    files = [encode(page) for page in pages]
+    for data, pixels in zip(files, decoded(device, files, side)[1], strict=True):
+        (expected,) = careful.resized(data, screen(data), [side])
+        assert np.abs(pixels.astype(int) - expected).max() <= 2
 
 
 @pytest.mark.parametrize("name", SCREENED)
