@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from stores.errors import AmbiguousReference
 from stores.files import StrPath
 from stores.names import escape, full_path
 
-COLUMNS = ["source", "path", "content_hash", "status", "reason"]
+COLUMNS = ["source", "path", "content_hash", "status", "reason", "earlier"]
 HASH = re.compile(r"[0-9a-f]{32}")
 _HASHES = 0  # stands for content hashes among the depths of trailing parts
 
@@ -24,7 +24,9 @@ class Match(NamedTuple):
     content_hash: str | None
     status: str
     reason: str | None
-    path: str  # in full
+    path: str  # in full; the hash itself for a content that no file holds any more
+    source: str | None = None
+    earlier: str | None = None
 
 
 def location(path: StrPath) -> str:
@@ -71,15 +73,16 @@ class Resolver:
         rooted = pc.binary_join_element_wise("", catalog["path"], "/")  # so that every path splits in two
         self._names = _Column(pc.list_element(pc.split_pattern(rooted, "/", max_splits=1, reverse=True), 1))
         self._hashes = _Column(catalog["content_hash"])
+        self._sources = catalog["source"]
 
     def _matches(self, rows: np.ndarray) -> Iterator[Match]:
         cuts = np.searchsorted(rows, self._starts)
         for number in np.flatnonzero(np.diff(cuts)):  # batch by batch, as Table.take first joins them all
             some = self._batches[number].take(rows[cuts[number] : cuts[number + 1]] - self._starts[number])
-            for source, path, content, status, reason in zip(
+            for source, path, content, status, reason, earlier in zip(
                 *(column.to_pylist() for column in some.columns), strict=True
             ):
-                yield Match(content, status, reason, full_path(source, path))
+                yield Match(content, status, reason, full_path(source, path), source, earlier)
 
     def _find(self, references: list[str], depths: list[int]) -> list[list[Match]]:
         """The rows whose path's last `depth` parts are the reference."""
@@ -95,36 +98,50 @@ class Resolver:
                 index.get(match.content_hash or "", []).append(match)
         return [index[reference] for reference in references]
 
-    def resolve(self, references: Sequence[StrPath], within: StrPath | None = None) -> list[Match | None]:
+    def matches(
+        self, references: Sequence[StrPath], within: StrPath | None, unlisted: Callable[[list[str]], dict[str, Match]]
+    ) -> list[list[Match]]:
+        """Every row that each reference names, the one that counts first. `unlisted` finds hashes that no row has."""
         texts = [_tidy(reference) for reference in references]
-        found = self._find(texts, [text.count("/") + 1 for text in texts])
+        hashes = list(filter(HASH.fullmatch, texts))
+        found = dict(zip(hashes, self._find(hashes, [_HASHES] * len(hashes)), strict=True))
+        if others := [text for text in hashes if not found[text]]:
+            found |= {text: [match] for text, match in unlisted(others).items()}
+
+        paths = [text for text in texts if not found.get(text)]  # a file can be named like a hash
+        found.update(zip(paths, self._find_paths(paths), strict=True))
         if within is not None:
-            prefix = location(within).removesuffix("/") + "/"
-            found = [[match for match in matches if match.path.startswith(prefix)] for matches in found]
+            root = location(within)
+            is_source = pc.index(self._sources, root).as_py() >= 0
+            found |= {text: _within(root, is_source, text, found[text]) for text in paths}
+        else:  # a full path may lead through a link
+            linked = [text for text in paths if not found[text] and text.startswith(("/", "../"))]
+            real = [os.path.join(location(os.path.dirname(text)), os.path.basename(text)) for text in linked]
+            found.update(zip(linked, self._find_paths(real), strict=True))
+        return [_ranked(text, found[text], place) for place, text in enumerate(texts)]
 
-        # What no path ends with may be a content hash, or a full path that leads through a link.
-        second: dict[int, tuple[str, int]] = {}
-        for place, text in enumerate(texts):
-            if not found[place] and HASH.fullmatch(text):
-                second[place] = (text, _HASHES)
-            elif not found[place] and within is None and text.startswith(("/", "../")):
-                real = os.path.join(location(os.path.dirname(text)), os.path.basename(text))
-                second[place] = (real, real.count("/") + 1)
-        again = self._find([text for text, _ in second.values()], [depth for _, depth in second.values()])
-        for place, matches in zip(second, again, strict=True):
-            found[place] = matches
-        return [_only(text, matches, place) for place, (text, matches) in enumerate(zip(texts, found, strict=True))]
+    def _find_paths(self, paths: list[str]) -> list[list[Match]]:
+        return self._find(paths, [path.count("/") + 1 for path in paths])
 
 
-def _only(reference: str, matches: list[Match], place: int) -> Match | None:
+def _within(root: str, is_source: bool, reference: str, matches: list[Match]) -> list[Match]:
+    """The matches under `root`. A file that only a source nested in it lists must be named from `root` down."""
+    prefix = root.removesuffix("/") + "/"
+    matches = [match for match in matches if match.path.startswith(prefix)]
+    own = {match.path for match in matches if not is_source or match.source == root}
+    return [match for match in matches if match.path in own or len(prefix + reference) >= len(match.path)]
+
+
+def _ranked(reference: str, matches: list[Match], place: int) -> list[Match]:
     if len(matches) <= 1:
-        return matches[0] if matches else None
+        return matches
     # Nested sources can list one file twice. The later row is the newer.
-    matches = list({match.path: match for match in matches}.values())
-    if len({match.content_hash for match in matches}) > 1:
-        listed = "".join(f"\n  {match.path}" for match in matches[:10])
-        more = f"\n  and {len(matches) - 10:,} more" if len(matches) > 10 else ""
+    current = list({match.path: match for match in matches}.values())
+    if len({match.content_hash for match in current}) > 1:
+        listed = "".join(f"\n  {match.path}" for match in current[:10])
+        more = f"\n  and {len(current) - 10:,} more" if len(current) > 10 else ""
         raise AmbiguousReference(
             f"{reference!r} matches different images. Give more of its path, or its content hash:{listed}{more}", place
         )
-    return max(matches, key=lambda match: match.status == "stored")
+    best = max(current, key=lambda match: match.status == "stored")
+    return [best, *(match for match in matches if match is not best)]

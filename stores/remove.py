@@ -10,8 +10,6 @@ from stores.compact import rewrite
 from stores.errors import InputError
 from stores.files import StrPath
 from stores.keys import KeyIndex, as_keys
-from stores.names import full_path
-from stores.references import HASH
 from stores.store import FeatureStore
 
 
@@ -19,26 +17,21 @@ def remove(images: Sequence[StrPath], store: StrPath = "store") -> int:
     """Erase all that these files hold or once held, under every name it has. Returns how many contents."""
     with manifest.writing(store):
         reader = FeatureStore(store)
-        hashes = _contents(reader, list(map(str, images)))
         for name in reader.recipes:
             if damage := reader.feature_set(name).damage:  # it could hold a row that cannot be seen
                 raise damage[0]
+        hashes = _contents(reader, list(map(str, images)))
         removals.add(reader.root, hashes)
         erase_removed(reader)
     return len(hashes)
 
 
 def _contents(store: FeatureStore, images: list[str]) -> set[str]:
-    table = store.catalog(["source", "path", "earlier"])
-    overwritten = table.filter(pc.is_valid(table["earlier"])).to_pylist()
-    earlier = {full_path(row["source"], row["path"]): row["earlier"].split(",") for row in overwritten}
     hashes = set()
-    for image, match in zip(images, store.resolve(images), strict=True):
-        if HASH.fullmatch(image) and (match is None or match.content_hash == image):
-            held = any(store.feature_set(name).index.has([image])[0] for name in store.recipes)
-            found = [image] if match or held or image in removals.read(store.root) else []
-        else:
-            found = [*filter(None, [match.content_hash]), *earlier.get(match.path, [])] if match else []
+    for image, matches in zip(images, store.matches(images), strict=True):
+        found = {match.content_hash for match in matches if match.content_hash}
+        if image not in found:  # a path stands for its past too
+            found.update(key for match in matches if match.earlier for key in match.earlier.split(","))
         if not found:
             raise InputError(f"{image!r} is not an image in the store {store.root}. Nothing was removed.")
         hashes.update(found)

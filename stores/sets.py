@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from stores.errors import DamagedStore, Pool5Error, damaged
-from stores.files import read_all
+from stores.files import names_in, read_all
 from stores.keys import Hashes, KeyIndex, as_keys, join
 from stores.shards import ArrayShard, Rows
 from stores.tags import Tag, TagShard, to_tags
@@ -82,6 +82,13 @@ class FeatureSet(Generic[S]):
 
     def __len__(self) -> int:
         return int(self._now.starts[-1])
+
+    def has(self, hashes: Hashes) -> np.ndarray:
+        """Which hashes have a row, counting shards written since the last listing."""
+        held = self.index.has(hashes)
+        if held.all() or names_in(self.folder, self.shard_type.suffix) == [shard.path.name for shard in self.shards]:
+            return held
+        return self.refresh().index.has(hashes)
 
     def distinct(self) -> Iterator[tuple[S, np.ndarray]]:
         """Each shard, with a mask of the rows that lookups use: every key is in exactly one mask."""

@@ -1,13 +1,14 @@
 """FeatureStore: reading a store from Python."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from stores import catalog, manifest, references
+from stores import catalog, manifest, references, removals
 from stores.errors import InputError, Pool5Error
 from stores.files import StrPath, names_in
 from stores.keys import Hashes
@@ -59,19 +60,31 @@ class FeatureStore:
         return self.arrays(name).select(hashes)
 
     def resolve(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[Match | None]:
-        """What the catalog says of each image (None: never seen), counting only paths under `within` if given."""
+        """What the store knows of each image (None: never seen), counting only paths under `within` if given."""
+        return [matches[0] if matches else None for matches in self.matches(images, within)]
+
+    def matches(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[list[Match]]:
+        """Every catalog row that each image names. The first is the one that `resolve` gives."""
         parts, known = names_in(self.root / "catalog", ".parquet"), self._resolver
         if known is None or known[0] != parts:
             known = self._resolver = parts, Resolver(self.catalog(references.COLUMNS))
-        return known[1].resolve(_texts(images), within)
+        return known[1].matches(_texts(images), within, self._unlisted)
+
+    def _unlisted(self, hashes: list[str]) -> dict[str, Match]:
+        """Contents that have no catalog row, as when their file was overwritten."""
+        gone = removals.read(self.root).intersection(hashes)
+        found = {key: Match(key, catalog.IGNORED, catalog.REMOVED, key) for key in gone}
+        for name in manifest.recipes(self.root):
+            if left := [key for key in hashes if key not in found]:
+                held = self.feature_set(name).has(left)
+                found |= {key: Match(key, catalog.STORED, None, key) for key in compress(left, held)}
+        return found
 
     def hashes(self, images: Iterable[StrPath]) -> list[str]:
         """The content hash of each image. One that is not stored is an error that says why."""
         images, hashes = _texts(images), []
         for image, match in zip(images, self.resolve(images), strict=True):
-            if match is None and HASH.fullmatch(image):  # its file may since have been overwritten
-                hashes.append(image)
-            elif match is None:
+            if match is None:
                 raise InputError(f"{image!r} is not in the store {self.root}. Run `pool5 extract` on its crawl.")
             elif match.status != catalog.STORED or match.content_hash is None:
                 raise InputError(
@@ -104,9 +117,17 @@ class FeatureStore:
     def _read(self, name: str, images: Iterable[StrPath], read: Callable[[list[str]], T]) -> T:
         images = _texts(images)
         try:
-            return read(self.hashes(images))
+            return read(images if self._are_keys(name, images) else self.hashes(images))
         except Absent as error:
             raise Pool5Error(f"{images[error.index]!r} has no {name}. {error}") from None
+
+    def _are_keys(self, name: str, images: list[str]) -> bool:
+        """Whether all are content hashes that the set may give out, so that the catalog need not be loaded."""
+        return (
+            all(map(HASH.fullmatch, images))
+            and bool(self.feature_set(name).has(images).all())
+            and removals.read(self.root).isdisjoint(images)  # an interrupted `remove` leaves rows behind
+        )
 
 
 def _texts(images: Iterable[StrPath]) -> list[str]:

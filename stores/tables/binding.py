@@ -44,9 +44,7 @@ class Binder:
 
     @cached_property
     def sources(self) -> list[str]:
-        """Those that lie within no other."""
-        found = self.store.sources() if self.store else []
-        return [source for source in found if not any(other != source and _holds(other, source) for other in found)]
+        return self.store.sources() if self.store else []
 
     def bind(self, table: Table) -> Table:
         if HASH_COLUMN in table or not table.filled("image"):
@@ -94,10 +92,10 @@ def _names_its_source(reference: str, match: Match, sources: list[str]) -> bool:
     """Whether the reference could not mean a file, present or not, of any other source."""
     if reference == match.content_hash or reference.startswith(("/", "../")):
         return True
-    source = next(source for source in sources if _holds(source, match.path))
     parts = [part for part in reference.split("/") if part not in ("", ".")]
-    lead = "/".join(parts[: -match.path[len(source) :].count("/")])  # what it has of the source's own path
-    return bool(lead) and sum(f"/{other}".endswith(f"/{lead}") for other in sources) == 1
+    depths = (match.path.count("/") - s.removesuffix("/").count("/") for s in sources if _holds(s, match.path))
+    leads = filter(None, ("/".join(parts[:-depth]) for depth in depths))  # what it has of a source's own path
+    return any(sum(f"/{source}".endswith(f"/{lead}") for source in sources) == 1 for lead in leads)
 
 
 def _holds(folder: str, path: str) -> bool:

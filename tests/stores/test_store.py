@@ -19,6 +19,7 @@ from stores.shards import NonFinite, write_shard
 from stores.status import describe, status
 from stores.verify import verify
 from tests.builders import build_store
+from tests.stores.builders import overwrite
 
 PATHS = [f"day{number % 2}/{number}.jpg" for number in range(12)]
 MAPS = np.random.default_rng(0).random((12, 7, 7, 16)).astype(np.float16)
@@ -219,6 +220,49 @@ def test_remove_leaves_no_byte_of_the_image(store):
     with pytest.raises(InputError, match="removed on request"):
         store.tags(["3.jpg"])
     assert len(FeatureStore(store.root).feature_set("tags")) == 11 and verify(store.root).problems == []
+
+
+@pytest.mark.parametrize(("source", "path"), [("/crawl/feb", "1.jpg"), ("/crawl", "feb/1.jpg")])
+def test_remove_erases_what_any_source_saw_at_the_path(tmp_path, source, path):
+    store = build_store(tmp_path, ["1.jpg", "2.jpg"], {"vgg16": MAPS[:2]}, source="/crawl/feb")
+    overwrite(store, "/crawl/feb", "1.jpg", b"second")
+    overwrite(store, source, path, b"third")
+    assert remove(["feb/1.jpg"], tmp_path) == 3
+    assert FeatureStore(tmp_path).arrays("vgg16").keys.astype(str).tolist() == store.hashes(["2.jpg"])
+
+
+def test_remove_by_hash_erases_that_content_alone(tmp_path):
+    store = build_store(tmp_path, ["1.jpg"], {"vgg16": MAPS[:1]})
+    (first,) = store.hashes(["1.jpg"])
+    second, third = (overwrite(store, "/crawl", "1.jpg", data) for data in (b"second", b"third"))
+    assert remove([third], tmp_path) == remove([first], tmp_path) == remove([first], tmp_path) == 1
+    assert FeatureStore(tmp_path).arrays("vgg16").keys.astype(str).tolist() == [second]
+    with pytest.raises(InputError, match="removed on request"):
+        store.features("vgg16", [first])
+    with pytest.raises(InputError, match="Nothing was removed"):
+        remove(["0" * 32], tmp_path)
+
+
+def test_reading_by_hash_needs_no_catalog(store):
+    hashes, tags = store.hashes(PATHS), store.tags(PATHS)
+    shutil.rmtree(store.root / "catalog")
+    np.testing.assert_array_equal(FeatureStore(store.root).features("vgg16", hashes), MAPS)
+    assert FeatureStore(store.root).tags(hashes) == tags
+
+
+def test_a_file_named_like_a_hash_yields_only_to_that_content(store):
+    (taken,), free = store.hashes(["0.jpg"]), "0" * 32
+    build_store(store.root, [taken, free], {"vgg16": MAPS[1:3]})
+    for names, rows in [([taken], [0]), ([free], [2]), ([taken, f"crawl/{taken}", free], [0, 1, 2])]:
+        np.testing.assert_array_equal(store.features("vgg16", names), MAPS[rows])
+
+
+def test_a_hash_is_unreadable_once_its_removal_reaches_the_catalog(store, monkeypatch):
+    hashes = store.hashes(["3.jpg"])
+    monkeypatch.setattr("stores.remove.rewrite", lambda *_: None)  # killed before the shards were rewritten
+    remove(hashes, store.root)
+    with pytest.raises(InputError, match="removed on request"):
+        store.features("vgg16", hashes)
 
 
 def test_an_interrupted_remove_is_noticed_and_finished(store):

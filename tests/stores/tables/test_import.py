@@ -7,6 +7,7 @@ from stores.errors import InputError
 from stores.remove import remove
 from stores.tables import bind_images, import_table, imported_table, read_table, reader
 from tests.builders import build_store
+from tests.stores.builders import overwrite
 
 
 def crawl(store, source, paths, **options):
@@ -51,6 +52,34 @@ def test_februarys_missing_picture_never_becomes_januarys(tmp_path):
         bound(tmp_path, "1.jpg", images_root="/mar", missing_images="mask")
     assert bound(tmp_path, "1.jpg", "2.jpg", images_root="/feb/images", missing_images="mask") == [None, february]
     assert bound(tmp_path, "jan/images/2.jpg", february) == [january, february]
+
+
+def test_nested_sources_do_not_lend_each_other_pictures(tmp_path):
+    crawl(tmp_path, "/crawl", ["1.jpg", "3.jpg"])
+    store = crawl(tmp_path, "/crawl/feb", ["2.jpg", "3.jpg"])
+    one, two, outer, inner = store.hashes(["1.jpg", "2.jpg", "crawl/3.jpg", "feb/3.jpg"])
+    names = ("1.jpg", "2.jpg", "3.jpg")
+    for name in names[:2]:
+        with pytest.raises(InputError, match=r"(?s)several sources.*/crawl/feb"):
+            bound(tmp_path, name)
+    assert bound(tmp_path, *names, images_root="/crawl/feb", missing_images="mask") == [None, two, inner]
+    assert bound(tmp_path, *names, images_root="/crawl", missing_images="mask") == [one, None, outer]
+    assert bound(tmp_path, "feb/2.jpg", images_root="/crawl") == [two]
+    crawl(tmp_path, "/crawl", ["feb/2.jpg"])
+    assert bound(tmp_path, "2.jpg", images_root="/crawl") == [two]
+    assert bound(tmp_path, "crawl/1.jpg", "feb/2.jpg") == [one, two]
+
+
+def test_the_hash_of_an_overwritten_file_binds_until_it_is_removed(tmp_path):
+    store = crawl(tmp_path, "/jan", ["1.jpg"])
+    crawl(tmp_path, "/feb", ["2.jpg"])
+    (old,) = store.hashes(["1.jpg"])
+    overwrite(store, "/jan", "1.jpg", b"new")
+    assert bound(tmp_path, old) == bound(tmp_path, old, images_root="/jan") == [old]
+    with pytest.raises(InputError, match="never extracted"):
+        bound(tmp_path, "0" * 32)
+    remove([old], tmp_path)
+    assert bound(tmp_path, old) == [None]
 
 
 def test_a_later_crawl_changes_no_import_and_a_removal_masks(tmp_path):
