@@ -1,8 +1,11 @@
 """One cell to one clean value. Each function raises ValueError with the cause and the remedy."""
 
+import ast
+import json
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,8 +19,14 @@ SPREADSHEET_ERRORS = frozenset(["#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!"
 SCIENTIFIC = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
 WHOLE_WITH_POINT = re.compile(r"(\d+)\.0+")
 ANGLED_TAGS = re.compile(r"(<[^<>]+>)+")  # as Stack Exchange exports them
-QUOTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
-URL = re.compile(r"(?:https?://|www\.)[^\s\u2e80-\uffff]+")  # Japanese can follow with no space
+# An item of a list as JSON, Python or numpy writes it: quoted, a number, or empty.
+LITERAL = re.compile(
+    r"""(?<![^\s,])(?:u?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(-?\d[\d.eE+]*)|None|null|nan|NaN)(?![^\s,])"""
+)
+QUOTED_LIST = re.compile(r"""\s*\[\s*u?['"]""")
+OPENING_QUOTE = re.compile(r"""(?:^|[\[({,])\s*['"]""")
+# Not the www of "Awww.thanks". Japanese can come before or after with no space.
+URL = re.compile(r"(?i:https?://|(?<![^\W\u2e80-\uffff])www\.(?=[\w-]+\.\w))[^\s\u2e80-\uffff]+")
 # A Latin name ends where Chinese, Japanese or Korean text begins, as no space need come between.
 NAME = r"[A-Za-z0-9_][^\W\u2e80-\uffff]*|\w+"
 HANDLE = re.compile(rf"(?<![A-Za-z0-9_])[@＠]({NAME})")  # not an e-mail address
@@ -69,10 +78,11 @@ def user(cell: Any) -> str | None:
 
 
 def users(cell: Any) -> list[str]:
-    is_joined = isinstance(cell, str) and not cell.lstrip().startswith("[") and not SCIENTIFIC.fullmatch(cell)
-    if is_joined and re.search(r"[,;]|[^|\s]\s+@", cell):
+    items = _items(cell)
+    is_bare = isinstance(cell, str) and not QUOTED_LIST.match(cell) and not SCIENTIFIC.fullmatch(cell)
+    if is_bare and any(re.search(r"[,;]|\S\s+@", item) for item in items):
         raise ValueError(f"{cell[:80]!r} looks like several users. Join them with |")
-    return _distinct(map(user, _items(cell)))
+    return _distinct(map(user, items))
 
 
 def categories(cell: Any) -> list[str]:
@@ -104,11 +114,25 @@ def _items(cell: Any) -> list[Any]:
     if not isinstance(cell, str):
         return [cell]
     value = text(cell).strip()
-    if value.startswith("[") and value.endswith("]"):  # a list as pandas writes it to CSV
-        items = QUOTED_ITEM.findall(value[1:-1])
-        if not any(re.search(r"[][|]", bare) for _, _, bare in items):
-            return ["".join(groups) for groups in items]
-    return value.split("|")
+    if not (value.startswith("[") and value.endswith("]")):
+        return value.split("|")
+    inner = value[1:-1]
+    if not LITERAL.sub("", inner).replace(",", "").strip():
+        return [_unquoted(quoted) if quoted else number for quoted, number in LITERAL.findall(inner)]
+    if OPENING_QUOTE.search(inner):
+        raise ValueError(f"{value[:80]!r} is not a flat list of names. Join the names with |")
+    if "]" in inner:  # the brackets belong to the names
+        return value.split("|")
+    return inner.split("|" if "|" in inner else ",")  # as Spark and Java print a list
+
+
+def _unquoted(item: str) -> str:
+    if "\\" not in item:
+        return item[1:-1]
+    for decode in (json.loads, ast.literal_eval):  # JSON first, as only it joins the halves of an emoji
+        with suppress(ValueError, SyntaxError):
+            return decode(item)
+    raise ValueError(f"{item[:80]} has a broken escape. Write the names plainly, joined with |")
 
 
 def _distinct(values: Any) -> list[str]:

@@ -129,12 +129,21 @@ def _read_delimited(path: Path, wanted: Collection[str]) -> Raw:
         start, separator = _find_header(top, wanted)
         lines = list(chain(top[start:], file))
     try:
-        return _split_lines(path, lines, start, separator, csv.QUOTE_MINIMAL, wanted)
+        raw, spans = _split_lines(path, lines, start, separator, csv.QUOTE_MINIMAL, wanted)
     except InputError:
         if separator != "\t":
             raise
         # Spreadsheets quote their TSV, but in the standard form a quote is an ordinary character.
-        return _split_lines(path, lines, start, separator, csv.QUOTE_NONE, wanted)
+        return _split_lines(path, lines, start, separator, csv.QUOTE_NONE, wanted)[0]
+    # Two stray quotes pass for one quoted cell. A real one rarely leaves a full row on its first and last line.
+    widths = {lines[line - start - 1].count(separator) + 1 for span in spans for line in span}
+    if separator in "\t|" and len(raw.header) > 1 and widths == {len(raw.header)}:
+        raise InputError(
+            f"{path}, line {spans[0][0]}: a quote opens here and closes on line {spans[0][1]}, yet both lines are "
+            "full rows, so this may be one quoted text or several rows with stray quotes. Put double quotes around "
+            "each text that starts with one and double those inside it, or save the table as .csv or .jsonl."
+        )
+    return raw
 
 
 def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
@@ -150,7 +159,8 @@ def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
 
 def _split_lines(
     path: Path, lines: list[str], start: int, separator: str, quoting: Any, wanted: Collection[str]
-) -> Raw:
+) -> tuple[Raw, list[tuple[int, int]]]:
+    """The columns, and the first and last line of each row that takes several."""
     reader = csv.reader(
         lines,
         delimiter=separator,
@@ -159,7 +169,7 @@ def _split_lines(
         # Only where the header is spaced too, as leading spaces count in character offsets.
         skipinitialspace=lines[0].count(separator + " ") == lines[0].count(separator),
     )
-    rows, numbers, line = [], [], start + 1
+    rows, numbers, spans, line = [], [], [], start + 1
     try:
         header = next(reader)
         width = max((i + 1 for i, cell in enumerate(header) if cell.strip()), default=0)
@@ -170,6 +180,8 @@ def _split_lines(
                     raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
                 rows.append(row)
                 numbers.append(line)
+                if line < start + reader.line_num:
+                    spans.append((line, start + reader.line_num))
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -179,7 +191,7 @@ def _split_lines(
         ) from None
     positions = _locate(header, wanted, str(path))
     columns = {name: [row[i] for row in rows] for name, i in positions.items()}
-    return Raw(columns, Places(str(path), "line", numbers), header)
+    return Raw(columns, Places(str(path), "line", numbers), header), spans
 
 
 def _locate(header: Sequence[str], wanted: Collection[str], source: str) -> dict[str, int]:

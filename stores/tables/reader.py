@@ -59,6 +59,7 @@ def _checked(kind: str, raw: Raw) -> Table:
     elif kind == "posts":
         _refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
     if "categories" in columns:
+        columns["categories"] = _keep_brackets(columns["categories"], raw.columns["categories"])
         _refuse_joined_categories(columns["categories"], raw)
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
     return Table(kind, arrow, raw.places)
@@ -127,6 +128,15 @@ def _refuse_joined_handles(mentions: list[list[str]], texts: list[str], places: 
         for user in users:
             if " " in user and set(user.split()) <= set(cells.handles(texts[row])):
                 raise InputError(f"{places[row]}, column mentions: {user[:80]!r} is several users. Join them with |.")
+
+
+def _keep_brackets(categories: list[list[str]], written: list[Any]) -> list[list[str]]:
+    """`[meta]` alone is no list if another cell, such as `[meta]|bug`, shows that the brackets belong to the name."""
+    names = {path for paths in categories for path in paths if path.startswith("[")}
+    return [
+        [cell.strip()] if isinstance(cell, str) and cell.strip() in names else paths
+        for cell, paths in zip(written, categories, strict=True)
+    ]
 
 
 def _refuse_joined_categories(categories: list[list[str]], raw: Raw) -> None:

@@ -1,7 +1,8 @@
-"""Times in the spellings that exports use. Day and month are never guessed."""
+"""Times in the spellings that exports use. The order of day, month and year is never guessed."""
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -10,7 +11,13 @@ from dateutil import parser
 
 from stores.tables.cells import SCIENTIFIC, is_empty
 
-YEAR_LAST = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})\b")
+# Three numbers that do not start with a full year, perhaps after a weekday or a time of day.
+SHORT_DATE = re.compile(
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+)?(?:\d+:[\d:]+(?: ?[ap]m)?\W+)?"
+    r"(\d{1,2}([/.-] ?| )\d{1,2}\2(?:\d{4}|\d{1,2}))(?!\d)",
+    re.IGNORECASE,
+)
+ORDERS = {"day": ("%d %m %Y", "%d %m %y"), "month": ("%m %d %Y", "%m %d %y"), "year": ("%y %m %d",)}
 TWITTER = re.compile(r"\w{3} \w{3} \d\d \d\d:\d\d:\d\d [+-]\d{4} \d{4}")
 NUMBER = re.compile(r"\d+(\.\d+)?")
 SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
@@ -18,28 +25,51 @@ REMEDY = "Write times as 2024-01-31 or 2024-01-31T14:30:00Z"
 
 
 def time_parser(column: Sequence[Any]) -> Callable[[Any], datetime | None]:
-    """A parser for this column's cells. The whole column settles whether the day comes first."""
-    dates = [m for cell in column if isinstance(cell, str) and (m := YEAR_LAST.match(cell.strip()))]
-    day_first = any(int(m[1]) > 12 or m[2] == "." for m in dates)
-    month_first = any(int(m[3]) > 12 for m in dates)
-    order = day_first if day_first != month_first else None
+    """A parser for this column's cells. The whole column settles whether the day, month or year comes first."""
+    written = {found[1] for cell in column if isinstance(cell, str) and (found := SHORT_DATE.match(cell.strip()))}
+    readings = {text: _readings(text) for text in written}
+    orders = [order for order in ORDERS if all(order in days for days in readings.values() if days)]
 
     def parse(cell: Any) -> datetime | None:
         if is_empty(cell):
             return None
-        moment = cell if isinstance(cell, datetime) else _parse(cell, order)
+        if isinstance(cell, date):
+            moment = cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day)
+        elif found := SHORT_DATE.match(value := str(cell).strip()):
+            day = _settled(value, readings[found[1]], orders)
+            moment = _parse(value.replace(found[1], day.isoformat(), 1))
+        else:
+            moment = _parse(value)
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
     return parse
 
 
-def _parse(cell: Any, day_first: bool | None) -> datetime:
-    if isinstance(cell, date):
-        return datetime(cell.year, cell.month, cell.day)
-    value = str(cell).strip()
-    year_last = YEAR_LAST.match(value)
-    if year_last and day_first is None:
-        raise ValueError(f"{value[:80]!r} may have the day or the month first. {REMEDY}")
+def _readings(text: str) -> dict[str, date]:
+    """The date under each order that gives one."""
+    days = {}
+    for order, forms in ORDERS.items():
+        for form in forms:
+            with suppress(ValueError):
+                days[order] = datetime.strptime(re.sub(r"\D+", " ", text), form).date()
+    if "." in text and "day" in days:  # where dates are written with dots, the month is never first
+        days.pop("month", None)
+    return days
+
+
+def _settled(value: str, days: dict[str, date], orders: list[str]) -> date:
+    if not days:
+        raise ValueError(f"{value[:80]!r} is not a date of the calendar. {REMEDY}")
+    if not orders:
+        raise ValueError(f"no one order of day, month and year fits all the column's dates. {REMEDY}")
+    if len({days[order] for order in orders}) > 1:
+        raise ValueError(
+            f"{value[:80]!r} may have the {' or the '.join(orders)} first, and no other row settles which. {REMEDY}"
+        )
+    return days[orders[0]]
+
+
+def _parse(value: str) -> datetime:
     try:
         if SCIENTIFIC.fullmatch(value) or len(value) > 80:
             raise ValueError
@@ -50,7 +80,7 @@ def _parse(cell: Any, day_first: bool | None) -> datetime:
         try:
             return datetime.fromisoformat(value)
         except ValueError:
-            return _from_words(value, bool(year_last and day_first))
+            return _from_words(value)
     except (ValueError, OverflowError):
         raise ValueError(f"{value[:80]!r} is not a time that pool5 can read. {REMEDY}") from None
 
@@ -64,7 +94,7 @@ def _from_number(number: float) -> datetime:
     raise ValueError
 
 
-def _from_words(value: str, day_first: bool) -> datetime:
+def _from_words(value: str) -> datetime:
     def zone(name: str | None, seconds: int | None) -> int | None:
         if name and seconds is None:  # CST is three different zones
             raise ValueError
@@ -73,8 +103,7 @@ def _from_words(value: str, day_first: bool) -> datetime:
     # dateutil reads GMT+2 the POSIX way, as two hours behind, and fills gaps from its default.
     value = re.sub(r"(GMT|UTC)(?=[+-])", "", value)
     first, second = (
-        parser.parse(value, default=default, dayfirst=day_first, tzinfos=zone)
-        for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
+        parser.parse(value, default=default, tzinfos=zone) for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
     )
     if first != second:
         raise ValueError

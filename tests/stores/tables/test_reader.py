@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stores.errors import InputError
-from stores.tables import read_table, write_rows
+from stores.tables import cells, read_table, write_rows
 
 CLEAN = (
     'post_id,author,created_at,text,mentions\n007,Ann,2024-01-31T10:00:00Z,"Hi, ""you""\nthere",@Bob|cy\n8,bob,,x,\n'
@@ -77,6 +77,24 @@ def test_a_tsv_need_not_quote(read):
     assert read('post_id\tauthor\ttext\n1\ta\t"Yes" she said\n', "t.tsv")["text"] == ['"Yes" she said']
 
 
+@pytest.mark.parametrize("mark", "\t|")
+@pytest.mark.parametrize(
+    "content",
+    [
+        'post_id,author,text\n1,a,"Never give up\n2,b,hello\n3,c,my TV is 55"\n4,d,ok\n',
+        'post_id,text,author\n1,"Never give up,a\n\n2,my TV is 55",b\n',
+    ],
+)
+def test_stray_quotes_never_merge_rows(read, content, mark):
+    with pytest.raises(InputError, match=r"line 2: a quote opens here and closes on line 4.*\.jsonl"):
+        read(content.replace(",", mark), "t.tsv")
+
+
+def test_a_quoted_tsv_may_hold_indented_code(read):
+    table = read('post_id\tauthor\ttext\n1\ta\t"if x:\n\t\ty"\n2\tb\t"one\ntwo"\n', "t.tsv")
+    assert table["text"] == ["if x:\n\t\ty", "one\ntwo"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -129,6 +147,11 @@ def test_other_faulty_files_are_refused(read, content, name, message):
         "31/01/2024 12:00",
         "1/31/2024 12:00 PM",
         "31.01.2024 12:00",
+        "31. 1. 2024 12:00",
+        "1/31/24 12:00",
+        "Wed, 31/01/2024 12:00",
+        "12:00 31/01/2024",
+        "31-Jan-24 12:00",
         "Jan 31, 2024 14:00 GMT+2",
         "Wed Jan 31 13:00:00 +0100 2024",
         "1706702400",
@@ -147,6 +170,75 @@ def test_one_plain_date_settles_the_column(read):
     assert table.times.argsort().tolist() == [2, 0, 1]
 
 
+def times(*column):
+    rows = [{"post_id": i, "author": "a", "text": "", "created_at": cell} for i, cell in enumerate(column)]
+    return [str(time.date()) for time in read_table("posts", rows)["created_at"]]
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (["23-12-30", "24-01-05", "24-02-01"], "row 1, .*'23-12-30' may have the day or the year first"),
+        (["24.01.05"], "the day or the year first"),
+        (["24/01/05T10:00"], "the day or the year first"),
+        (["01/02/03"], "the day or the month or the year first"),
+        (["Thu 01/02/2024"], "the day or the month first"),
+        (["10:00 01/02/2024"], "the day or the month first"),
+        (["01 02 2024"], "the day or the month first"),
+        (["13/02/2024", "02/13/2024"], "no one order"),
+        (["13/02/2024", "31/02/2024"], "row 2, .* not a date"),
+    ],
+)
+def test_the_order_of_a_date_is_never_guessed(column, message):
+    with pytest.raises(InputError, match=message):
+        times(*column)
+
+
+def test_two_digit_years_are_read_when_the_column_settles_their_place():
+    assert times("24-01-05", "99-12-30") == ["2024-01-05", "1999-12-30"]
+    assert times("23/12/30", "24/1/5") == ["2023-12-30", "2024-01-05"]
+    assert times("30/12/23", "5/1/24") == ["2023-12-30", "2024-01-05"]
+
+
+@pytest.mark.parametrize(
+    ("text", "mentions"),
+    [
+        ("Awww...@bob look", ["bob"]),
+        ("awww.so.cute,@bob", ["bob"]),
+        ("www...@bob", ["bob"]),
+        ("(www.m.com/@no) 見てwww.m.com/@no HTTPS://M.COM/@no", []),
+    ],
+)
+def test_only_a_link_hides_a_handle(text, mentions):
+    assert cells.handles(text) == mentions
+
+
+@pytest.mark.parametrize(
+    ("cell", "names"),
+    [
+        (json.dumps(["café", "猫😀", 'a "b"', None]), ["café", "猫😀", 'a "b"']),
+        (ascii(["café", 'it\'s "x"', "a|b", "[c]"]), ["café", 'it\'s "x"', "a|b", "[c]"]),
+        ("['Help wanted'\n 'a, b']", ["Help wanted", "a, b"]),
+        ("[Help wanted]", ["Help wanted"]),
+        ("[Pets > Cats, Cars]", ["Pets > Cats", "Cars"]),
+        ("[Men's wear, Kids' toys]", ["Men's wear", "Kids' toys"]),
+        ("[Pets|Cars]", ["Pets", "Cars"]),
+        ("[12 34]", ["12", "34"]),
+        ("[]", []),
+    ],
+)
+def test_a_list_in_brackets(cell, names):
+    assert cells.categories(cell) == names
+
+
+@pytest.mark.parametrize(
+    "cell", ["[['a', 'b']]", '[{"name": "a"}]', "['a' ... 'z']", "[np.str_('a')]", r"['\x']", "[@a @b]", "[a; b]"]
+)
+def test_a_list_that_is_not_plain_names_is_refused(cell):
+    with pytest.raises(ValueError, match=r"with \|"):
+        cells.users(cell)
+
+
 def test_mentions_come_from_the_text_only_without_the_column():
     row = {"post_id": 1, "author": "a", "text": ".@Bob w/@cy, @bob me@mail.com https://m.com/@no ＠Deeさん"}
     assert read_table("posts", [row])["mentions"] == [["bob", "cy", "dee"]]
@@ -161,16 +253,17 @@ def test_questions_and_pairs(read):
 
 
 def test_other_ways_of_joining_categories(read):
-    def categories(*cells):
-        lines = "".join(f'{i},x,"{cell}"\n' for i, cell in enumerate(cells))
+    def categories(*column):
+        lines = "".join(f'{i},x,"{cell}"\n' for i, cell in enumerate(column))
         return read("question_id,text,categories\n" + lines, kind="questions")["categories"]
 
     assert categories("<python><c++>", "[meta] site|[x]") == [["python", "c++"], ["[meta] site", "[x]"]]
+    assert categories("[Help wanted]", "[Help wanted]|Bug") == [["[Help wanted]"], ["[Help wanted]", "Bug"]]
     assert categories("Tips, tricks", "Tips, tricks > SQL") == [["Tips, tricks"], ["Tips, tricks > SQL"]]
     assert categories("python, django|", "python") == [["python, django"], ["python"]]
-    for cells in (["python;flask"], ["python, django", "python"]):
+    for column in (["python;flask"], ["python, django", "python"]):
         with pytest.raises(InputError, match=r"line 2, .* several categories"):
-            categories(*cells)
+            categories(*column)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
