@@ -38,6 +38,17 @@ def read(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
         return table
 
 
+def parts(path: Path, rows: int) -> Iterator[pa.Table]:
+    """The file, `rows` at a time."""
+    with _opened(path) as file:
+        count = 0
+        for batch in file.iter_batches(rows):
+            count += len(batch)
+            yield pa.table(batch)
+        if count != file.metadata.num_rows:
+            raise damaged(path, "rows are missing")
+
+
 def salvage(path: Path) -> list[pa.Table]:
     """The row groups that can still be read."""
     groups, count = [], 0

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -13,9 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from stores import manifest, parquet, removals
-from stores.errors import InputError
+from stores.errors import DamagedStore, InputError
 from stores.files import StrPath, atomic_path, exclusive, make_folder
 from stores.tables.binding import Binder
+from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, TableSource, read_parts
 from stores.tables.table import HASH_COLUMN, Table, describe_pictures
 
@@ -50,12 +52,12 @@ def import_table(
     # A Stack Exchange dump names pictures but ships none.
     missing_images = missing_images or ("mask" if format == "stackexchange" else "error")
     binder, path = Binder(store, images_root, missing_images), _path(kind, store)
-    keys: set[tuple[Any, ...]] = set()
+    incoming = _Incoming()
     pictures: Counter[str] = Counter()
     with TemporaryFile() as spool:  # the whole file is checked before the store is touched
         schemas = []
         for part in map(binder.bind, read_parts(kind, source, format)):
-            keys.update(part.row_keys())
+            incoming.add(part)
             pictures.update(part.picture_counts())
             schemas.append(part.arrow.schema)
             with pa.ipc.new_stream(spool, part.arrow.schema) as stream:
@@ -63,13 +65,18 @@ def import_table(
         spool.seek(0)
         manifest.create(manifest.locate(store))
         make_folder(path.parent)
-        with exclusive(path.parent / ".lock"):
-            before = parquet.row_count(path) if path.exists() else 0
-            old = [pq.read_schema(path)] if before and not replace else []
-            parts = chain(_survivors(kind, path, keys) if old else [], _unspooled(spool, len(schemas)))
-            total = _write(path, pa.unify_schemas(old + schemas), parts)
-    columns = [name for name in schemas[0].names if name != HASH_COLUMN]
-    return Imported(kind, columns, dict(pictures), before + len(keys) - total, total)
+        with exclusive(path.parent / ".lock"), _naming_the_remedy(kind, path):
+            before, parts = 0, _unspooled(spool, len(schemas))
+            columns = [name for name in schemas[0].names if name != HASH_COLUMN]
+            if path.exists() and replace:
+                with suppress(DamagedStore):  # replacing is how a damaged table is mended
+                    before = parquet.row_count(path)
+            elif path.exists():
+                before = parquet.row_count(path)
+                schemas.insert(0, pq.read_schema(path))
+                parts = chain((incoming.survivors(Table(kind, old)) for old in parquet.parts(path, PART_ROWS)), parts)
+            total = _write(path, pa.unify_schemas(schemas), parts)
+    return Imported(kind, columns, dict(pictures), before + pictures.total() - total, total)
 
 
 def imported_table(kind: str, store: StrPath = "store") -> Table:
@@ -77,7 +84,8 @@ def imported_table(kind: str, store: StrPath = "store") -> Table:
     path = _path(kind, store)
     if not path.exists():
         raise InputError(f"{store} has no {kind} table. Run `pool5 import {kind} FILE`, or give --data FILE.")
-    table = Table(kind, parquet.read(path))
+    with _naming_the_remedy(kind, path):
+        table = Table(kind, parquet.read(path))
     if table.has_images and (removed := removals.read(manifest.locate(store))):
         hashes = table.arrow[HASH_COLUMN]
         gone = pc.is_in(hashes, pa.array(sorted(removed)))
@@ -85,13 +93,41 @@ def imported_table(kind: str, store: StrPath = "store") -> Table:
     return table
 
 
-def _survivors(kind: str, path: Path, new: set[tuple[Any, ...]]) -> Iterator[pa.Table]:
-    """The stored rows that stay. A post's pairs also replace the plain post that they were found in."""
-    plain = {(key[0], None, None) for key in new} if kind == "pairs" else set()
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
-        for batch in file.iter_batches(PART_ROWS):
-            old = Table(kind, pa.table(batch))
-            yield old.arrow.filter(pa.array([key not in new and key not in plain for key in old.row_keys()]))
+@dataclass
+class _Incoming:
+    """As much of the new rows as decides which stored rows they replace."""
+
+    identities: set[tuple[Any, ...]] = field(default_factory=set)
+    texts: dict[str, set[str]] = field(default_factory=dict)  # of pairs, by post
+    possessees: set[tuple[str, str | None]] = field(default_factory=set)
+
+    def add(self, part: Table) -> None:
+        self.identities.update(identities := part.identities())
+        if part.kind == "pairs":
+            for text, (post, possessee, _) in zip(part["text"], identities, strict=True):
+                self.texts.setdefault(post, set()).add(text)
+                self.possessees.add((post, possessee))
+
+    def survivors(self, old: Table) -> pa.Table:
+        gone = [
+            key in self.identities or (key[0] in self.texts and self._outdates(old["text"][row], *key))
+            for row, key in enumerate(old.identities())
+        ]
+        return old.arrow.filter(pc.invert(pa.array(gone, pa.bool_())))
+
+    def _outdates(self, text: str, post: str, possessee: str | None, start: int | None) -> bool:
+        """Whether a pair's post was edited, or it is the plain post, or its wrong start was corrected."""
+        if text not in self.texts[post] or possessee is None:
+            return True
+        return (post, possessee) in self.possessees and (start is None or not is_at(text, possessee, start))
+
+
+@contextmanager
+def _naming_the_remedy(kind: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DamagedStore:
+        raise DamagedStore(f"{path} is damaged. Make it again with `pool5 import {kind} FILE --replace`.") from None
 
 
 def _unspooled(spool: IO[bytes], count: int) -> Iterator[pa.Table]:

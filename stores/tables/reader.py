@@ -172,7 +172,7 @@ def _refuse_rounded_ids(table: Table) -> None:
 
 
 def _refuse_duplicates(table: Table, seen: dict[tuple[Any, ...], int]) -> None:
-    for row, key in enumerate(table.row_keys()):
+    for row, key in enumerate(table.identities()):
         if key in seen:
             named = zip(KINDS[table.kind].key, key, strict=True)
             what = ", ".join(f"{name} {value!r}" for name, value in named if value is not None)

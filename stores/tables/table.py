@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from stores.tables.possessees import first_mention
 from stores.tables.schema import KINDS
 
 HASH_COLUMN = "image_hash"
@@ -55,8 +56,17 @@ class Table:
         return self[KINDS[self.kind].key[0]]
 
     def row_keys(self) -> list[tuple[Any, ...]]:
-        """What identifies each row."""
+        """The key columns of each row, as written."""
         return list(zip(*(self._optional(name) for name in KINDS[self.kind].key), strict=True))
+
+    def identities(self) -> list[tuple[Any, ...]]:
+        """Row keys that are equal when they mean the same: `Bike` with no start is `bike` at its first mention."""
+        if self.kind != "pairs":
+            return self.row_keys()
+        return [
+            (post, name and name.lower(), first_mention(text, name) if name and start is None else start)
+            for text, (post, name, start) in zip(self["text"], self.row_keys(), strict=True)
+        ]
 
     @cached_property
     def times(self) -> np.ndarray | None:

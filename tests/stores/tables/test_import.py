@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from stores.errors import InputError
+from stores.errors import DamagedStore, InputError
 from stores.remove import remove
 from stores.tables import bind_images, import_table, imported_table, read_table, reader
 from tests.builders import build_store
@@ -99,6 +99,50 @@ def test_an_import_replaces_rows_with_the_same_id(tmp_path):
     assert (table.ids, table["text"], table["categories"]) == (list("123"), ["old", "new", "new"], [[], ["A"], ["A"]])
     assert import_table("questions", [{"question_id": 9, "text": ""}], tmp_path, replace=True).replaced == 3
     assert imported_table("questions", tmp_path).ids == ["9"]
+
+
+def pair(possessee, start=None, text="My bike, my hat, my old bike", post_id=1, **labels):
+    return {"post_id": post_id, "text": text, "possessee": possessee, "start": start, **labels}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "stays"),
+    [
+        (pair("bike", 3), pair("bike"), False),
+        (pair("bike"), pair("bike", 3), False),
+        (pair("bike", 3), pair("Bike", 3), False),
+        (pair("bike", 4), pair("bike", 3), False),  # a wrong start, corrected
+        (pair("bike", 3), pair("bike", 10, "I sold my bike"), False),
+        (pair("hat"), pair("bike", 10, "I sold my bike"), False),
+        (pair(None), pair("bike"), False),
+        (pair("hat"), pair("bike"), True),
+        (pair("bike", 24), pair("bike"), True),
+        (pair("bike"), pair(None), True),
+        (pair("bike"), pair("bike", post_id=2), True),
+    ],
+)
+def test_a_pair_replaces_only_what_it_corrects(tmp_path, old, new, stays):
+    import_table("pairs", [old | {"existence": "yes"}], tmp_path)
+    assert import_table("pairs", [new | {"existence": "never"}], tmp_path).replaced == (not stays)
+    assert imported_table("pairs", tmp_path)["existence"] == ["yes"] * stays + ["never"]
+
+
+def test_one_mention_twice_in_a_file_is_a_duplicate():
+    with pytest.raises(InputError, match="row 2: duplicate post_id '1', possessee 'bike', start 3"):
+        read_table("pairs", [pair("bike", 3), pair("Bike")])
+
+
+@pytest.mark.parametrize("harm", [lambda data: data[:-20], lambda data: data.replace(b"precious", b"precioux", 2)])
+def test_a_damaged_table_is_mended_by_replacing_it(tmp_path, harm):
+    import_table("questions", [{"question_id": 1, "text": "precious"}], tmp_path)
+    path = tmp_path / "tables/questions.parquet"
+    path.write_bytes(harm(path.read_bytes()))
+    rows = [{"question_id": 2, "text": "new"}]
+    for use in (lambda: imported_table("questions", tmp_path), lambda: import_table("questions", rows, tmp_path)):
+        with pytest.raises(DamagedStore, match="pool5 import questions FILE --replace"):
+            use()
+    import_table("questions", rows, tmp_path, replace=True)
+    assert imported_table("questions", tmp_path).ids == ["2"]
 
 
 def test_twitter_json_lines(tmp_path, monkeypatch):
