@@ -12,6 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -75,7 +76,7 @@ def from_arrow(arrow: pa.Table, wanted: Collection[str], name: str) -> Raw:
         if pa.types.is_timestamp(values.type):  # nanoseconds have no Python form
             values = values.cast(pa.timestamp("us"), safe=False)
         columns[column] = values.to_pylist()
-    return Raw(columns, Places(name, "row", range(1, len(arrow) + 1)), arrow.column_names)
+    return Raw(columns, Places(name, "row", np.arange(1, len(arrow) + 1)), arrow.column_names)
 
 
 def json_records(path: Path) -> Iterator[tuple[int, Any]]:

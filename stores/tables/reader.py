@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from stores.errors import InputError
@@ -31,7 +32,7 @@ def read_table(kind: str, source: TableSource, format: str = "table") -> Table:
     first, *rest = parts = list(read_parts(kind, source, format))
     if not rest:
         return first
-    places = Places(first.places.name, first.places.unit, [n for part in parts for n in part.places.numbers])
+    places = Places(first.places.name, first.places.unit, np.concatenate([part.places.numbers for part in parts]))
     return Table(kind, pa.concat_tables(part.arrow for part in parts), places)
 
 

@@ -21,7 +21,7 @@ class Table:
     def __init__(self, kind: str, arrow: pa.Table, places: "Places | None" = None) -> None:
         self.kind = kind
         self.arrow = arrow
-        self.places = places or Places(f"the {kind} table", "row", range(1, len(arrow) + 1))
+        self.places = places or Places(f"the {kind} table", "row", np.arange(1, len(arrow) + 1))
         self._lists: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:
@@ -44,7 +44,8 @@ class Table:
 
     def take(self, indices: Sequence[int] | np.ndarray) -> "Table":
         rows = np.asarray(indices, dtype=np.int64)
-        numbers = np.asarray(self.places.numbers)[rows]
+        numbers = self.places.numbers[rows]
+        self.arrow = self.arrow.combine_chunks()  # once, or Arrow joins the chunks on every take
         return Table(self.kind, self.arrow.take(rows), Places(self.places.name, self.places.unit, numbers))
 
     def with_column(self, name: str, values: pa.Array | pa.ChunkedArray) -> "Table":
@@ -127,7 +128,7 @@ class Places:
     def __init__(self, name: str, unit: str, numbers: Sequence[int] | np.ndarray) -> None:
         self.name = name
         self.unit = unit
-        self.numbers = numbers
+        self.numbers = np.asarray(numbers, np.int64)
 
     def __getitem__(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.numbers[row]}"

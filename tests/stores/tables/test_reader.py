@@ -245,6 +245,11 @@ def test_mentions_come_from_the_text_only_without_the_column():
     assert read_table("posts", [row | {"mentions": None}])["mentions"] == [[]]
 
 
+def test_taken_rows_keep_their_places(read):
+    taken = read(CLEAN).take([1, 0]).take([0])
+    assert taken.ids == ["8"] and taken.places[0].endswith("t.csv, line 4")
+
+
 def test_questions_and_pairs(read):
     questions = read('question_id,text,categories,answerers\n1,x,"A>B | Tips, tricks",12|@Al\n', kind="questions")
     assert (questions["categories"], questions["answerers"]) == ([["A > B", "Tips, tricks"]], [["12", "al"]])
