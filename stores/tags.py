@@ -35,7 +35,6 @@ class TagShard:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.size = path.stat().st_size
         self.keys = as_keys(parquet.read(path, ["content_hash"])["content_hash"])
 
     def take(self, index: np.ndarray) -> pa.Table:

@@ -67,7 +67,6 @@ KINDS = {
             "during": "label",
             "after": "label",
             "interest": "label",
-            "pair_id": "id",
             "fold": "id",
         },
         required=("post_id", "text"),

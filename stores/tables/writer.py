@@ -29,7 +29,6 @@ def write_rows(rows: Rows, path: Path | str, columns: Sequence[str] = ()) -> Non
     check_output(path)
     path = Path(path)
     names = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
-    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as temporary:
         WRITERS[path.suffix.lower()](rows, names, temporary)
 
