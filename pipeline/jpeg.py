@@ -96,13 +96,14 @@ def screen(data: bytes, marks: np.ndarray) -> Header:
     if components == 4 and not adobe:
         raise Refusal("unsupported format: CMYK that does not say whether its inks are inverted")
 
-    last = _end_of_picture(data, marks, end)
+    scans, last = _scans(data, marks, at)
     # Too little data for so many pixels is suspect too: each 8x8 block takes at least one bit.
     if bytes(HOLE // 32) in data[end:last:32] or (last - end) * 8 < width * height // 64:
         check_data(data)
     plain = (
         tidy
         and kind in HUFFMAN_FRAMES
+        and (kind not in PROGRESSIVE_FRAMES or _is_finished(scans, frame[6::3]))
         and bits == 8
         and frame[7::3] in PLAIN_SAMPLING
         and (components == 1 or (frame[6::3] in (b"\1\2\3", b"\0\1\2") and adobe in (b"", b"\1")))
@@ -114,22 +115,37 @@ def screen(data: bytes, marks: np.ndarray) -> Header:
     return Header("JPEG", width, height, orientation or 1, kind in PROGRESSIVE_FRAMES, plain)
 
 
-def _end_of_picture(data: bytes, marks: np.ndarray, start: int) -> int:
-    """Follow the markers after the first scan's header to the end marker. Thumbnails and trailers are no part of it."""
-    resume, scans = start, 1
+def _scans(data: bytes, marks: np.ndarray, start: int) -> tuple[list[bytes], int]:
+    """The header of each scan from `start` on, and where the end marker is. Thumbnails and trailers are no part."""
+    resume, scans = start, []
     for at in marks.data:
         if at < resume:
             continue
         marker = data[at + 1]
         if marker == EOI:
-            return at
+            return scans, at
         if marker not in BETWEEN_SCANS:
             raise Refusal("corrupt: other data interrupts the picture")
-        scans += marker == SOS
-        if scans > MAX_SCANS:
-            raise Refusal(f"too large: more than {MAX_SCANS} scans")
         resume = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+        if marker == SOS:
+            scans.append(data[at + 4 : resume])
+            if len(scans) > MAX_SCANS:
+                raise Refusal(f"too large: more than {MAX_SCANS} scans")
     raise Refusal("truncated: it has no end marker")
+
+
+def _is_finished(scans: list[bytes], components: bytes) -> bool:
+    """Whether progressive scans bring every coefficient to its last bit, and the last of them adds only detail.
+
+    A file that was cut and given an end marker fails this, unless the cut is in that last scan. Counting
+    the blocks would find that too, but costs as much as decoding.
+    """
+    if any(len(scan) < 6 for scan in scans):
+        return False
+    # A header is: a count, that many components with their tables, the first and last coefficient, two bit positions.
+    finished = sum(scan[0] * (scan[-2] - scan[-3] + 1) for scan in scans if scan[-1] & 0x0F == 0)
+    component, first, refines = scans[-1][1], scans[-1][-3], scans[-1][-1] >> 4
+    return finished == 64 * len(components) and (refines > 0 or first > (component == components[0]))
 
 
 def check_data(data: bytes, plain: bool = False) -> None:

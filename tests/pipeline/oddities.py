@@ -137,10 +137,11 @@ def refused_by_the_screen():
 
 
 def refused_by_the_decoder():
-    plain = encode(NOISY)
+    plain, progressive = encode(NOISY), encode(NOISY, progressive=True)
     table = plain.index(b"\xff\xc4") + 5
     files = {f"cut {kind}": (encode(NOISY, kind)[:9000], ("truncated", "corrupt")) for kind in ("GIF", "BMP", "TIFF")}
     return files | {
         "cut, then given an end marker": (plain[: len(plain) // 2] + b"\xff\xd9", "truncated"),
+        "progressive, cut, then given an end marker": (progressive[: len(progressive) // 3] + b"\xff\xd9", "truncated"),
         "bad Huffman table": (plain[:table] + b"\xff" * 16 + plain[table + 16 :], "corrupt"),
     }

@@ -105,6 +105,33 @@ def test_no_prefix_of_a_jpeg_passes_the_screen():
                 screen(data[:length])
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_progressive_jpeg_that_ends_before_its_last_scan_never_takes_the_fast_path(mode):
+    data = encode(scene(0).convert(mode), progressive=True)
+    assert screen(data).plain
+    for length in range(data.rindex(b"\xff\xda")):
+        with suppress(Refusal):
+            assert not screen(data[:length] + b"\xff\xd9").plain
+
+
+@pytest.mark.parametrize(
+    ("bands", "plain"),
+    [
+        ([(1, 1, 5), (2, 1, 63), (3, 1, 63), (1, 6, 63)], True),
+        ([(1, 1, 63), (2, 1, 63), (3, 1, 63)], True),
+        ([(2, 1, 63), (3, 1, 63), (1, 1, 63)], False),  # a cut in the last scan would leave flat blocks
+        ([(1, 1, 5), (2, 1, 63), (3, 1, 63)], False),
+    ],
+)
+def test_progressive_scans_with_no_refinement(bands, plain):
+    data = jpeg(0, progressive=True)
+    scans = [(1, 0, 0), (2, 0, 0), (3, 0, 0), *bands]
+    body = b"".join(
+        b"\xff\xda\0\x08" + bytes([1, part, 0, first, last, 0]) + b"data" * 9 for part, first, last in scans
+    )
+    assert screen(data[: data.index(b"\xff\xda")] + body + b"\xff\xd9").plain == plain
+
+
 @pytest.mark.timeout(120)
 def test_mangled_files_are_screened_or_refused_and_nothing_else():
     chance, passed = random.Random(0), 0
