@@ -66,8 +66,7 @@ def identifier(cell: Any) -> str | None:
             f"{value} is an id that was rounded to a number, as spreadsheets do, and its digits "
             "are lost. Export again from the original data, with this column as text"
         )
-    whole = WHOLE_WITH_POINT.fullmatch(value)
-    return whole[1] if whole else value or None
+    return _without_point(value) or None
 
 
 def user(cell: Any) -> str | None:
@@ -89,13 +88,13 @@ def categories(cell: Any) -> list[str]:
     if isinstance(cell, str) and ANGLED_TAGS.fullmatch(cell.strip()):
         cell = cell.strip()[1:-1].split("><")
     paths = (unicodedata.normalize("NFC", text(item)).split(">") for item in _items(cell))
-    return _distinct(" > ".join(filter(None, map(str.strip, path))) for path in paths)
+    return _distinct(" > ".join(" ".join(name.split()) for name in path if name.strip()) for path in paths)
 
 
 def offset(cell: Any) -> int | None:
     if is_empty(cell):
         return None
-    value = identifier(cell) or ""
+    value = _without_point(text(cell).strip())
     if not value.isdecimal() or int(value) > MAX_CELL_CHARACTERS:
         raise ValueError(f"{value[:80]!r} is not a character offset. Give a whole number from 0")
     return int(value)
@@ -104,6 +103,11 @@ def offset(cell: Any) -> int | None:
 def handles(post: str) -> list[str]:
     """The users that a text mentions."""
     return _distinct(map(user, HANDLE.findall(URL.sub(" ", post))))
+
+
+def _without_point(value: str) -> str:
+    whole = WHOLE_WITH_POINT.fullmatch(value)
+    return whole[1] if whole else value
 
 
 def _items(cell: Any) -> list[Any]:

@@ -47,6 +47,7 @@ def read_parts(kind: str, source: TableSource, format: str = "table") -> Iterato
     for raw in [_read_raw(kind, source)] if format == "table" else _read_dump(kind, source, format):
         table = _checked(kind, raw)
         _refuse_rounded_ids(table)
+        _refuse_lone_starts(table)
         _refuse_duplicates(table, seen)
         yield table
 
@@ -170,6 +171,13 @@ def _refuse_rounded_ids(table: Table) -> None:
             "its 15th digit, so a spreadsheet has rounded them. Export again from the original "
             "data, with the ids as text."
         )
+
+
+def _refuse_lone_starts(table: Table) -> None:
+    """A spreadsheet's row of totals looks like this."""
+    for row, (_, possessee, start) in enumerate(table.row_keys() if "start" in table else []):
+        if possessee is None and start is not None:
+            raise InputError(f"{table.places[row]} has a start but no possessee. Name the object, or delete the row.")
 
 
 def _refuse_duplicates(table: Table, seen: dict[tuple[Any, ...], int]) -> None:

@@ -224,6 +224,7 @@ def test_only_a_link_hides_a_handle(text, mentions):
         ("[Men's wear, Kids' toys]", ["Men's wear", "Kids' toys"]),
         ("[Pets|Cars]", ["Pets", "Cars"]),
         ("[12 34]", ["12", "34"]),
+        ("[Help\xa0wanted, Help  wanted]", ["Help wanted"]),
         ("[]", []),
     ],
 )
@@ -255,6 +256,15 @@ def test_questions_and_pairs(read):
     assert (questions["categories"], questions["answerers"]) == ([["A > B", "Tips, tricks"]], [["12", "al"]])
     pairs = read("post_id,text,possessee,start,existence\n1, a b,a,1.0,Yes\n1, a b,b,3,\n", kind="pairs")
     assert (pairs["text"], pairs["start"], pairs["existence"]) == ([" a b"] * 2, [1, 3], ["yes", None])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("Total,,,29", "line 2 has a start but no possessee"), ("1,a b,b,1.2E+03", "not a character offset")],
+)
+def test_a_faulty_start_is_refused(read, row, message):
+    with pytest.raises(InputError, match=message):
+        read(f"post_id,text,possessee,start\n{row}\n", kind="pairs")
 
 
 def test_other_ways_of_joining_categories(read):
