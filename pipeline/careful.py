@@ -1,19 +1,15 @@
 """The Pillow path, for every picture that is not a plain JPEG. It defines what the right pixels are."""
 
 import io
-import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageFile, PngImagePlugin
 
 from pipeline import colour, exif, jpeg, kinds
 from pipeline.items import Header, Refusal
-
-_LARGE_PIXELS = 32_000_000
-_large = threading.Semaphore(2)  # a 200-megapixel picture takes about 2 GB on its way through
 
 
 @contextmanager
@@ -118,6 +114,5 @@ def picture(data: bytes, header: Header) -> Image.Image:
 
 
 def resized(data: bytes, header: Header, sides: list[int]) -> list[np.ndarray]:
-    with _large if header.width * header.height > _LARGE_PIXELS else nullcontext():
-        image = picture(data, header)
-        return [np.array(image.resize((side, side), Image.Resampling.BILINEAR)) for side in sides]
+    image = picture(data, header)
+    return [np.array(image.resize((side, side), Image.Resampling.BILINEAR)) for side in sides]

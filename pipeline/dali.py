@@ -68,8 +68,8 @@ class Dali:
         if self._device.type == "cuda":  # torch does the waiting, as it lets go of the GIL
             torch.cuda.current_stream().synchronize()
         self._pipeline = pipeline
-        for first in range(0, len(tensors), 3):
-            _mend_border(*tensors[first : first + 3], sizes=np.array(sizes))
+        for pictures, columns, rows in zip(tensors[::3], tensors[1::3], tensors[2::3], strict=True):
+            _mend_border(pictures, columns, rows, np.array(sizes))
         return tensors[::3]
 
     def _copy(self, output: Any) -> torch.Tensor:

@@ -2,8 +2,11 @@
 
 import io
 import queue
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 
@@ -12,10 +15,13 @@ import torch
 from PIL import Image
 
 from pipeline import careful, exif, jpeg
-from pipeline.items import Item, Refusal
+from pipeline.items import Item, Refusal, grouped
+from pipeline.processes import Processes
 from stores.errors import Pool5Error
 
 BATCH_PIXELS = 200_000_000  # decoded at full size at once, which bounds DALI's memory
+LARGE_PIXELS = 32_000_000
+MAX_PROCESSES = 64
 
 
 def has_dali() -> bool:
@@ -27,7 +33,9 @@ class Decoder:
 
     def __init__(self, device: torch.device, sides: Sequence[int], cores: int) -> None:
         self.device, self.sides = device, list(sides)
-        self._pillow = ThreadPoolExecutor(cores, "pillow")
+        self._processes, self._most_processes = Processes(), min(cores, MAX_PROCESSES)
+        self._cpu = ThreadPoolExecutor(self._most_processes, "cpu")  # each thread waits on a process
+        self._large = threading.Semaphore(2)  # a 200-megapixel picture takes about 2 GB on its way through
         # Progressive JPEGs are slow and need every core, so they queue apart from those that the hardware takes.
         self._pipelines: dict[bool, queue.LifoQueue] = {}
         if not has_dali():
@@ -44,7 +52,9 @@ class Decoder:
                 pipelines.put(Dali(device, sides, min(cores, 4) if gpu and not progressive else cores))
 
     def try_out(self) -> None:
-        """Fail now if DALI cannot decode anything, so that files are not blamed for it later."""
+        """Start the decoders, and fail now if they cannot work, so that files are not blamed for it later."""
+        count = self._most_processes if self.device.type == "cuda" else 1
+        started = [self._cpu.submit(self._check, []) for _ in range(count)]
         if self._pipelines:
             from pipeline.dali import BatchFailed
 
@@ -58,9 +68,12 @@ class Decoder:
                     )
             except BatchFailed as error:
                 raise Pool5Error(f"DALI does not work on {self.device}: {error}") from error
+        for process in started:
+            process.result()
 
     def close(self) -> None:
-        self._pillow.shutdown(cancel_futures=True)
+        self._cpu.shutdown(cancel_futures=True)
+        self._processes.close()
         self._pipelines.clear()
 
     def __call__(self, items: Sequence[Item]) -> dict[int, torch.Tensor]:
@@ -68,16 +81,16 @@ class Decoder:
         out = {s: torch.empty(len(items), s, s, 3, dtype=torch.uint8, device=self.device) for s in self.sides}
         plain = [row for row, item in enumerate(items) if self._pipelines and item.header.plain]
         others = sorted({*range(len(items))} - {*plain})
-        slow = {row: self._pillow.submit(self._careful, items[row]) for row in others}
+        slow = {row: self._cpu.submit(self._careful, items[row]) for row in others}
         # Where a JPEG's data runs out before its end marker, the hardware fills in an earlier picture's pixels.
         # Only counting its blocks can tell, which the otherwise idle cores do meanwhile.
         baseline = [items[row] for row in plain if not items[row].header.progressive]
-        checks = [self._pillow.submit(_check, baseline[at : at + 32]) for at in range(0, len(baseline), 32)]
+        checks = [self._cpu.submit(self._check, some) for some in grouped(baseline, 4 << 20, 64)]
         for progressive in (False, True):
             rows = [row for row in plain if items[row].header.progressive == progressive]
             for batch in self._batches(items, rows):
                 for row in self._fast(items, batch, out):
-                    slow[row] = self._pillow.submit(self._careful, items[row])
+                    slow[row] = self._cpu.submit(self._careful, items[row])
         decoded = {row: pictures for row, future in slow.items() if (pictures := future.result())}
         for item, refusal in chain.from_iterable(check.result() for check in checks):
             item.refuse(refusal)
@@ -88,11 +101,16 @@ class Decoder:
         return out
 
     def _careful(self, item: Item) -> list[np.ndarray]:
-        try:
-            return careful.resized(item.data, item.header, self.sides)
-        except Refusal as refusal:
-            item.refuse(refusal)
+        with self._large if item.header.width * item.header.height > LARGE_PIXELS else nullcontext():
+            (answer,) = self._processes.map(careful.resized, [item.data], item.header, self.sides)
+        if isinstance(answer, Refusal):
+            item.refuse(answer)
             return []
+        return answer
+
+    def _check(self, items: Sequence[Item]) -> list[tuple[Item, Refusal]]:
+        answers = self._processes.map(partial(jpeg.check_data, plain=True), [item.data for item in items])
+        return [(item, answer) for item, answer in zip(items, answers, strict=True) if isinstance(answer, Refusal)]
 
     def _batches(self, items: Sequence[Item], rows: list[int]) -> Iterator[list[int]]:
         batch: list[int] = []
@@ -135,13 +153,3 @@ class Decoder:
                 pictures[turned] = some.flip([axis for axis, wanted in enumerate(mirrors, 1) if wanted])
             out[side][rows] = pictures
         return []
-
-
-def _check(items: Sequence[Item]) -> list[tuple[Item, Refusal]]:
-    refused = []
-    for item in items:
-        try:
-            jpeg.check_data(item.data, plain=True)
-        except Refusal as refusal:
-            refused.append((item, refusal))
-    return refused

@@ -117,7 +117,7 @@ def screen(data: bytes, marks: np.ndarray) -> Header:
 
 def _scans(data: bytes, marks: np.ndarray, start: int) -> tuple[list[bytes], int]:
     """The header of each scan from `start` on, and where the end marker is. Thumbnails and trailers are no part."""
-    resume, scans = start, []
+    resume, scans = start, list[bytes]()
     for at in marks.data:
         if at < resume:
             continue

@@ -53,7 +53,7 @@ def test_a_disk_that_fills_up_loses_nothing(room, extract, crawl, tmp_path, smal
     ("stage", "error", "message"),
     [
         ("pipeline.screen.screen", MemoryError(), "Out of memory"),
-        ("pipeline.careful._srgb_over_white", OSError("out of memory when reading image file"), "Out of memory"),
+        ("pipeline.careful._orientation", OSError("out of memory when reading image file"), "Out of memory"),
         ("pipeline.dali.Dali._build", RuntimeError("no driver"), "no driver"),
         ("pipeline.networks.backbone.Backbone.__call__", torch.OutOfMemoryError(), "GPU ran out of memory"),
         ("pipeline.worker.write_shard", OSError(errno.EIO, "Input/output error"), "Input/output"),
