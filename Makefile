@@ -26,11 +26,13 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/pytest -q
 
-# On a machine with a GPU: its tests, then the table in docs/performance.md.
+# On a machine with a GPU: its tests, then every GPU figure in docs/performance.md.
 gpu: .venv/installed-dev
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python examples/demo_photos.py $(SAMPLES)
+	$(BIN)/python -m benchmarks.accuracy "$(IMAGES)"
 	$(BIN)/python -m benchmarks.extract "$(IMAGES)"
+	$(BIN)/python -m benchmarks.training epoch
 
 .venv/installed-%: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"

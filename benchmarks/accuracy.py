@@ -1,31 +1,42 @@
-"""Cosine between a store's features and the float32 reference, over the photos that the store was made from."""
+"""Cosine between extracted features and the float32 reference, for each folder of photos."""
+
+import functools
+import tempfile
 
 import click
 import numpy as np
 import torch
 
+import pipeline
 from benchmarks.reference import Reference, cosines
 from stores import FeatureStore
 from stores.names import full_path, unescape
 
 
 @click.command(help=__doc__)
-@click.argument("stores", nargs=-1, required=True)
+@click.argument("folders", nargs=-1, required=True)
+@click.option("--features", default="vgg16,resnet50,resnet50-flip,inception,tags", show_default=True)
+@click.option("--dtype", "dtypes", multiple=True, default=["float16"], help="Repeatable.")
 @click.option("--weights")
-def main(stores, weights):
+def main(folders, features, dtypes, weights):
     torch.backends.cudnn.allow_tf32 = False
-    expected = {}
-    for store in map(FeatureStore, stores):
-        rows = [row for row in store.catalog().to_pylist() if row["status"] == "stored"]
-        paths = tuple(sorted(unescape(full_path(row["source"], row["path"])) for row in rows))
-        for name, recipe in store.recipes.items():
-            if recipe["kind"] == "array":
-                if (name, paths) not in expected:
-                    network = Reference(name, weights).to("cuda" if torch.cuda.is_available() else "cpu")
-                    expected[name, paths] = network.of_files(paths)
-                match = cosines(store.features(name, paths), expected[name, paths])
-                worst = paths[np.argmin(match)].rpartition("/")[2]
-                print(f"{name} {recipe['dtype']}: mean {match.mean():.5f}, least {match.min():.5f} ({worst})")
+
+    @functools.cache
+    def expected(name, paths):
+        return Reference(name, weights).to("cuda" if torch.cuda.is_available() else "cpu").of_files(paths)
+
+    for folder in folders:
+        for dtype in dtypes:
+            with tempfile.TemporaryDirectory() as root:
+                pipeline.extract(folder, root, features, dtype=dtype, weights=weights, quiet=True)
+                store = FeatureStore(root)
+                rows = [row for row in store.catalog().to_pylist() if row["status"] == "stored"]
+                paths = tuple(sorted(unescape(full_path(row["source"], row["path"])) for row in rows))
+                for name in [name for name, recipe in store.recipes.items() if recipe["kind"] == "array"]:
+                    match = cosines(store.features(name, paths), expected(name, paths))
+                    figures = f"mean {match.mean():.5f}, least {match.min():.5f} ({paths[np.argmin(match)]})"
+                    print(f"{len(paths):,} in {folder}, {name} {store.recipes[name]['dtype']}: {figures}", flush=True)
+        expected.cache_clear()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import crawls, limits
+from benchmarks import crawls, host, limits
 from benchmarks.reference import write_random_weights
 from pipeline.engine import choose_device
 
@@ -26,9 +26,16 @@ JOBS = {  # crawl, feature sets, further options
     "small": ("small", CNNS, []),
     "small-uint8": ("small", CNNS, ["--dtype", "uint8"]),
     "small-unwritten": ("small", CNNS, []),
+    "small-2-workers": ("small", CNNS, ["--workers", 2]),
     "large": ("large", CNNS, []),
+    "large-2-workers": ("large", CNNS, ["--workers", 2]),
     "progressive": ("progressive", CNNS, []),
     "mix": ("mix", CNNS, []),
+    "first-100": ("small", ALL, []),
+}
+PEER_JOBS = {
+    "classic": ["small-tags", "small", "large", "progressive", "mix"],
+    "dali": ["small-tags", "small", "large", "progressive"],  # it does not survive the mix
 }
 UNWRITTEN = "import cli, pipeline.worker as w; w.write_shard = lambda *arguments: None; cli.main()"
 
@@ -44,6 +51,7 @@ def output_of(*arguments):
 def time_pool5(job, crawl, store, options):
     _, features, more = JOBS[job]
     program = ["-c", UNWRITTEN] if job.endswith("unwritten") else ["cli.py"]
+    crawl = f"{crawl}/0000/000000??.jpg" if job == "first-100" else crawl
     os.sync()
     started = time.perf_counter()
     (run,) = output_of(
@@ -78,8 +86,7 @@ def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_wei
         for job in jobs if "pool5" in parts else ():
             time_pool5(job, folders[JOBS[job][0]], scratch / "store", options)
         for peer in [peer for peer in ("classic", "dali")[: 1 + gpu] if peer in parts]:
-            # DALI alone does not survive the mix.
-            theirs = [job for job in jobs if not job.startswith("small-u") and (peer, job) != ("dali", "mix")]
+            theirs = [job for job in jobs if job in PEER_JOBS[peer]]
             arguments = [word for job in theirs for word in ("--job", folders[JOBS[job][0]], JOBS[job][1])]
             arguments += ["--limit", peer_count or count, *options]
             for job, run in zip(
@@ -88,6 +95,7 @@ def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_wei
                 print(f"{job:16} {peer:7} {run['images'] / run['seconds']:9,.1f} images/s", flush=True)
         if "limits" in parts:
             alone = {f"decode, {kind}": limits.decoding(folder) for kind, folder in folders.items()}
+            alone |= {f"host, {kind}": host.measure(folder)[0] for kind, folder in folders.items() if gpu}
             alone |= limits.networks(ALL, weights) | {"disk": limits.disk(scratch / "store", 48 if gpu else 6)}
             for name, rate in alone.items():
                 print(f"alone: {name:20} {rate:9,.1f} images/s")

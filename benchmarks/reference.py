@@ -57,11 +57,17 @@ class Reference(torch.nn.Module):
 
 def picture(path, side):
     image = ImageOps.exif_transpose(Image.open(path))
-    if image.info.get("icc_profile") and image.mode in ("RGB", "L", "CMYK"):
-        profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
+    icc, alpha = image.info.get("icc_profile"), None
+    if image.has_transparency_data or image.mode == "P":
+        alpha = image.convert("RGBA").getchannel("A")
+        image = image.convert("RGBA").convert("L" if image.mode in ("L", "LA") else "RGB")
+    if icc and image.mode in ("RGB", "L", "CMYK"):
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(icc))
         if profile.profile.xcolor_space.strip() == {"L": "GRAY"}.get(image.mode, image.mode):
             image = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
-    return np.array(image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
+    page = Image.new("RGB", image.size, "white")
+    page.paste(image.convert("RGB"), mask=alpha)
+    return np.array(page.resize((side, side), Image.Resampling.BILINEAR))
 
 
 def cosines(a, b):

@@ -1,7 +1,8 @@
-"""What a large store costs: an unchanged rerun, opening, `status`, and reading before the decoder."""
+"""Times every command and Python call on a store, small and large, and the reading that comes before the decoder."""
 
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -13,24 +14,30 @@ import click
 import numpy as np
 import pyarrow as pa
 
+import pipeline
 from benchmarks import crawls, limits
+from pipeline import tagging
 from pipeline.find import find
-from pipeline.registry import SPECS
-from stores import catalog, manifest
+from stores import catalog
 from stores.keys import content_hash
 from stores.shards import write_shard
-from stores.tags import write_tags
-from tests.pipeline.pictures import write_tiny_weights
+from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
-OPEN = """
-import sys, time
-started = time.perf_counter()
-from stores import FeatureStore
-store = FeatureStore(sys.argv[1])
-store.features("siglip", ["7.jpg"])
-first = time.perf_counter()
-store.select("siglip", store.arrays("siglip").keys[::100]).read()
-print(f"import, open and first row {first - started:.2f} s; a row in every 100 {time.perf_counter() - first:.2f} s")
+CALLS = """
+import random, sys, time
+def timed(label, code):
+    started = time.perf_counter()
+    exec(code, globals())
+    print(f"  Python, {label}: {time.perf_counter() - started:.3f} s")
+root, count = sys.argv[1], int(sys.argv[2])
+names = [f"{number}.jpg" for number in random.Random(0).choices(range(count), k=1000)]
+timed("import, open, first row", "from stores import FeatureStore; s = FeatureStore(root); s.features('siglip', ['7.jpg'])")
+timed("features of 1,000", "s.features('siglip', names)")
+timed("features of 1, 100 times", "for name in names[:100]: s.features('siglip', [name])")
+timed("tags of 1,000", "s.tags(names)")
+timed("tags of 1, 100 times", "for name in names[:100]: s.tags([name])")
+timed("catalog", "s.catalog()")
+timed("unchanged rerun", "from pipeline import extract; extract(sys.argv[3], root, quiet=True)")
 """
 
 
@@ -38,8 +45,9 @@ def timed(label, *arguments):
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
         output = process.stdout.read()
+        assert process.wait() == 0, label
         peak = next(line for line in output.splitlines() if line.startswith("VmHWM"))
-    print(f"{label}: {time.perf_counter() - started:.2f} s, {int(peak.split()[1]) / 1000:.0f} MB at most")
+    print(f"{label}: {time.perf_counter() - started:.2f} s, {int(peak.split()[1]) / 1000:.0f} MB at most", flush=True)
     return output
 
 
@@ -50,24 +58,53 @@ def command(*arguments):
 
 
 def finished_store(root, crawl, count):
-    """Empty files, and a store whose catalog, embeddings and tags (in shards of 500) say that they are done."""
+    """Empty files, and a store whose catalog, random embeddings and tags (in shards of 500) say that they are done."""
     for number in range(count):
         if number % 1000 == 0:
             (folder := crawl / f"{number // 1000:04d}").mkdir(parents=True)
         os.close(os.open(f"{folder}/{number}.jpg", os.O_CREAT))
+    with tempfile.TemporaryDirectory() as folder:  # for the real recipes
+        pipeline.extract(write(folder, {"a.jpg": jpeg(0)}), root, "tags", quiet=True)
     ((source, files),) = find([crawl], root).items()
     hashes = [content_hash(b"%d" % number) for number in range(count)]
-    manifest.create(root)
-    manifest.register(root, "siglip", SPECS["siglip"].recipe())
-    manifest.register(root, "tags", {"kind": "tags"})
-    words = pa.array([["word"] * 10] * 500)
+    chance, vocabularies = np.random.default_rng(0), tagging.vocabularies(root)
     for start in range(0, count, 500):
         part = hashes[start : start + 500]
-        write_shard(root / "siglip", part, np.ones((len(part), 768), np.float16))
-        write_tags(root / "tags", part, {"labels": words[: len(part)], "mids": words[: len(part)]})
-    same = {"source": source, "status": "stored", "retry": False, "features": "siglip"}
+        vectors = (chance.standard_normal((len(part), 768), np.float32) / 768**0.5).astype(np.float16)
+        write_shard(root / "siglip", part, vectors)
+        tagging.write(root, vocabularies, part, vectors)
+    same = {"source": source, "status": "stored", "retry": False, "features": "siglip", "format": "JPEG"}
+    same |= {"width": 500, "height": 375, "size": 0, "progressive": False}
     columns = {field.name: pa.repeat(pa.scalar(same.get(field.name), field.type), count) for field in catalog.SCHEMA}
     catalog.rewrite(root, pa.table(columns | {"path": files["path"], "stamp": files["stamp"], "content_hash": hashes}))
+
+
+def commands(original, crawl, count):
+    """On a copy of the store, as the last few change it."""
+    with tempfile.TemporaryDirectory(dir=original.parent) as folder:
+        root = shutil.copytree(original, Path(folder, "store"))
+        rows = (
+            f"{n},user{n % 5000},a post for @user{n % 4999},2024-05-{n % 28 + 1:02d},{n}.jpg\n" for n in range(count)
+        )
+        posts = "post_id,author,text,created_at,image\n" + "".join(rows)
+        write(folder, {"posts.csv": posts.encode(), "pets.txt": b"cat\ndog\nparrot\n"})
+        os.sync()
+        print(f"{count:,} files", flush=True)
+        subprocess.run([sys.executable, "-c", CALLS, root, str(count), crawl], check=True)
+        for name, arguments in {
+            "extract, unchanged": ["extract", "--images", crawl],
+            "status": ["status"],
+            "verify": ["verify"],
+            "report": ["report", "--out", f"{folder}/report.html"],
+            "search --like": ["search", "--like", "7.jpg"],
+            "search TEXT": ["search", "a red bicycle"],
+            "import, a post for each file": ["import", "posts", f"{folder}/posts.csv"],
+            "tag, three labels": ["tag", "--vocabulary", f"{folder}/pets.txt"],
+            "remove": ["remove", "8.jpg"],
+            "compact": ["compact"],
+        }.items():
+            output = timed(f"  {name}", *command(*arguments, "--store", root))
+            assert arguments[0] != "extract" or f"({count:,} unchanged)" in output
 
 
 def reading(photos, scratch):
@@ -106,10 +143,7 @@ def main(photos, files, scratch, with_memory):
             root, crawl = scratch / f"store-{count}", scratch / f"empty-{count}"
             if not root.exists():
                 finished_store(root, crawl, count)
-            output = timed(f"{count:,} files, unchanged rerun", *command("extract", "--images", crawl, "--store", root))
-            assert f"({count:,} unchanged)" in output
-            timed(f"{count:,} files, status", *command("status", "--store", root))
-            subprocess.run([sys.executable, "-c", OPEN, root], check=True)
+            commands(root, crawl, count)
         reading(photos, scratch)
         if with_memory:
             memory(scratch)

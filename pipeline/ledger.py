@@ -91,9 +91,12 @@ class Ledger:
             table = catalog.read(self._root)
             places = np.flatnonzero(table["retry"].to_numpy())
             names = zip(*(table[name].take(places).to_pylist() for name in ("source", "path")), strict=True)
-            keep = np.ones(len(table), bool)
-            keep[places[np.array([name in stale for name in names], bool)]] = False
-            catalog.rewrite(self._root, table if keep.all() else table.filter(keep))
+            past = np.zeros(len(table), bool)
+            past[places[np.array([name in stale for name in names], bool)]] = True
+            if past.any():  # a path that once held a picture keeps its row, for `remove` to find
+                table = catalog.with_values(table, past, retry=False)
+                table = table.filter(~past | pc.is_valid(table["earlier"]).to_numpy())
+            catalog.rewrite(self._root, table)
         summary = self.summary
         summary.seen, summary.unchanged = self._statuses.total(), self._plan.unchanged.total()
         summary.stored, summary.set_aside = self._statuses[catalog.STORED], self._statuses[catalog.SET_ASIDE]

@@ -18,7 +18,6 @@ from stores.errors import InputError
 from stores.files import StrPath
 from stores.keys import KeyIndex, as_keys, content_hash
 from stores.names import full_path
-from stores.references import HASH
 from stores.sets import ArraySet
 from stores.shards import ArrayShard
 
@@ -128,7 +127,7 @@ def _embed_text(store: FeatureStore, text: str, weights: StrPath | None) -> np.n
 
 def _embed_image(store: FeatureStore, image: StrPath, weights: StrPath | None) -> np.ndarray:
     if not os.path.isfile(image):
-        if store.resolve([image])[0] is None and not HASH.fullmatch(str(image)):
+        if store.resolve([image])[0] is None:
             raise InputError(f"{str(image)!r} is neither a file nor an image in the store {store.root}.")
         return store.features(manifest.EMBEDDING, [image])[0]
     try:

@@ -222,6 +222,19 @@ def test_an_unreadable_file_is_tried_again_and_keeps_the_row_it_had(extract, cra
     assert outcomes(summary.store)["3.jpg"] == ("stored", "")
 
 
+def test_what_a_path_once_held_can_be_removed_after_the_path_has_gone(extract, crawl, monkeypatch):
+    store = extract(crawl).store
+    for content in (b"broken", b"broken again"):
+        write(crawl, {"3.jpg": content})
+        with monkeypatch.context() as patch:
+            failing_open(patch, "3.jpg" if b"again" in content else "no file", errno.EIO)
+            extract(crawl, max_set_aside=1)
+    (crawl / "3.jpg").unlink()
+    assert extract(crawl).to_retry == 0
+    remove(["3.jpg"], store)
+    assert len(FeatureStore(store).arrays("resnet50")) == 5
+
+
 def test_a_fault_of_the_machine_is_not_blamed_on_a_file(extract, crawl, tmp_path, monkeypatch):
     failing_open(monkeypatch, "3.jpg", errno.EMFILE)
     with pytest.raises(OSError, match="Too many open files"):
