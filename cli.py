@@ -224,6 +224,8 @@ def pairs(context: click.Context, option: click.Parameter, values: tuple[str, ..
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """The options that were given, with --vectors and --folds among the settings."""
     if vectors := options.pop("vectors", None):
+        if options["model"] != "possession":
+            raise click.UsageError(f"{options['model']} reads no word vectors. Leave out --vectors.")
         options["settings"]["vectors"] = [os.path.abspath(path) for path in vectors]
     if folds := options.pop("folds", None):
         options["settings"]["folds"] = folds
@@ -278,6 +280,8 @@ def evaluate(
     from models.folder import held_out
 
     if data is None:
+        if given(binding):
+            raise click.UsageError("--images-root and --missing-images apply to --data. Give it, or leave them out.")
         result = held_out(run)
     else:
         from models import load

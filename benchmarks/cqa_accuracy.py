@@ -16,7 +16,6 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from models import load
 from models.cqa.labels import CATEGORIES, EXPERTS, labels_of
 from models.cqa.text import question_texts
-from models.metrics import first_hit_ranks, ranking_metrics
 from stores.tables import Table, read_table
 
 STRENGTHS = (1, 3, 10, 30)
@@ -32,8 +31,8 @@ def micro_f1(assigned: list[list[str]], truths: list[list[str]]) -> float:
 def mrr(rankings: list[list[str]], truths: list[list[str]], pool: set[str]) -> float:
     """Within the pool, over the questions that have an answerer in it."""
     pairs = [(ranking, true) for ranking, true in zip(rankings, truths, strict=True) if pool.intersection(true)]
-    within = ([user for user in ranking if user in pool] for ranking, _ in pairs)
-    return ranking_metrics(first_hit_ranks(within, (true for _, true in pairs)))["mrr"]
+    hits = ([user in true for user in ranking if user in pool] for ranking, true in pairs)
+    return float(np.mean([1 / (1 + found.index(True)) if any(found) else 0 for found in hits]))
 
 
 def baseline(train: Table, test: Table, task: str, pool: set[str]) -> float:

@@ -206,7 +206,6 @@ def train_default(folder, scale, device):
     table = synthetic_posts(scale)
     table = Table("posts", table.arrow.drop_columns("image_hash"))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()  # its first use imports for a second
     started = time.perf_counter()
     settings = {"encoder": None, "epochs": 2}
     train("camn", table, out=folder / f"run{scale}", settings=settings, refit=False, device=device, progress=False)

@@ -1,8 +1,8 @@
 """What a model gives the shared training, evaluation and prediction code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, Generic
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 from torch import Tensor
@@ -14,11 +14,8 @@ from models.results import Evaluation, mean_over_folds
 from models.splits import Split, fold_splits, random_split, time_split
 from stores.tables import Table
 
-__all__ = ["Model", "Split"]
-
 
 class Model(ABC, Generic[C]):
-    name: ClassVar[str]
     kind: ClassVar[str]  # the table that it reads: posts, questions or pairs
     columns: ClassVar[tuple[str, ...]] = ()  # of `predict`, for a model that may have no rows to write
 
@@ -30,6 +27,12 @@ class Model(ABC, Generic[C]):
     @abstractmethod
     def configure(preset: str, variant: str | None) -> C:
         """The settings of a preset and variant, before the user's own."""
+
+    @classmethod
+    def for_folds(cls, config: C, resources: Resources, table: Table) -> Iterator[Self]:
+        """A fresh model for each split of this table. They may share work that reads no labels."""
+        while True:
+            yield cls(config, resources)
 
     def splits(self, table: Table) -> list[Split]:
         """One split, or one for each fold."""
@@ -45,10 +48,14 @@ class Model(ABC, Generic[C]):
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         """Learn from `train` alone, calling `trainer.fit` once for each stage.
 
-        The refit is a second call on the same object, with all rows and no validation part, so
-        whatever was chosen on validation is kept as an attribute. A resumed run calls this again
-        from the top: it must depend on nothing but the rows and the settings.
+        The refit is a second call, with all rows and no validation part. It learns everything anew:
+        only the trainer remembers anything, namely each stage's best number of epochs. A resumed run
+        calls this again from the top, so it must depend on nothing but the rows and the settings.
         """
+
+    def learned_rows(self, train: Table) -> np.ndarray:
+        """The `row_numbers` of those rows of the last `fit` that were not skipped for having no label."""
+        return train.row_numbers()
 
     @abstractmethod
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:

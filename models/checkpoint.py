@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from models.adam import Adam
 from stores.errors import InputError
 from stores.files import atomic_path
 
@@ -19,7 +20,7 @@ from stores.files import atomic_path
 @dataclass
 class Stage:
     network: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizer: Adam
     curve: list[dict[str, float]] = field(default_factory=list)  # an entry for each finished epoch
     best: dict[str, Tensor] = field(default_factory=dict)  # weights at the best validation score
 
@@ -33,9 +34,8 @@ class Stage:
         groups = {"network": self.network.state_dict()}
         if not finished:
             groups["best"] = self.best
-            groups |= {f"adam{i}": s for i, s in self.optimizer.state_dict()["state"].items()}
+            groups |= {f"adam{i}": s for i, s in enumerate(self.optimizer.state)}
         tensors = {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
-        path.parent.mkdir(exist_ok=True)
         save_tensors(tensors, path, {"curve": json.dumps(self.curve)})
 
     def load(self, path: Path) -> None:
@@ -47,8 +47,9 @@ class Stage:
         self.curve = json.loads(metadata["curve"])
         self.network.load_state_dict(groups.pop("network"))
         self.best = groups.pop("best", {})
-        state = {int(group.removeprefix("adam")): values for group, values in groups.items()}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        for group, values in groups.items():
+            for name, value in values.items():
+                self.optimizer.state[int(group.removeprefix("adam"))][name].copy_(value)
 
 
 def save_tensors(

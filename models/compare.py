@@ -1,24 +1,24 @@
 """`compare`: train variants or settings of one model over several seeds, and tabulate their test results."""
 
-import json
 import re
 import statistics
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from models.base import Model
-from models.config import Config, read_settings
-from models.folder import CONFIG, METRICS, read_finished
+from models.config import Config
+from models.folder import CONFIG, METRICS, differences, read_finished
 from models.registry import model_class
-from models.training import configure, load_table, train
+from models.resources import Resources
+from models.training import configure, describe_run, load_table, merge_settings, train
 from stores.errors import InputError
-from stores.tables import TableSource
+from stores.tables import Table, TableSource
 
 DEFAULT = "default"  # as a variant: the default preset
 MAX_RUNS = 10_000
@@ -64,8 +64,7 @@ def compare(
     With `out` the runs are kept there, and the same call later continues where this one stopped.
     """
     kind = model_class(model)
-    shared = (read_settings(config_file, kind.configure) if config_file else {}) | dict(settings or {})
-    shared |= {"refit": False} | ({"preset": preset} if preset else {})
+    shared = merge_settings(kind, config_file, settings, {"refit": False, "preset": preset})
     entries = _entries(variants, sweeps)
     if not 1 <= seeds <= MAX_RUNS / len(entries):
         raise InputError(f"{len(entries):,} rows over {seeds:,} seeds is not 1 to {MAX_RUNS:,} runs. Change --seeds.")
@@ -74,7 +73,6 @@ def compare(
     configs = {name: configure(kind, values) for name, values in chosen.items()}
     split = _one_split(list(configs.values()))
     table = load_table(kind.kind, data, store, images_root, missing_images)
-    fingerprint = table.fingerprint()
 
     rows, baselines = [], {}
     with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="pool5-compare-") as root:
@@ -84,7 +82,7 @@ def compare(
                 values = split | chosen[name] | {"seed": seed}
                 folder = Path(root, _folder_name(name), f"seed-{seed}")
                 if (folder / METRICS).exists():
-                    _require_same(folder, model, configure(kind, values), fingerprint)
+                    _require_same(folder, model, configure(kind, values), table, Resources(store, device, weights))
                 else:
                     if progress:
                         print(f"training {name}, seed {seed}", file=sys.stderr)
@@ -156,11 +154,13 @@ def _folder_name(name: str) -> str:
     return re.sub(r"[^\w=.+-]+", "_", name)
 
 
-def _require_same(folder: Path, model: str, config: Config, fingerprint: str) -> None:
+def _require_same(folder: Path, model: str, config: Config, table: Table, resources: Resources) -> None:
     found = read_finished(folder, CONFIG)
-    wanted = {"model": model, "data": fingerprint, "settings": json.loads(json.dumps(asdict(config)))}
-    if changed := [key for key, value in wanted.items() if found[key] != value]:
-        raise InputError(f"{folder} holds a run that differs in its {' and '.join(changed)}. Give another --out.")
+    changed = differences(found, describe_run(model, config, table, resources))
+    if any(resources.encoder(name).digest != digest for name, digest in found.get("encoders", {}).items()):
+        changed.append("encoder")
+    if changed:
+        raise InputError(f"{folder} holds a run that differs in {', '.join(changed)}. Give another --out.")
 
 
 def _test_results(folder: Path, name: str, wanted: Sequence[str]) -> dict[str, Any]:

@@ -36,7 +36,6 @@ class Config:
     validation_share: float = 0.1  # of all rows
     test_share: float = 0.1
     folds: int = 0  # k-fold cross-validation in place of one test part
-    vectors: tuple[str, ...] = ()  # GloVe files, for the models that read them
 
     def __post_init__(self) -> None:
         self.require_at_least(1, "epochs", "patience", "batch_size")
@@ -56,6 +55,10 @@ class Config:
             raise InputError("A split by time needs a created_at in most rows, and no --folds. Set split to random.")
         automatic = self.split == "auto" and has_times and self.preset != "paper" and not self.folds
         return self.split == "time" or automatic
+
+    def input_files(self) -> list[Path]:
+        """The files that these settings name, and that training reads."""
+        return []
 
     def require_at_least(self, least: float, *names: str) -> None:
         for name in names:
@@ -84,6 +87,11 @@ def with_settings(config: C, settings: Mapping[str, Any]) -> C:
     return dataclasses.replace(config, **changes)
 
 
+def recorded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's config.json. Release 0.1.0 wrote an empty `vectors` for models that have no such setting."""
+    return {name: value for name, value in settings.items() if (name, value) != ("vectors", [])}
+
+
 def read_settings(path: Path | str, configure: Callable[[str, str | None], Config]) -> dict[str, Any]:
     """Settings from a TOML or JSON file, such as another run's config.json."""
     path = Path(path)
@@ -98,6 +106,7 @@ def read_settings(path: Path | str, configure: Callable[[str, str | None], Confi
         ) from None
     if not settings.keys() >= {field.name for field in dataclasses.fields(Config)}:
         return settings
+    settings = recorded_settings(settings)
     # A run records every setting. Those that its preset and variant gave it would undo another --variant.
     given = configure(settings["preset"], settings["variant"] or None)
     defaults = json.loads(json.dumps(dataclasses.asdict(given))) | {"refit": given.refit and given.preset != "paper"}

@@ -1,10 +1,7 @@
-"""Frozen sentence embeddings from a BERT-family model, without the seconds of importing transformers."""
+"""Frozen sentence embeddings: choosing a BERT-family encoder, and tokenising, batching and pooling for it."""
 
 import json
-import os
-import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -12,24 +9,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import xxhash
-from safetensors.torch import load_file
 from tokenizers import Tokenizer
-from torch import Tensor
 from tqdm import tqdm
 
+from models.bert import Bert
 from models.devices import has_bfloat16
+from models.memo import Memo
 from models.text import is_english
 from stores import hub
 from stores.errors import InputError
 
-ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENGLISH, MULTILINGUAL = hub.TEXT_ENCODERS
 ALIASES = {"english": ENGLISH, "multilingual": MULTILINGUAL}
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
+FILES = hub.PINNED[ENGLISH].files
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 65_536}  # on a CPU, what stays in its cache
-TEXTS_PER_PASS = 8192  # tokenised together; bounds the tokenizer's memory
 CHARACTERS_PER_TOKEN = 10  # far above any real text's; what lies beyond is never tokenised
-MEMO_LIMIT = 500_000  # embeddings kept within a process
 
 Span = tuple[int, int]
 
@@ -43,20 +37,31 @@ def choose_encoder(setting: str | None, texts: Sequence[str]) -> str | None:
     return ALIASES.get(setting.lower(), setting)
 
 
-@cache
 def sentence_encoder(name: str, weights: Path | None, device: torch.device) -> "SentenceEncoder":
-    """One encoder for the process, so that folds, refits and comparisons embed each text once."""
+    """One encoder for the process while its files stand, so that folds, refits and comparisons embed a text once."""
+    folder = _folder(name, weights)
+    if missing := [name for name in FILES if not (folder / name).is_file()]:
+        raise InputError(f"The encoder {folder} has no {missing[0]}. Give a whole model folder.")
+    stats = ((folder / name).stat() for name in FILES)
+    return _opened(folder, device, tuple((stat.st_size, stat.st_ctime_ns) for stat in stats))
+
+
+@cache
+def _folder(name: str, weights: Path | None) -> Path:
     if (repo := ALIASES.get(name.lower(), name)) in hub.TEXT_ENCODERS:
-        return SentenceEncoder(hub.fetch(repo, weights), device)
+        return hub.fetch(repo, weights)
     if not Path(name).is_dir():
         raise InputError(f"There is no encoder {name!r}. Use english, multilingual, or the folder of a BERT encoder.")
-    return SentenceEncoder(Path(name), device)
+    return Path(name)
+
+
+@cache
+def _opened(folder: Path, device: torch.device, stamps: tuple[tuple[int, int], ...]) -> "SentenceEncoder":
+    return SentenceEncoder(folder, device)
 
 
 class SentenceEncoder:
     def __init__(self, folder: Path, device: torch.device) -> None:
-        if missing := [name for name in FILES if not (folder / name).is_file()]:
-            raise InputError(f"The encoder {folder} has no {missing[0]}. Give a whole model folder.")
         self.config = json.loads((folder / "config.json").read_text())
         if (self.config["model_type"], self.config["hidden_act"]) != ("bert", "gelu"):
             raise InputError(f"The encoder {folder} is not a BERT model. Use one like {ENGLISH}.")
@@ -67,7 +72,8 @@ class SentenceEncoder:
         if device.type == "cuda":
             self.dtype = torch.float16
         self.progress = False
-        self._memo: dict[bytes, np.ndarray] = {}
+        self.digest = _digest(folder)
+        self.memo = Memo()
 
     def encode(self, texts: Sequence[str], max_tokens: int = 128) -> np.ndarray:
         """The mean of each text's token states: (texts, dimension), of unit length."""
@@ -89,22 +95,15 @@ class SentenceEncoder:
 
     def _remembered(self, items: Sequence[tuple[str, Span | None]], max_tokens: int, layers: int | None) -> np.ndarray:
         max_tokens = min(max_tokens, self.config["max_position_embeddings"])
-        salt = (str(self.folder), (self.folder / FILES[-1]).stat().st_mtime, max_tokens, layers)
+        salt = (self.digest, max_tokens, layers)
         keys = [xxhash.xxh3_128_digest(ascii((salt, item)).encode()) for item in items]
-        if len(self._memo) > MEMO_LIMIT:
-            self._memo.clear()
-        new = {key: item for key, item in zip(keys, items, strict=True) if key not in self._memo}
-        order = list(new)
-        hidden = None if self.progress and len(new) > 256 else True
-        with tqdm(desc="embedding text", total=len(new), leave=False, disable=hidden) as bar:
-            for start in range(0, len(new), TEXTS_PER_PASS):
-                self._memo |= _through_disk(
-                    order[start : start + TEXTS_PER_PASS],
-                    lambda part: self._embed([new[k] for k in part], max_tokens, layers, bar),
-                )
         if not keys:
             return np.zeros((0, 1, self.dimension), dtype=np.float32)
-        means = np.stack([self._memo[key] for key in keys]).astype(np.float32)
+        by_key, new = dict(zip(keys, items, strict=True)), self.memo.missing(keys)
+        hidden = None if self.progress and len(new) > 256 else True
+        with tqdm(desc="embedding text", total=len(new), leave=False, disable=hidden) as bar:
+            self.memo.fill(new, lambda part: self._embed([by_key[key] for key in part], max_tokens, layers, bar))
+        means = self.memo.stack(keys).astype(np.float32)
         return means.reshape(len(keys), -1, self.dimension)
 
     def _embed(
@@ -123,7 +122,7 @@ class SentenceEncoder:
             with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
                 weights = torch.from_numpy(pools).to(self.device)
                 mask = None if pools[:, 0].all() else weights[:, None, :1].bool()
-                states = self._forward(torch.from_numpy(ids).to(self.device), mask, layers)
+                states = self._network(torch.from_numpy(ids).to(self.device), mask, layers)
                 means[rows] = F.normalize(weights @ states.float(), dim=-1).flatten(1).cpu().numpy()
             bar.update(len(rows))
         return means
@@ -153,33 +152,6 @@ class SentenceEncoder:
             yield order[-size:]
             order = order[:-size]
 
-    def _forward(self, ids: Tensor, mask: Tensor | None, layers: int | None) -> Tensor:
-        w = self._weights
-
-        def linear(x: Tensor, name: str) -> Tensor:
-            return F.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
-
-        def norm(x: Tensor, name: str) -> Tensor:
-            scale, bias = w[f"{name}.LayerNorm.weight"], w[f"{name}.LayerNorm.bias"]
-            return F.layer_norm(x, x.shape[-1:], scale, bias, self.config["layer_norm_eps"])
-
-        x = w["embeddings.word_embeddings.weight"][ids]
-        x += w["embeddings.position_embeddings.weight"][: ids.shape[1]]
-        x = norm(x + w["embeddings.token_type_embeddings.weight"][0], "embeddings")
-        for number in range(self.config["num_hidden_layers"])[:layers]:
-            layer = f"encoder.layer.{number}"
-            q, k, v = (
-                linear(x, f"{layer}.attention.self.{part}")
-                .unflatten(-1, (self.config["num_attention_heads"], -1))
-                .transpose(1, 2)
-                for part in ("query", "key", "value")
-            )
-            mixed = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
-            x = norm(x + linear(mixed, f"{layer}.attention.output.dense"), f"{layer}.attention.output")
-            inner = F.gelu(linear(x, f"{layer}.intermediate.dense"))
-            x = norm(x + linear(inner, f"{layer}.output.dense"), f"{layer}.output")
-        return x
-
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
@@ -188,26 +160,14 @@ class SentenceEncoder:
         return tokenizer
 
     @cached_property
-    def _weights(self) -> dict[str, Tensor]:
-        tensors = load_file(self.folder / "model.safetensors")
-        return {k.removeprefix("bert."): v.to(self.device, self.dtype) for k, v in tensors.items()}
+    def _network(self) -> Bert:
+        return Bert(self.config, self.folder / hub.WEIGHTS, self.device, self.dtype)
 
 
-def _through_disk(keys: list[bytes], embed: Callable[[list[bytes]], np.ndarray]) -> dict[bytes, np.ndarray]:
-    """Embed these, by way of the folder that POOL5_TEXT_CACHE names if it is set."""
-    if not (folder := os.environ.get("POOL5_TEXT_CACHE")):
-        return dict(zip(keys, embed(keys), strict=True))
-    os.makedirs(folder, exist_ok=True)
-    with closing(sqlite3.connect(Path(folder, "embeddings.sqlite"), timeout=60)) as database:
-        database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, value BLOB)")
-        found = {
-            key: np.frombuffer(value, np.float16)
-            for key in keys
-            for (value,) in database.execute("SELECT value FROM vectors WHERE key = ?", (key,))
-        }
-        if missing := [key for key in keys if key not in found]:
-            found |= zip(missing, embed(missing), strict=True)
-            with database:
-                rows = ((key, found[key].tobytes()) for key in missing)
-                database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", rows)
-    return found
+def _digest(folder: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for name in FILES:
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

@@ -72,14 +72,15 @@ def _check_free(folder: Path, description: dict[str, Any]) -> None:
         raise InputError(f"{folder} exists and is not a run folder. Give another --out.")
     if (folder / METRICS).exists():
         raise InputError(f"{folder} holds a finished run. Give another --out, or delete it.")
-    if _has_checkpoint(folder) and (changed := _differences(found, description)):
+    if _has_checkpoint(folder) and (changed := differences(found, description)):
         raise InputError(
             f"{folder} holds an unfinished run that differs in {', '.join(changed)}, so it cannot "
             "be resumed. Repeat its own command, give another --out, or delete it."
         )
 
 
-def _differences(found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+def differences(found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """What keeps the run that a config.json describes from standing in for the wanted one."""
     old, new = found["settings"], json.loads(json.dumps(wanted["settings"]))
     changed = [name for name in ("model", "data", "inputs") if found[name] != wanted[name]]
     return changed + [name for name in new if old.get(name) != new[name]]
@@ -100,7 +101,7 @@ def _has_checkpoint(folder: Path) -> bool:
 def _unfinished_twin(description: dict[str, Any]) -> Path | None:
     for folder in sorted(RUNS.glob(f"{description['model']}-*"), reverse=True):
         found = None if (folder / METRICS).exists() else _description(folder)
-        if found and _has_checkpoint(folder) and not _differences(found, description):
+        if found and _has_checkpoint(folder) and not differences(found, description):
             return folder
     return None
 

@@ -4,9 +4,9 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from models.adam import Adam
 from models.checkpoint import Stage
 from models.config import Config
 from models.devices import autocast
@@ -21,6 +22,7 @@ from models.loader import Batch, prefetch
 from stores.errors import Pool5Error
 
 CHECKPOINT_SHARE = 0.05  # of training time at most, so that very short epochs are not all saved
+MIN_STEPS = 40  # in an epoch of a small table: with fewer, patience ends before learning starts
 
 
 class Trainer:
@@ -32,7 +34,10 @@ class Trainer:
         device: torch.device,
         checkpoints: Path | None = None,
         progress: bool = False,
+        encoders: Mapping[str, str] | None = None,
     ) -> None:
+        """`encoders` is the run's growing record of text encoders. A checkpoint made with others is not resumed."""
+        self.encoders = {} if encoders is None else encoders
         self.config = config
         self.device = device
         self.checkpoints = checkpoints
@@ -55,39 +60,39 @@ class Trainer:
         validate: Callable[[], float] | None = None,
         *,
         epochs: int | None = None,
-        patience: int | None = None,
         learning_rate: float | None = None,
-        parameters: Iterable[Any] | None = None,
         steps: int | None = None,
+        least_steps: int = 1,
     ) -> None:
         """Train one stage with Adam, and leave the network at its best epoch, in eval mode.
 
-        `batches` gives one epoch and runs in another thread. `validate` gives a score, higher
-        being better. Without it, a stage that was validated in earlier phases runs for as many
-        epochs as were best there. Parameters that require no gradient stay frozen.
+        `batches` gives one pass of `steps` batches, and runs in another thread. An epoch has as many
+        passes as make `least_steps`. `validate` gives a score, higher being better. Without it, a stage
+        that was validated in earlier phases runs for as many epochs as were best there. Parameters that
+        require no gradient stay frozen.
         """
         key = f"{self.phase} {name}".strip()
         epochs = self.config.epochs if epochs is None else epochs
         if validate is None and name in self.best_epochs:
             epochs = statistics.median_high(self.best_epochs[name])
         network.to(self.device)
-        stage = Stage(network, self._optimizer(network, parameters, learning_rate))
-        rates = [group["lr"] for group in stage.optimizer.param_groups]
-        path = self.checkpoints and self.checkpoints / f"{_number(key):016x}.safetensors"
+        stage = Stage(network, Adam(network.parameters(), self.config.weight_decay))
+        path = (
+            self.checkpoints and self.checkpoints / f"{_number(key + ''.join(self.encoders.values())):016x}.safetensors"
+        )
         if path and path.exists():
             stage.load(path)
             self.say(f"{key}: resuming after epoch {len(stage.curve)}")
 
-        first = len(stage.curve)
+        first, passes = len(stage.curve), math.ceil(least_steps / steps) if steps else 1
         while (done := len(stage.curve)) < epochs:
-            if done - stage.best_epoch >= (patience or self.config.patience):
+            if done - stage.best_epoch >= self.config.patience:
                 break
             started, label = time.perf_counter(), f"{key} epoch {done + 1}"
-            for group, rate in zip(stage.optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * self.config.learning_rate_decay**done
+            rate = (learning_rate or self.config.learning_rate) * self.config.learning_rate_decay**done
             # Seeded by its name, an epoch does the same whether or not the run was resumed.
-            epoch = batches(self._seed(label))
-            record = {"loss": self._epoch(stage, epoch, loss, label, steps)}
+            epoch = chain.from_iterable(map(batches, repeat(self._seed(label), passes)))
+            record = {"loss": self._epoch(stage, epoch, loss, rate, label, steps and steps * passes)}
             network.eval()
             if validate:
                 with torch.no_grad(), autocast(self.device, self.config.precision):
@@ -103,7 +108,7 @@ class Trainer:
             network.load_state_dict(stage.best)
         if path and path.exists() and len(stage.curve) > first:
             self._save(stage, path, finished=True)
-        network.eval().zero_grad()
+        network.eval()
         self.curves[key] = stage.curve
         if validate:
             self.best_epochs.setdefault(name, []).append(stage.best_epoch)
@@ -118,38 +123,27 @@ class Trainer:
         stage: Stage,
         batches: Iterable[Batch],
         loss: Callable[[Batch], Tensor],
+        rate: float,
         label: str,
         steps: int | None,
     ) -> float:
         """The mean loss. Nothing is read back from the device until the epoch ends."""
         stage.network.train()
-        trained = [p for group in stage.optimizer.param_groups for p in group["params"]]
         total, count = torch.zeros((), device=self.device), 0
         hidden = None if self.progress else True  # None shows the bar on a terminal only
         for batch in tqdm(prefetch(batches, self.device), label, steps, leave=False, disable=hidden):
             with autocast(self.device, self.config.precision):
                 value = loss(batch)
-            stage.optimizer.zero_grad()
             value.backward()
             if self.config.clip:
-                nn.utils.clip_grad_norm_(trained, self.config.clip, foreach=True)
-            stage.optimizer.step()
+                nn.utils.clip_grad_norm_(stage.optimizer.parameters, self.config.clip, foreach=True)
+            stage.optimizer.step(rate)
             total += value.detach()
             count += 1
         mean = total.item() / max(count, 1)
         if not math.isfinite(mean):
             raise Pool5Error(f"The loss diverged in {label}. Lower learning_rate with --set.")
         return mean
-
-    def _optimizer(
-        self, network: nn.Module, parameters: Iterable[Any] | None, learning_rate: float | None
-    ) -> torch.optim.Optimizer:
-        return torch.optim.Adam(
-            parameters or [p for p in network.parameters() if p.requires_grad],
-            lr=learning_rate or self.config.learning_rate,
-            weight_decay=self.config.weight_decay,
-            fused=True,
-        )
 
     def _save(self, stage: Stage, path: Path, finished: bool) -> None:
         started = time.perf_counter()

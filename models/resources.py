@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from models.devices import autocast, choose_device
@@ -29,6 +30,8 @@ class Resources:
         self.weights = Path(weights) if weights else None
         self.progress = progress
         self.recipes: dict[str, Any] = {}  # of the feature sets used, saved with the run
+        self.encoders: dict[str, str] = {}  # likewise, the hash of each text encoder
+        self._pooled: dict[str, dict[str | None, np.ndarray]] | None = None  # by feature set and picture
 
     @cached_property
     def store(self) -> FeatureStore:
@@ -45,6 +48,20 @@ class Resources:
         removed = removals.read(self.store_path)  # a run can remember a picture that has since been erased
         return ImageBank(self.store, name, [None if value in removed else value for value in hashes], self.device)
 
+    def width(self, name: str) -> int:
+        """The channels of a feature set."""
+        self._use(name)
+        return self.store.arrays(name).shape[-1]
+
+    def pooled(self, name: str, table: Table) -> np.ndarray:
+        """(rows, channels): the mean over the regions of each row's picture, and zeros where it has none."""
+        if self._pooled is None:
+            return self.images(name, table).pooled()
+        known = self._pooled.setdefault(name, {})
+        if new := [value for value in dict.fromkeys(table.image_hashes) if value not in known]:
+            known.update(zip(new, self.images(name, new).pooled(), strict=True))
+        return np.stack([known[value] for value in table.image_hashes])
+
     def tags(self, table: Table) -> list[list[Tag]]:
         """Each row's tags, best first; none for a row without a picture."""
         self._use("tags")
@@ -53,10 +70,24 @@ class Resources:
         return [tags[value] if value else [] for value in table.image_hashes]
 
     def encoder(self, name: str) -> SentenceEncoder:
-        """A frozen text encoder, by its name on the hub or its folder."""
+        """A frozen text encoder, by its name on the hub or its folder. It is held to the hash on record."""
         encoder = sentence_encoder(name, self.weights, self.device)
-        encoder.progress = self.progress
+        if self.encoders.setdefault(name, encoder.digest) != encoder.digest:
+            raise InputError(
+                f"The files of the text encoder in {encoder.folder} are not those that the run was trained with. "
+                "Restore them, or train again."
+            )
+        encoder.progress, encoder.memo.bounded = self.progress, self._pooled is None
         return encoder
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Keep every pooled picture and text embedding, as training reads the same rows in each fold and the refit."""
+        self._pooled = {}
+        try:
+            yield
+        finally:
+            self._pooled = None
 
     @contextmanager
     def inference(self, precision: str) -> Iterator[None]:

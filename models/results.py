@@ -69,9 +69,15 @@ def mean_over_folds(folds: Sequence[Evaluation]) -> Evaluation:
             for baseline, parts in baselines.items()
         },
         counts={name: sum(n) for name, n in _collect([fold.counts for fold in folds]).items()},
-        notes=list(dict.fromkeys(note for fold in folds for note in fold.notes)),
+        notes=_fold_notes(folds),
         examples=folds[-1].examples,
     )
+
+
+def _fold_notes(folds: Sequence[Evaluation]) -> list[str]:
+    """Each note once, with its folds unless it holds for all."""
+    found = _collect([dict.fromkeys(fold.notes, str(number)) for number, fold in enumerate(folds, 1)])
+    return [note if len(at) == len(folds) else f"Fold {', '.join(at)}: {note}" for note, at in found.items()]
 
 
 def _collect(mappings: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from models.base import Model
 from models.checkpoint import load_tensors, save_tensors
-from models.config import with_settings
+from models.config import recorded_settings, with_settings
 from models.folder import CONFIG, METRICS, VOCABULARY, WEIGHTS, read_finished, write_json
 from models.registry import model_class
 from models.resources import Resources
@@ -64,7 +64,8 @@ class Run:
         vocabulary, tensors = self.model.state()
         write_json(self.folder / VOCABULARY, vocabulary, indent=None)
         save_tensors({**tensors, SEEN: self.seen}, self.folder / WEIGHTS)
-        write_json(self.folder / CONFIG, description | {"recipes": self.model.resources.recipes})
+        resources = self.model.resources
+        write_json(self.folder / CONFIG, description | {"recipes": resources.recipes, "encoders": resources.encoders})
         write_json(self.folder / METRICS, self.metrics)
 
     def _read(self, data: TableSource, root: Path | str | None, missing: str) -> Table:
@@ -86,10 +87,10 @@ def load(
     """Open a finished run. `store` holds the pictures of the rows that it will be given."""
     folder = Path(folder)
     description = read_finished(folder, CONFIG)
-    kind, settings = model_class(description["model"]), description["settings"]
+    kind, settings = model_class(description["model"]), recorded_settings(description["settings"])
     config = with_settings(kind.configure(settings["preset"], None), settings)
     resources = Resources(store, device, weights, progress)
-    resources.recipes = description["recipes"]
+    resources.recipes, resources.encoders = description["recipes"], description.get("encoders", {})
     tensors, _ = load_tensors(folder / WEIGHTS)
     seen = tensors.pop(SEEN).numpy()
     model = kind(config, resources)

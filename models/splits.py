@@ -1,10 +1,23 @@
 """Ways to hold rows out. Shares are of all rows."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from stores.errors import InputError
+from stores.tables import Table
+from stores.tables.schema import KINDS
+
+Kind = Literal["time", "random", "post", "fold column"]
+PARTS = ("train", "validation", "test")
+MANNERS = {
+    "time": "by time",
+    "random": "at random",
+    "post": "at random, keeping posts and reposts whole",
+    "fold column": "by the fold column",
+}
 
 
 @dataclass
@@ -14,16 +27,17 @@ class Split:
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
+    kind: Kind
 
 
 def time_split(times: np.ndarray, validation_share: float, test_share: float, seed: int = 0) -> Split:
     """The oldest rows train and the newest test. Ties fall at random, as a file is often sorted by label."""
     ties = np.random.default_rng(seed).permutation(len(times))
-    return _cut(np.lexsort((ties, times)), validation_share, test_share)
+    return _cut(np.lexsort((ties, times)), validation_share, test_share, "time")
 
 
 def random_split(count: int, validation_share: float, test_share: float, seed: int) -> Split:
-    return _cut(np.random.default_rng(seed).permutation(count), validation_share, test_share)
+    return _cut(np.random.default_rng(seed).permutation(count), validation_share, test_share, "random")
 
 
 def fold_splits(count: int, folds: int, validation_share: float, seed: int) -> list[Split]:
@@ -35,14 +49,46 @@ def fold_splits(count: int, folds: int, validation_share: float, seed: int) -> l
     for part in np.array_split(np.arange(count), folds):
         # Rotated, so that each fold is also validated on different rows.
         rest = np.roll(order, -part[0])[len(part) :]
-        inner = _cut(rest, validation_share * count / len(rest), 0)
-        splits.append(Split(inner.train, inner.validation, np.sort(order[part])))
+        inner = _cut(rest, validation_share * count / len(rest), 0, "random")
+        splits.append(replace(inner, test=np.sort(order[part])))
     return splits
 
 
-def _cut(order: np.ndarray, validation_share: float, test_share: float) -> Split:
+def split_record(table: Table, splits: Sequence[Split]) -> dict[str, Any]:
+    """How the rows were held out, for metrics.json. With folds, the sizes are the last fold's."""
+    split = splits[-1]
+    parts = {name: getattr(split, name) for name in PARTS}
+    record: dict[str, Any] = {"kind": split.kind, "folds": len(splits) if len(splits) > 1 else 0}
+    record |= {name: len(rows) for name, rows in parts.items()}
+    if "created_at" in KINDS[table.kind].columns:
+        record["undated"] = len(table) - table.filled("created_at")
+    if split.kind == "time":
+        for name in PARTS[1:]:
+            if first := min(filter(None, table.take(parts[name])["created_at"]), default=None):
+                record[f"{name} from"] = first.strftime("%Y-%m-%dT%H:%M:%SZ")
+    return record
+
+
+def describe_split(record: dict[str, Any]) -> str:
+    """The record as one or two sentences."""
+    sizes = ", ".join(
+        f"{record[name]:,} {name}" + (f" from {record[key]}" if (key := f"{name} from") in record else "")
+        for name in PARTS
+    )
+    folds = f", into {record['folds']} folds; in the last" if record["folds"] else ""
+    text = f"Split {MANNERS[record['kind']]}{folds}: {sizes}."
+    if undated := record.get("undated"):
+        if undated == sum(record[name] for name in PARTS):
+            return f"{text} No row has a created_at."
+        fate = " and count as the oldest" if record["kind"] == "time" else ""
+        return f"{text} {undated:,} rows have no created_at{fate}."
+    return text
+
+
+def _cut(order: np.ndarray, validation_share: float, test_share: float, kind: Kind) -> Split:
     validation, test = (max(1, round(share * len(order))) if share else 0 for share in (validation_share, test_share))
     train = len(order) - validation - test
     if train < 1:
         raise InputError(f"{len(order)} rows are too few to hold out validation and test parts. Add more rows.")
-    return Split(*map(np.sort, np.split(order, [train, train + validation])))
+    first, second, third = map(np.sort, np.split(order, [train, train + validation]))
+    return Split(first, second, third, kind)

@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+MASKED = -1e4  # a score that softmax turns into 0, and that float16 still holds
+
+
+def masked_softmax(scores: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
+    """All zeros where nothing is allowed."""
+    return scores.masked_fill(~mask, MASKED).softmax(dim, dtype=scores.dtype) * mask
 
 
 def weighted(weights: Tensor, items: Tensor) -> Tensor:

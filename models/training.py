@@ -15,6 +15,7 @@ from models.report import write_report
 from models.resources import Resources
 from models.results import Evaluation
 from models.run import Run
+from models.splits import describe_split, split_record
 from stores.errors import InputError
 from stores.tables import Table, TableSource, bind_images, imported_table, read_table
 from stores.tables.table import describe_pictures
@@ -44,34 +45,53 @@ def train(
     started = time.perf_counter()
     kind = model_class(model)
     named = {"preset": preset, "variant": variant, "seed": seed, "refit": refit}
-    chosen = (read_settings(config_file, kind.configure) if config_file else {}) | dict(settings or {})
-    config = configure(kind, chosen | {k: v for k, v in named.items() if v is not None})
+    config = configure(kind, merge_settings(kind, config_file, settings, named))
     resources = Resources(store, device, weights, progress)
     table = load_table(kind.kind, data, store, images_root, missing_images)
-    description = {
-        "pool5_run": FORMAT,
-        "model": model,
-        "settings": dataclasses.asdict(config),
-        "data": table.fingerprint(),
-        "inputs": _other_inputs(config, table, resources),
-    }
-    with claim(out, description) as folder:
-        trainer = Trainer(config, resources.device, folder / CHECKPOINTS, progress)
+    description = describe_run(model, config, table, resources)
+    with claim(out, description) as folder, resources.remembering():
+        trainer = Trainer(config, resources.device, folder / CHECKPOINTS, progress, resources.encoders)
         trainer.say(f"{len(table):,} {kind.kind}: {describe_pictures(table.picture_counts())}")
         fitted, learned, test, metrics = _measure(kind, table, resources, trainer)
         if config.refit:
             trainer.begin("refit")
             fitted.fit(table, None, trainer)
             learned = table
+        seen = fitted.learned_rows(learned)
         metrics |= {
-            "rows": {"all": len(table), "in the saved model": len(learned), **table.picture_counts()},
+            "rows": {"all": len(table), "in the saved model": len(seen), **table.picture_counts()},
             "curves": trainer.curves,
             "seconds": round(time.perf_counter() - started, 1),
         }
         write_report(folder / REPORT, description, metrics, test, resources)
-        run = Run(folder, fitted, metrics, learned.row_numbers())
+        run = Run(folder, fitted, metrics, seen)
         run.save(description)
     return run
+
+
+def merge_settings(
+    kind: type[Model[Any]],
+    config_file: Path | str | None,
+    settings: Mapping[str, Any] | None,
+    named: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The file's settings, overridden by `settings`, and those by the options in `named` that were given."""
+    from_file = read_settings(config_file, kind.configure) if config_file else {}
+    return from_file | dict(settings or {}) | {name: value for name, value in named.items() if value is not None}
+
+
+def describe_run(model: str, config: Config, table: Table, resources: Resources) -> dict[str, Any]:
+    """All that is known before training of what a run is made from."""
+    return {
+        "pool5_run": FORMAT,
+        "model": model,
+        "settings": dataclasses.asdict(config),
+        "data": table.fingerprint(),
+        "inputs": {
+            "store": resources.store.recipes if table.has_images else None,
+            "vectors": [[path.stat().st_size, path.stat().st_mtime_ns] for path in config.input_files()],
+        },
+    }
 
 
 def configure(kind: type[Model[Any]], settings: Mapping[str, Any]) -> Config:
@@ -97,6 +117,11 @@ def load_table(
     missing_images: str = "error",
 ) -> Table:
     if data is None:
+        if images_root or missing_images != "error":
+            raise InputError(
+                "--images-root and --missing-images apply to --data: an imported table is already bound to its "
+                "pictures. Leave them out, or give them to `pool5 import`."
+            )
         return imported_table(kind, store)
     return bind_images(read_table(kind, data), store, images_root, missing_images)
 
@@ -106,9 +131,11 @@ def _measure(
 ) -> tuple[Model[Any], Table, Evaluation, dict[str, Any]]:
     """Fit and test on each split. Gives the last model, its rows, and the results of all."""
     splits = kind(trainer.config, resources).splits(table)
-    validations, tests = [], []
+    record = split_record(table, splits)
+    trainer.say(describe_split(record))
+    models, validations, tests = kind.for_folds(trainer.config, resources, table), [], []
     for number, split in enumerate(splits, 1):
-        model, learned = kind(trainer.config, resources), table.take(split.train)
+        model, learned = next(models), table.take(split.train)
         validation = table.take(split.validation) if len(split.validation) else None
         trainer.begin(f"fold {number}" if len(splits) > 1 else "")
         model.fit(learned, validation, trainer)
@@ -123,16 +150,8 @@ def _measure(
         return kind.combine(parts) if len(parts) > 1 else parts[0]
 
     test = combined(tests)
-    metrics: dict[str, Any] = {"test": test.to_json(), "validation": combined(validations).to_json()}
+    test = dataclasses.replace(test, notes=[describe_split(record), *test.notes])
+    metrics: dict[str, Any] = {"split": record, "test": test.to_json(), "validation": combined(validations).to_json()}
     if len(splits) > 1:
         metrics["folds"] = [fold.to_json() for fold in tests]
     return model, learned, test, metrics
-
-
-def _other_inputs(config: Config, table: Table, resources: Resources) -> dict[str, Any]:
-    """What else must be unchanged for a checkpoint to be resumed."""
-    files = (path for name in config.vectors for path in (Path(name), Path(name).parent))
-    return {
-        "store": resources.store.recipes if table.has_images else None,
-        "vectors": [[p.stat().st_size, p.stat().st_mtime_ns] for p in files if p.is_file()],
-    }

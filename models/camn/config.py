@@ -35,8 +35,6 @@ class CamnConfig(Config):
             raise InputError(f"camn has no variant named {self.variant!r}. Choose from {', '.join(VARIANTS)}.")
         if self.dropout >= 1:
             raise InputError(f"dropout is {self.dropout}. Set it below 1.")
-        if self.vectors:
-            raise InputError("camn reads no word vectors. Leave out --vectors.")
 
 
 def configure(preset: str, variant: str | None) -> CamnConfig:

@@ -28,7 +28,6 @@ HISTORY_ARRAYS = ("fingerprints", "authors", "mention_posts", "mention_users")
 
 
 class Camn(Model[CamnConfig]):
-    name = "camn"
     kind = "posts"
     configure = staticmethod(settings.configure)
 

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from models.camn.config import CamnConfig
 from models.loader import Batch
-from models.tensors import as_compute, weighted
+from models.tensors import as_compute, masked_softmax, weighted
 from models.text import PAD
 
 Memory = dict[str, Tensor]  # every tensor has one row per user
-MASKED = -1e4
 
 
 class Query(NamedTuple):
@@ -25,11 +24,6 @@ class Query(NamedTuple):
     picture: Tensor | None  # (B, d)
     word_weights: Tensor | None = None
     region_weights: Tensor | None = None
-
-
-def masked_softmax(scores: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
-    """All zeros where nothing is allowed."""
-    return scores.masked_fill(~mask, MASKED).softmax(dim, dtype=scores.dtype) * mask
 
 
 def evenly(mask: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from models.camn.ranker import Attention, Queries, Ranker, State
 from models.camn.scoring import hits
 from models.camn.slots import lay_out, plan
 from models.loader import Batch, ImageBank, prefetch, to_device
-from models.loop import Trainer
+from models.loop import MIN_STEPS, Trainer
 from models.tensors import prefixed, under
 from models.text import STOP_WORDS, Vocabulary
 from stores.errors import InputError
@@ -27,7 +27,7 @@ from stores.sets import Absent
 from stores.tables import Table
 
 MAX_WORDS = 100_000
-EPOCH_STEPS = 20  # a tiny table is passed over several times, or patience ends before learning starts
+LEAST_STEPS = MIN_STEPS // 2  # these steps are slow, and patience is long
 FULL_RATE_BATCH = 128  # a small table's batches are below this, and their learning rate shrinks in step
 TIE_BREAK = 0.01  # on a small validation part many epochs share an MRR; the surer one is kept
 PREDICTED_AT_ONCE = {"cpu": 32, "cuda": 1024}  # queries; on a CPU, what stays in its cache
@@ -61,14 +61,14 @@ class PaperRanker(Ranker):
             return float(mrr - TIE_BREAK * np.mean(np.abs(expit(logits) - held_out.truth)))
 
         def epoch(rng: np.random.Generator) -> Iterator[Batch]:
-            for _ in range(passes):
-                yield from self.batches(asked, plan(asked.authors, asked.candidates, size, rng), remembering=True)
+            return self.batches(asked, plan(asked.authors, asked.candidates, size, rng), remembering=True)
 
         steps = len(plan(asked.authors, asked.candidates, size, np.random.default_rng(0)))
-        passes = max(1, EPOCH_STEPS // steps)
         rate = self.config.learning_rate * min(1, size / min(FULL_RATE_BATCH, self.config.batch_size))
         scorer = validate if held_out else None
-        trainer.fit("camn", self.network, epoch, self.loss, scorer, learning_rate=rate, steps=steps * passes)
+        trainer.fit(
+            "camn", self.network, epoch, self.loss, scorer, learning_rate=rate, steps=steps, least_steps=LEAST_STEPS
+        )
 
     def prepare(self, table: Table) -> Asked:
         """Choose the vocabulary and each user's memory, build the network, and give the training queries."""

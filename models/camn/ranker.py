@@ -12,12 +12,11 @@ from torch import Tensor
 
 from models.camn.config import CamnConfig
 from models.camn.history import Candidates, History, View, mentions_of
-from models.loop import Trainer
+from models.loop import MIN_STEPS, Trainer
 from models.resources import Resources
 from stores.tables import Table
 
 State = tuple[dict[str, Any], dict[str, Tensor | np.ndarray]]
-MIN_STEPS = 40  # in an epoch: a small table gets smaller batches
 MIN_BATCH = 16
 
 
@@ -91,4 +90,5 @@ class Ranker(ABC):
         return []
 
     def batch_size(self, queries: int) -> int:
+        """Smaller for a small table."""
         return min(self.config.batch_size, max(MIN_BATCH, queries // MIN_STEPS))

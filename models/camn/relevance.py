@@ -22,11 +22,10 @@ from models.camn.ranker import Attention, Queries, Ranker, State
 from models.camn.vectors import Vectoriser, Vectors
 from models.loader import Batch, in_order, prefetch, shuffled
 from models.loop import Trainer
-from models.tensors import prefixed, under
+from models.tensors import MASKED, masked_softmax, prefixed, under, weighted
 from stores.tables import Table
 
 HIDDEN = 64
-MASKED = -1e4
 SHORTEST_NAME = 4  # letters of a word that counts as part of a user's name
 LONGEST_NAME = 30
 
@@ -75,8 +74,8 @@ class RelevanceNetwork(nn.Module):
         memory = torch.tanh(crossed + self.match(4 * batch["matches"].float()) + kinds)  # (R, K, d)
         for guide in self.guides:
             scores = (memory * torch.tanh(guide(state))[:, None]).sum(-1)
-            weights = scores.masked_fill(~batch["filled"], MASKED).softmax(-1) * batch["filled"]  # eq. 20
-            state = state + (weights[..., None] * memory).sum(1)  # eq. 21 and 22
+            weights = masked_softmax(scores, batch["filled"])  # eq. 20
+            state = state + weighted(weights, memory)  # eq. 21 and 22
         return state
 
 

@@ -121,7 +121,7 @@ class Vectoriser:
             parts["meaning"][[not text for text in texts]] = 0
         for name in self.sets:
             if table.has_images:
-                parts[name] = _unit(self.resources.images(name, table).pooled())
+                parts[name] = _unit(self.resources.pooled(name, table))
             else:
                 parts[name] = np.zeros((len(table), len(self.arrays[name])), np.float32)
         return parts

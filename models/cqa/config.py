@@ -92,8 +92,6 @@ class CqaConfig(Config):
             raise InputError(f"dropout is {self.dropout}. Set it to at least 0 and below 1.")
         if self.variant and self.variant not in VARIANTS:
             raise InputError(f"cqa has no variant named {self.variant!r}. Choose from {', '.join(VARIANTS)}.")
-        if self.vectors:
-            raise InputError("cqa reads no word vectors. Leave out --vectors.")
         for name in DEFAULT_ONLY if self.variant else PAPER_ONLY:
             if getattr(self, name) != getattr(CqaConfig, name):
                 reader = "the default preset" if self.variant else "--preset paper and the variants"

@@ -16,13 +16,12 @@ from models.cqa.ranker import Ranker
 from models.cqa.scorer import Scorer, Scores
 from models.cqa.text import question_texts, split
 from models.loader import Batch, in_order, prefetch, shuffled
-from models.loop import Trainer
+from models.loop import MIN_STEPS, Trainer
 from models.tensors import prefixed, under
 from stores.tables import Table
 
 FOLDS = 5
 RANKER_ROWS = 20_000  # more teach the ranker nothing new
-MIN_STEPS = 40  # in an epoch: a small table is passed over several times
 CHUNK = 1024  # questions whose evidence is gathered together
 THRESHOLDS = np.arange(0.1, 0.625, 0.025)
 
@@ -101,8 +100,9 @@ class DefaultScorer(Scorer):
         """Labelled rows with evidence that never saw their labels, as a new question's will not have."""
         labelled = np.flatnonzero(truth.any(1))
         order = np.random.default_rng(self.config.seed).permutation(labelled)
-        size = min(-(-len(order) // FOLDS), RANKER_ROWS)
-        folds = [order[start : start + size] for start in range(0, min(len(order), RANKER_ROWS), size)]
+        size = -(-len(order) // FOLDS)
+        order = order[:RANKER_ROWS]
+        folds = [order[start : start + size] for start in range(0, len(order), size)]
         evidence = []
         for fold in folds:
             rest = np.setdiff1d(labelled, fold)
@@ -117,19 +117,17 @@ class DefaultScorer(Scorer):
     def _fit_ranker(self, task: str, lessons: Batch, checks: Batch | None, trainer: Trainer) -> None:
         ranker, count, size = self.rankers[task], len(lessons["truth"]), self.config.batch_size
         ranker.calibrate(lessons["evidence"], lessons["pictured"], lessons["truth"])
-        per_pass = -(-count // size)
-        passes = -(-MIN_STEPS // per_pass)
 
         def batches(rng: np.random.Generator) -> Iterator[Batch]:
-            for _ in range(passes):
-                yield from (_take(lessons, rows) for rows in shuffled(count, size, rng))
+            return (_take(lessons, rows) for rows in shuffled(count, size, rng))
 
         def validate() -> float:
             """Minus the cross-entropy, which is steadier on a small part than F1 or MRR."""
             assert checks is not None
             return -torch.cat([ranker.error(ranker(batch)[0], batch) for batch in self._chunks(checks)]).mean().item()
 
-        trainer.fit(task, ranker, batches, ranker.loss, validate if checks else None, steps=passes * per_pass)
+        scorer = validate if checks else None
+        trainer.fit(task, ranker, batches, ranker.loss, scorer, steps=-(-count // size), least_steps=MIN_STEPS)
 
     def _choose_threshold(self, parts: list[Batch]) -> None:
         scores = np.concatenate([self._rank(CATEGORIES, part).labels for part in parts])

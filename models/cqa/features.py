@@ -64,7 +64,7 @@ class FeatureReader:
                     f"The store {resources.store_path} has no features of these pictures. "
                     "Add them with `extract --features resnet50,tags`, or train with --set pictures=false."
                 )
-        channels = {name: resources.images(name, table).shape[-1] for name in sets}
+        channels = {name: resources.width(name) for name in sets}
         return cls(config, resources, blocks, choose_encoder(config.encoder, wholes), channels)
 
     def read(self, table: Table) -> Features:
@@ -74,7 +74,7 @@ class FeatureReader:
         pictured = np.array([bool(value and self.picture_sets) for value in table.image_hashes])
         picture = [np.zeros((len(table), 0), dtype=np.float32)]
         for name, channels in self.picture_sets.items():
-            pooled = self.resources.images(name, table).pooled() if pictured.any() else np.zeros((len(table), channels))
+            pooled = self.resources.pooled(name, table) if pictured.any() else np.zeros((len(table), channels))
             picture.append(pooled / np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-12))
 
         askers, times = np.full(len(table), NOBODY), np.full(len(table), NOW)

@@ -25,7 +25,6 @@ MARKS = {CATEGORIES: "", EXPERTS: "@"}  # the report shows both in one list
 
 
 class Cqa(Model[CqaConfig]):
-    name = "cqa"
     kind = "questions"
     configure = staticmethod(configure)
 
@@ -34,6 +33,16 @@ class Cqa(Model[CqaConfig]):
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         self._build(choose_tasks(train, self.config))
         self.scorer.fit(train, validation, trainer)
+
+    def learned_rows(self, train: Table) -> np.ndarray:
+        return train.row_numbers()[self._labelled(train)]
+
+    @staticmethod
+    def combine(folds: list[Evaluation]) -> Evaluation:
+        combined = Model.combine(folds)
+        for task in COLUMNS.keys() & combined.counts.keys():  # how many labels there are, which does not add up
+            combined.counts[task] = max(fold.counts.get(task, 0) for fold in folds)
+        return combined
 
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
         result = Evaluation({}, counts={"questions": len(table)})
@@ -46,8 +55,9 @@ class Cqa(Model[CqaConfig]):
                 result.notes.append(f"The run has no {task}: too few training questions had common {column}.")
         if examples:
             # Questions with labels and a picture have the most to show.
-            labelled = np.any([labels.matrix(table).any(1) for labels in self.scorer.tasks.values()], axis=0)
-            rows = np.lexsort(([value is None for value in table.image_hashes], ~labelled))[:examples]
+            rows = np.lexsort((np.array([value is None for value in table.image_hashes]), ~self._labelled(table)))[
+                :examples
+            ]
             result.examples = self._examples(table.take(rows))
         return result
 
@@ -68,6 +78,9 @@ class Cqa(Model[CqaConfig]):
         kind = Chance if variant in CHANCE else PaperScorer if variant else DefaultScorer
         self.scorer = kind(self.config, self.resources, tasks)
 
+    def _labelled(self, table: Table) -> np.ndarray:
+        return np.any([labels.matrix(table).any(1) for labels in self.scorer.tasks.values()], axis=0)
+
     def _score(self, table: Table, explain: bool = False) -> dict[str, Scores]:
         found = self.scorer.score(table, explain)
         for task, scores in found.items():
@@ -82,7 +95,8 @@ class Cqa(Model[CqaConfig]):
         result.counts |= {task: len(labels), f"scored for {task}": int(scored.sum())}
         if unknown := given - int(scored.sum()):
             which = "categories too rare to learn" if task == CATEGORIES else "answerers outside the pool of experts"
-            result.notes.append(f"{unknown:,} questions have only {which}, and are not scored for {task}.")
+            result.counts[f"left out for {task}"] = unknown
+            result.notes.append(f"The questions left out for {task} have only {which}.")
         if not scored.any():
             result.notes.append(f"No question here has known {COLUMNS[task]}, so {task} cannot be scored.")
             return

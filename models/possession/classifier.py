@@ -55,13 +55,13 @@ class Classifier(ABC):
     def choose_inputs(self, train: Pairs) -> None:
         """Trained with no pictures, a model reads text alone and needs no store."""
         picture = self.config.picture if train.table.has_images else None
-        self.picture_width = self.resources.images(picture, train.table).shape[-1] if picture else 0
+        self.picture_width = self.resources.width(picture) if picture else 0
         self.reads_tags = train.table.has_images and self.config.tags > 0
 
     def pooled(self, pairs: Pairs, name: str | None, width: int) -> np.ndarray:
         """(pairs, width) of a feature set, with zeros where there is no picture."""
         if name and width and pairs.table.has_images:
-            return self.resources.images(name, pairs.table).pooled()
+            return self.resources.pooled(name, pairs.table)
         return np.zeros((len(pairs), width), np.float32)
 
     def top_tags(self, table: Table) -> list[list[str]]:

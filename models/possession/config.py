@@ -1,6 +1,7 @@
 """Settings, presets and variants. A preset chooses the network, a variant what it is shown."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from models.config import Config
@@ -26,6 +27,7 @@ class PossessionConfig(Config, FinderConfig):
     l2: float = 1.0  # against the summed loss, so it matters less as the labels grow
 
     # The paper's network. It states none of the sizes.
+    vectors: tuple[str, ...] = ()  # GloVe files
     hidden: int = 100
     marker: int = 16  # the width of the possessee embedding
     max_tokens: int = 100  # around the possessee
@@ -42,6 +44,10 @@ class PossessionConfig(Config, FinderConfig):
             )
         if self.vectors and self.network == "probe":
             raise InputError("The default model reads no word vectors. Add --preset paper, or leave out --vectors.")
+
+    def input_files(self) -> list[Path]:
+        # A vector file may be named as a member of a zip.
+        return [path for name in self.vectors for path in (Path(name), Path(name).parent) if path.is_file()]
 
 
 def default() -> PossessionConfig:

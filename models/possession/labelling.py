@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
+import numpy as np
 
 from models.possession.finder import Finder, FinderConfig, Span
 from models.possession.labels import TASKS, checked_labels
@@ -26,8 +26,8 @@ def write_candidates(data: TableSource, out: StrPath, roots: Sequence[str] = ())
     finder = Finder(FinderConfig(roots=tuple(roots)) if roots else None)
     pairs = find_pairs(read_table("pairs", data), finder)
     rows = [
-        _pair(pairs.table, row, span) | {"pair_id": f"{_digest(pairs.table, row)}_{span.start}_{span.end}"}
-        for row, span in enumerate(pairs.spans)
+        _pair(pairs.table, row, span) | {"pair_id": f"{digest}_{span.start}_{span.end}"}
+        for row, (digest, span) in enumerate(zip(_digests(pairs.table), pairs.spans, strict=True))
     ]
     write_rows([{name: row.get(name) for name in SHEET_COLUMNS} for row in rows], Path(out), SHEET_COLUMNS)
     return len(rows)
@@ -39,7 +39,7 @@ def join_labels(sheets: Sequence[StrPath], data: TableSource, out: StrPath) -> i
     if Path(out).suffix.lower() not in (".parquet", ".jsonl"):
         raise InputError(f"Name a .parquet or .jsonl file, not {out}: a spreadsheet-safe CSV would alter the text.")
     posts = read_table("pairs", data)
-    post_rows = {_digest(posts, row): row for row in range(len(posts))}
+    post_rows = {digest: row for row, digest in enumerate(_digests(posts))}
     pairs: dict[str, dict[str, Any]] = {}
     for sheet in sheets:
         for place, pair_id, labels in _labelled_rows(sheet):
@@ -58,9 +58,9 @@ def _refuse_to_replace(out: StrPath) -> None:
         raise InputError(f"{out} exists and may hold labels. Delete it or name another file.")
 
 
-def _digest(posts: Table, row: int) -> str:
-    """Covers the text too, so that labels never land on a post that has since been edited."""
-    return "p" + xxhash.xxh3_64_hexdigest(f"{posts.ids[row]}\0{posts['text'][row]}".encode())
+def _digests(posts: Table) -> list[str]:
+    """They cover the text too, so that labels never land on a post that has since been edited."""
+    return [f"p{number:016x}" for number in posts.row_numbers().view(np.uint64).tolist()]
 
 
 def _pair(posts: Table, row: int, span: Span) -> dict[str, Any]:

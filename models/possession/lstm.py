@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,7 +20,6 @@ from models.possession.finder import normalize, tokenize
 from models.possession.glove import Vectors, read_vectors, side_by_side
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs
-from models.resources import Resources
 from models.text import PAD, Vocabulary
 from stores.errors import InputError
 from stores.tables import Table
@@ -71,20 +69,17 @@ class Corpus:
     vectors: dict[bool, Vectors] = field(default_factory=dict)  # by whether the tags' words are among them
 
 
-# Each fold has a model of its own, and a run's resources are all that they share.
-CORPORA: WeakKeyDictionary[Resources, Corpus] = WeakKeyDictionary()
-
-
 class Lstms(Classifier):
     vocabulary: Vocabulary
     glove: Tensor  # (vocabulary, G) float16; zeros for padding and unknown words
     networks: nn.ModuleDict
+    corpus: Corpus | None = None
 
     def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None:
         if not self.config.vectors:
             raise InputError("The paper's network needs GloVe vectors. Give --vectors FILE, once for each file.")
         self.choose_inputs(train[0])
-        vectors = self._vectors(CORPORA.get(self.resources) or Corpus(train[0].table))
+        vectors = self._vectors(self.corpus or Corpus(train[0].table))
         self.vocabulary = Vocabulary(["<PAD>", "<UNKNOWN>", *vectors.words])
         self.glove = F.pad(torch.from_numpy(vectors.matrix), (0, 0, 2, 0)).to(self.resources.device)
         inputs = self._inputs(train[0])

@@ -1,12 +1,12 @@
 """Possession as the shared training, evaluation and prediction code sees it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from models.base import Model, Split
+from models.base import Model
 from models.loader import in_order
 from models.loop import Trainer
 from models.possession import metrics, reposts
@@ -15,14 +15,14 @@ from models.possession.classifier import Classifier
 from models.possession.config import PossessionConfig, configure
 from models.possession.finder import Finder
 from models.possession.labels import ONLY_IF_POSSESSED, TASKS, UNLABELLED, Labels, Probabilities, label_counts
-from models.possession.lstm import CORPORA, Corpus, Lstms
-from models.possession.pairs import Pairs, find_pairs, labelled_pairs, read_labels
+from models.possession.lstm import Corpus, Lstms
+from models.possession.pairs import Pairs, find_pairs, labelled_pairs
 from models.possession.probe import Probe
 from models.possession.splits import split_by_post
 from models.resources import Resources
 from models.results import Evaluation, Example
+from models.splits import Split
 from models.tensors import prefixed, under
-from stores.errors import InputError
 from stores.tables import Table
 
 NETWORKS: dict[str, type[Classifier]] = {"probe": Probe, "lstm": Lstms}
@@ -30,7 +30,6 @@ PAIRS_AT_A_TIME = 8192  # bounds the memory that features take
 
 
 class Possession(Model[PossessionConfig]):
-    name = "possession"
     kind = "pairs"
     columns = ("post_id", "possessee", "start", *TASKS, *(f"prob_{t}_{label}" for t in TASKS for label in TASKS[t]))
     configure = staticmethod(configure)
@@ -44,21 +43,31 @@ class Possession(Model[PossessionConfig]):
         if config.network in NETWORKS:
             self.classifiers[config.network] = NETWORKS[config.network](config, resources)
 
+    @classmethod
+    def for_folds(cls, config: PossessionConfig, resources: Resources, table: Table) -> Iterator[Self]:
+        corpus = Corpus(table)
+        while True:
+            model = cls(config, resources)
+            if isinstance(lstms := model.classifiers.get("lstm"), Lstms):
+                lstms.corpus = corpus
+            yield model
+
     def splits(self, table: Table) -> list[Split]:
-        _require_possessions(table)
-        CORPORA[self.resources] = Corpus(table)
         return split_by_post(table, self.config, validate_folds=self.config.network == "lstm")
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
-        labelled = labelled_pairs(train)
-        held_out = None if validation is None else labelled_pairs(validation)
+        labelled = labelled_pairs(train)[:2]
+        held_out = None if validation is None else labelled_pairs(validation)[:2]
         self.counts = {task: label_counts(labels, task) for task, labels in labelled[1].items()}
         self.learned = reposts.marks(labelled[0].table)
         for classifier in self.classifiers.values():
             classifier.fit(labelled, held_out, trainer)
 
+    def learned_rows(self, train: Table) -> np.ndarray:
+        return self.learned[:, 0]
+
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
-        pairs, truth = labelled_pairs(table)
+        pairs, truth, _ = labelled_pairs(table)
         networks = {metrics.MODEL: self.config.network, "majority": "majority", "logistic": "logistic"}
         scores = {name: self.probabilities(pairs, network) for name, network in networks.items()}
         confusions = {name: metrics.confusions(truth, values) for name, values in scores.items()}
@@ -120,16 +129,6 @@ class Possession(Model[PossessionConfig]):
             own = vocabulary[name]
             classifier.picture_width, classifier.reads_tags = own["picture_width"], own["reads_tags"]
             classifier.restore(own, under(name, tensors))
-
-
-def _require_possessions(table: Table) -> None:
-    labels = read_labels(table)
-    labelled = [task for task in ONLY_IF_POSSESSED if (labels[task] != UNLABELLED).any()]
-    if labelled and TASKS["existence"].index("yes") not in labels["existence"]:
-        raise InputError(
-            f"{table.places.name} has labels for {', '.join(labelled)}, but existence is never yes, and they are "
-            "predicted only where it is. Fill in existence: yes for these pairs, and never or unk for others."
-        )
 
 
 def _decide(scores: Probabilities, row: int) -> dict[str, Any]:

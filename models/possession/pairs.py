@@ -61,14 +61,10 @@ def read_labels(table: Table) -> Labels:
     return labels
 
 
-def labelled_rows(labels: Labels) -> np.ndarray:
-    return np.flatnonzero((np.stack(list(labels.values())) != UNLABELLED).any(0))
-
-
-def labelled_pairs(table: Table) -> tuple[Pairs, Labels]:
-    """The rows that have at least one label."""
+def labelled_pairs(table: Table) -> tuple[Pairs, Labels, np.ndarray]:
+    """The rows that have at least one label, and their numbers in the table."""
     labels = read_labels(table)
-    rows = labelled_rows(labels)
+    rows = np.flatnonzero((np.stack(list(labels.values())) != UNLABELLED).any(0))
     if not len(rows):
         raise InputError(
             f"{table.places.name} has no labels in the columns {', '.join(TASKS)}. "
@@ -79,7 +75,7 @@ def labelled_pairs(table: Table) -> tuple[Pairs, Labels]:
         locate(text, possessee, start, table.places[row])
         for row, (text, (_, possessee, start)) in enumerate(zip(table["text"], table.row_keys(), strict=True))
     ]
-    return Pairs(table, spans), {task: values[rows] for task, values in labels.items()}
+    return Pairs(table, spans), {task: values[rows] for task, values in labels.items()}, rows
 
 
 def locate(text: str, possessee: str | None, start: int | None, place: str) -> Span:

@@ -4,7 +4,7 @@ Shapes: N pairs, F features, L labels of all six tasks side by side.
 """
 
 from collections.abc import Iterator
-from itertools import chain, islice, repeat
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.loader import Batch, shuffled
-from models.loop import Trainer
+from models.loop import MIN_STEPS, Trainer
 from models.possession.classifier import Classifier, Labelled, State, one_thread
 from models.possession.finder import FIRST_PERSON, Span, normalize, tokenize
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs
+from stores.manifest import EMBEDDING as SIGLIP
 
 WIDTHS = [len(labels) for labels in TASKS.values()]
-LEAST_STEPS = 40  # in an epoch: a small set is one batch, and is passed over repeatedly
 CUES_WEIGHT = 0.3
 MATCH_SHARE = 0.6  # of the tags' weight
-SIGLIP = "siglip"
 CUE_REACH = 300  # characters
 
 Block = tuple[np.ndarray, np.ndarray, float]  # features, the rows that have them, their weight
@@ -41,7 +40,7 @@ class Probe(Classifier):
         config, device = self.config, self.resources.device
         self.choose_inputs(pairs)
         reads_siglip = self.reads_tags and config.siglip_weight and self.resources.has(SIGLIP)
-        self.siglip_width = self.resources.images(SIGLIP, pairs.table).shape[-1] if reads_siglip else 0
+        self.siglip_width = self.resources.width(SIGLIP) if reads_siglip else 0
         blocks = self._blocks(pairs)
         centres, scales = zip(*map(_standardiser, blocks), strict=True)
         self.centre, self.scale = torch.from_numpy(np.hstack(centres)), torch.from_numpy(np.hstack(scales))
@@ -51,11 +50,11 @@ class Probe(Classifier):
         self.heads = heads = nn.Linear(features.shape[1], sum(WIDTHS))
         nn.init.zeros_(heads.weight)
         nn.init.zeros_(heads.bias)
-        steps = max(LEAST_STEPS, len(pairs) // config.batch_size)
+        steps = max(1, len(pairs) // config.batch_size)
 
         def batches(rng: np.random.Generator) -> Iterator[Batch]:
-            passes = (rows for n in repeat(len(pairs)) for rows in _whole_batches(n, config.batch_size, rng))
-            return ({"rows": rows} for rows in islice(passes, steps))
+            """Without the short last one, whose noise would keep the heads from settling."""
+            return ({"rows": rows} for rows in shuffled(len(pairs), config.batch_size, rng)[:steps])
 
         def loss(batch: Batch) -> Tensor:
             rows = batch["rows"] if len(batch["rows"]) < len(pairs) else slice(None)
@@ -67,7 +66,7 @@ class Probe(Classifier):
             return total
 
         with one_thread():
-            trainer.fit("heads", heads, batches, loss, steps=steps)
+            trainer.fit("heads", heads, batches, loss, steps=steps, least_steps=MIN_STEPS)
         heads.cpu()
 
     def logits(self, pairs: Pairs) -> Probabilities:
@@ -131,11 +130,6 @@ def _standardiser(block: Block) -> tuple[np.ndarray, np.ndarray]:
     spread = float(np.sqrt(present.var(0, dtype=np.float64).sum()))
     # A block that never varies is dropped: scaling it up would only magnify rounding.
     return present.mean(0), np.full(values.shape[1], weight / spread if spread > 1e-2 else 0, np.float32)
-
-
-def _whole_batches(count: int, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Without the short last one, whose noise would keep the heads from settling."""
-    return shuffled(count, batch_size, rng)[: max(1, count // batch_size)]
 
 
 def _cues(text: str, span: Span) -> list[bool]:

@@ -6,16 +6,17 @@ import numpy as np
 
 from models.config import Config
 from models.possession import reposts
-from models.possession.pairs import labelled_pairs, labelled_rows, read_labels
-from models.splits import Split, time_split
+from models.possession.labels import ONLY_IF_POSSESSED, TASKS, UNLABELLED, Labels
+from models.possession.pairs import labelled_pairs
+from models.splits import PARTS, Kind, Split, time_split
 from stores.errors import InputError
 from stores.tables import Table
 
 
 def split_by_post(table: Table, config: Config, validate_folds: bool) -> list[Split]:
     """One split, or one for each fold. `validate_folds` holds a validation part out of each."""
-    pairs, labels = labelled_pairs(table)
-    rows = labelled_rows(read_labels(table))
+    pairs, labels, rows = labelled_pairs(table)
+    _require_possessions(labels, table)
     groups = reposts.groups(pairs.table)
     first_rows = np.unique(groups, return_index=True)[1]
     strata = np.stack([labels["existence"], labels["type"]], 1)[first_rows]
@@ -24,10 +25,11 @@ def split_by_post(table: Table, config: Config, validate_folds: bool) -> list[Sp
     def divided(among: np.ndarray, validation_share: float, test_share: float) -> Split:
         members = np.unique(groups[among])
         split = time_split(places[members], validation_share, test_share)
-        parts = split.train, split.validation, split.test
-        return Split(*(rows[among & np.isin(groups, members[part])] for part in parts))
+        parts = {name: rows[among & np.isin(groups, members[getattr(split, name)])] for name in PARTS}
+        return Split(**parts, kind=kind)
 
     folds = _given_folds(pairs.table, config.folds) if config.folds and config.split != "random" else None
+    kind: Kind = "post" if folds is None else "fold column"
     if folds is None and len(places) < max(3, config.folds):
         raise InputError(
             f"{len(places)} labelled posts are too few to hold some out, counting those that share a text or "
@@ -40,6 +42,15 @@ def split_by_post(table: Table, config: Config, validate_folds: bool) -> list[Sp
         folds = (places.argsort().argsort() * config.folds // len(places))[groups]
     share = config.validation_share / (1 - config.test_share) if validate_folds else 0
     return [replace(divided(folds != fold, share, 0), test=rows[folds == fold]) for fold in range(config.folds)]
+
+
+def _require_possessions(labels: Labels, table: Table) -> None:
+    labelled = [task for task in ONLY_IF_POSSESSED if (labels[task] != UNLABELLED).any()]
+    if labelled and TASKS["existence"].index("yes") not in labels["existence"]:
+        raise InputError(
+            f"{table.places.name} has labels for {', '.join(labelled)}, but existence is never yes, and they are "
+            "predicted only where it is. Fill in existence: yes for these pairs, and never or unk for others."
+        )
 
 
 def _stratified_places(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:

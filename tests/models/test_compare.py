@@ -6,6 +6,8 @@ from models import compare as module
 from models import load, train
 from models.compare import compare
 from stores.errors import InputError
+from tests.builders import build_store
+from tests.models.builders import tiny_encoder
 from tests.models.cqa.builders import SMALL, questions, without
 
 ROWS = without(questions(80)[0], "image", "answerers")
@@ -44,8 +46,8 @@ def test_kept_runs_are_reused_only_for_the_same_settings_and_data(tmp_path, monk
     first = compare("cqa", variants=["random"], seeds=2, out=tmp_path, **OPTIONS)
     monkeypatch.delattr(module, "train")
     assert compare("cqa", variants=["random"], seeds=2, out=tmp_path, **OPTIONS) == first
-    for change, cause in (({"data": ROWS[1:]}, "data"), ({"settings": {"epochs": 2}}, "settings")):
-        with pytest.raises(InputError, match=f"differs in its {cause}"):
+    for change, cause in (({"data": ROWS[1:]}, "data"), ({"settings": {"epochs": 2}}, "epochs")):
+        with pytest.raises(InputError, match=f"differs in {cause}"):
             compare("cqa", variants=["random"], out=tmp_path, **OPTIONS | change)
 
 
@@ -65,3 +67,18 @@ def test_mistakes_stop_it_before_any_training(tmp_path, arguments, message):
     with pytest.raises(InputError, match=message):
         compare("cqa", out=tmp_path, **arguments, **OPTIONS)
     assert not list(tmp_path.iterdir())
+
+
+def test_kept_runs_are_not_reused_once_the_store_or_encoder_has_changed(tmp_path):
+    (rows, maps), store, encoder = questions(60), tmp_path / "store", tiny_encoder(tmp_path / "encoder")
+    paths = [f"{number}.jpg" for number in range(60)]
+    build_store(store, paths, {"resnet50": maps})
+    options = OPTIONS | {"data": rows, "store": store, "settings": {"encoder": encoder, "epochs": 1}}
+    compare("cqa", seeds=1, out=tmp_path / "runs", **options)
+    tiny_encoder(encoder, layers=1)
+    with pytest.raises(InputError, match="differs in encoder"):
+        compare("cqa", seeds=1, out=tmp_path / "runs", **options)
+    tiny_encoder(encoder)
+    build_store(store, paths, {"siglip": maps[:, 0, 0]})
+    with pytest.raises(InputError, match="differs in inputs"):
+        compare("cqa", seeds=1, out=tmp_path / "runs", **options)

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 from models import load
+from models.config import read_settings
+from models.registry import model_class
+from models.training import configure
 
 CASES = {
     "camn": (
@@ -39,3 +42,10 @@ def test_a_format_1_run_predicts_as_it_did(model):
     rows, column, expected = CASES[model]
     run = load(Path(__file__).with_name("format1") / model, device="cpu")
     assert [row[column] for row in run.predict(rows, top=1)] == expected
+
+
+@pytest.mark.parametrize("model", CASES)
+def test_a_format_1_run_still_serves_as_settings(model):
+    kind = model_class(model)
+    folder = Path(__file__).with_name("format1") / model
+    assert configure(kind, read_settings(folder / "config.json", kind.configure)) == load(folder).model.config

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 from sklearn.feature_extraction.text import TfidfVectorizer
 from tokenizers import Tokenizer
 
+from models.devices import has_bfloat16
 from models.encoder import SentenceEncoder
 from models.lexical import Tfidf
 from models.text import PAD, UNKNOWN, Vocabulary, words
@@ -37,15 +38,18 @@ def test_tfidf_is_scikit_learns():
     np.testing.assert_allclose(ours.transform(texts).toarray(), theirs.transform(texts).toarray(), atol=1e-6)
 
 
-def test_the_encoder_is_transformers_bert(encoder):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 1e-2)])
+def test_the_encoder_is_transformers_bert(encoder, dtype, tolerance):
     from transformers import BertConfig, BertModel
 
+    if dtype == torch.bfloat16 and not has_bfloat16(encoder.device):
+        pytest.skip("this CPU has no bfloat16")
     model = BertModel(BertConfig(**encoder.config), add_pooling_layer=False).eval()
     model.load_state_dict(load_file(encoder.folder / "model.safetensors"))
     tokenizer = Tokenizer.from_file(str(encoder.folder / "tokenizer.json"))
     means = torch.cat([model(torch.tensor([tokenizer.encode(text).ids]))[0].mean(1) for text in TEXTS]).detach()
-    encoder.dtype = torch.float32
-    np.testing.assert_allclose(encoder.encode(TEXTS), torch.nn.functional.normalize(means), atol=1e-3)
+    encoder.dtype = dtype
+    np.testing.assert_allclose(encoder.encode(TEXTS), torch.nn.functional.normalize(means), atol=tolerance)
 
 
 @pytest.mark.gpu
@@ -64,7 +68,7 @@ def test_a_span_beyond_the_token_limit_is_read(encoder):
 def test_a_text_is_embedded_once(encoder, tmp_path, monkeypatch):
     monkeypatch.setenv("POOL5_TEXT_CACHE", str(tmp_path / "cache"))
     first = encoder.encode(TEXTS)
-    monkeypatch.setattr(SentenceEncoder, "_forward", None)
+    monkeypatch.setattr(SentenceEncoder, "_embed", None)
     assert (SentenceEncoder(encoder.folder, encoder.device).encode(TEXTS[::-1]) == first[::-1]).all()
     monkeypatch.delenv("POOL5_TEXT_CACHE")
     assert (encoder.encode(TEXTS[:1]) == first[:1]).all()

@@ -11,11 +11,16 @@ from torch import nn
 
 import cli
 from examples.demo_posts import construct
-from models import load, loop, train
+from models import load, loop, memo, train
+from models.adam import Adam
 from models.camn.config import CamnConfig
 from models.camn.model import Camn
 from models.config import Config, read_settings, with_settings
+from models.encoder import ENGLISH, SentenceEncoder
+from models.folder import held_out
+from models.loader import ImageBank
 from models.loop import Trainer
+from models.results import Evaluation, mean_over_folds
 from models.splits import fold_splits
 from models.training import configure
 from stores import catalog, manifest
@@ -25,6 +30,7 @@ from stores.keys import content_hash
 from stores.shards import write_shard
 from stores.tables import read_table, write_rows
 from tests.builders import build_store
+from tests.models.builders import tiny_encoder
 
 POSTS = [
     {"post_id": i, "author": f"a{i % 2}", "text": f"on {['tax', 'farm', 'navy'][i % 3]} @u{i % 3}"} for i in range(60)
@@ -41,12 +47,12 @@ def interrupt(monkeypatch, label):
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", float("inf"))
     started, pending, epoch = [], [label], Trainer._epoch
 
-    def watched(self, stage, batches, loss, name, steps):
+    def watched(self, stage, batches, loss, rate, name, steps):
         if name in pending:
             pending.clear()
             raise KeyboardInterrupt
         started.append(name)
-        return epoch(self, stage, batches, loss, name, steps)
+        return epoch(self, stage, batches, loss, rate, name, steps)
 
     monkeypatch.setattr(Trainer, "_epoch", watched)
     return started
@@ -223,3 +229,89 @@ def test_the_paper_network_asks_for_its_training_store(tmp_path):
     quick(tmp_path / "run", posts, tmp_path / "first", variant="coa", epochs=1)
     with pytest.raises(InputError, match="store that it was trained on"):
         load(tmp_path / "run", tmp_path / "second").predict(POSTS)
+
+
+@pytest.mark.parametrize(
+    ("dated", "settings", "said"),
+    [
+        (60, {}, "by time: 48 train, 6 validation from 2024-01-01T00:48:00Z, 6 test from 2024-01-01T00:54:00Z."),
+        (40, {}, "6 test from 2024-01-01T00:34:00Z. 20 rows have no created_at and count as the oldest."),
+        (30, {}, "at random: 48 train, 6 validation, 6 test. 30 rows have no created_at."),
+        (0, {}, "at random: 48 train, 6 validation, 6 test. No row has a created_at."),
+        (60, {"folds": 3}, "at random, into 3 folds; in the last: 34 train, 6 validation, 20 test."),
+    ],
+)
+def test_the_split_is_said_and_recorded(tmp_path, capsys, dated, settings, said):
+    posts = [post | {"created_at": f"2024-01-01T00:{i:02}:00Z" if i < dated else None} for i, post in enumerate(POSTS)]
+    run = train("camn", posts, out=tmp_path, variant="nb", settings=settings, device="cpu")
+    assert said in capsys.readouterr().err
+    assert said in str(held_out(tmp_path)) and said in (tmp_path / "report.html").read_text()
+    split = json.loads((tmp_path / "metrics.json").read_text())["split"]
+    assert (split["kind"], split["undated"]) == ("time" if "test from" in said else "random", 60 - dated)
+    assert split == run.metrics["split"]
+
+
+@pytest.mark.parametrize("command", ["train camn", "compare camn", "evaluate run"])
+@pytest.mark.parametrize("option", ["--images-root crawl", "--missing-images mask"])
+def test_options_for_binding_a_table_need_one(tmp_path, monkeypatch, command, option):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(cli.main, f"{command} {option}".split())
+    assert result.exit_code == 2 and "apply to --data" in result.stderr
+
+
+def test_only_possession_takes_vectors():
+    result = CliRunner().invoke(cli.main, ["train", "cqa", "--vectors", "glove.txt"])
+    assert result.exit_code == 2 and "Leave out --vectors" in result.stderr
+
+
+@pytest.mark.parametrize("as_weights", [False, True])
+def test_a_changed_encoder_is_refused(tmp_path, as_weights):
+    folder = tiny_encoder(tmp_path / ENGLISH)
+    options = {"device": "cpu", "weights": tmp_path if as_weights else None}
+    settings = SMALL | {"encoder": "english" if as_weights else folder, "epochs": 1}
+    train("camn", POSTS, out=tmp_path / "run", settings=settings, progress=False, **options)
+    tiny_encoder(folder)  # written again with the same contents
+    assert load(tmp_path / "run", **options).predict(POSTS[:1])
+    tiny_encoder(folder, layers=1)
+    with pytest.raises(InputError, match="not those that the run was trained with"):
+        load(tmp_path / "run", **options).predict(POSTS[:1])
+
+
+def test_a_checkpoint_of_another_encoder_is_not_resumed(tmp_path, monkeypatch):
+    encoder = tiny_encoder(tmp_path / "encoder")
+    started = interrupt(monkeypatch, "camn epoch 2")
+    with pytest.raises(KeyboardInterrupt):
+        quick(tmp_path / "run", encoder=encoder)
+    quick(tmp_path / "run", encoder=tiny_encoder(encoder, layers=1))
+    assert started.count("camn epoch 1") == 2
+
+
+def test_folds_and_the_refit_embed_each_text_and_pool_each_picture_once(tmp_path, monkeypatch):
+    monkeypatch.delenv("POOL5_TEXT_CACHE", raising=False)
+    monkeypatch.setattr(memo, "LIMIT", 1)
+    texts, pictures, embed, pool = [], [], SentenceEncoder._embed, ImageBank.pooled
+    monkeypatch.setattr(
+        SentenceEncoder, "_embed", lambda s, items, *rest: texts.extend(items) or embed(s, items, *rest)
+    )
+    monkeypatch.setattr(ImageBank, "pooled", lambda bank: pictures.append(len(bank.selection)) or pool(bank))
+    posts = pictured(tmp_path / "store")
+    quick(tmp_path / "run", posts, tmp_path / "store", encoder=tiny_encoder(tmp_path / "encoder"), epochs=1, folds=2)
+    assert len(texts) == len(set(texts))
+    assert sum(pictures) == len({post["image"] for post in posts if post.get("image")})
+
+
+def test_adam_is_pytorchs():
+    ours, theirs = (nn.Parameter(torch.arange(4.0)) for _ in range(2))
+    adam = Adam([ours, nn.Parameter(torch.ones(1))], 0.1)
+    reference = torch.optim.Adam([theirs], 0.05, weight_decay=0.1, fused=True)
+    for _ in range(3):
+        (ours.sin().sum() + theirs.sin().sum()).backward()
+        adam.step(0.05)
+        reference.step()
+        reference.zero_grad()
+    assert ours.tolist() == theirs.tolist()
+
+
+def test_a_note_that_holds_for_some_folds_names_them():
+    folds = [Evaluation({}, notes=notes) for notes in (["all", "some"], ["all"], ["all", "some"])]
+    assert mean_over_folds(folds).notes == ["all", "Fold 1, 3: some"]

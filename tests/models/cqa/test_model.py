@@ -60,9 +60,7 @@ def test_pictures_can_be_turned_off_and_a_child_brings_its_parent(pictured, tmp_
     assert all(names.index("Pets") < names.index("Pets > Dogs") for names in children)
 
 
-@pytest.mark.parametrize(
-    ("preset", "setting"), [("default", {"dropout": 0.1}), ("paper", {"history": False}), ("paper", {"vectors": ["a"]})]
-)
+@pytest.mark.parametrize(("preset", "setting"), [("default", {"dropout": 0.1}), ("paper", {"history": False})])
 def test_a_setting_that_would_do_nothing_is_refused(tmp_path, preset, setting):
     with pytest.raises(InputError, match=r"Leave (it )?out"):
         fit([], tmp_path, tmp_path / "run", preset, **setting)
@@ -88,3 +86,16 @@ def test_the_commands_train_predict_and_compare_from_a_csv(tmp_path):
     predicted = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[1])
     assert predicted["experts"] == questions(80)[0][1]["answerers"][:1]
     assert json.loads(results[2].stdout)[0]["seeds"] == [0, 1]
+
+
+def test_folds_add_up_questions_but_not_labels(tmp_path):
+    metrics = fit(without(questions(60)[0], "image"), tmp_path, tmp_path / "run", "default", folds=3, epochs=1).metrics
+    counts, first = metrics["test"]["counts"], metrics["folds"][0]["counts"]
+    assert (counts["questions"], counts["categories"], counts["experts"]) == (60, first["categories"], first["experts"])
+
+
+def test_a_question_without_labels_is_not_counted_as_trained_on(tmp_path):
+    rows = without(questions(60)[0], "image")
+    run = fit(rows[:50] + without(rows[50:], "categories", "answerers"), tmp_path, tmp_path / "run", "default")
+    assert run.metrics["rows"]["in the saved model"] == 50
+    assert "rows seen in training" not in run.evaluate(rows[50:]).counts

@@ -239,3 +239,10 @@ def test_a_run_trained_on_the_gpu_predicts_alike_on_both_devices(fit, constructe
     assert [r["prob_existence_yes"] for r in on_gpu] == pytest.approx(
         [r["prob_existence_yes"] for r in on_cpu], abs=0.1
     )
+
+
+def test_a_pair_without_labels_is_not_counted_as_trained_on(fit):
+    rows = bikes(30)
+    run = fit("default", "logistic", rows[:20] + [row | {"existence": None} for row in rows[20:]])
+    assert (run.metrics["rows"]["in the saved model"], run.metrics["split"]["kind"]) == (20, "post")
+    assert run.evaluate(rows[15:]).counts["rows seen in training"] == 5

@@ -9,7 +9,7 @@ ROW = {"post_id": "a", "text": "Carl's Car is my car", "possessee": "car", "exis
 
 
 def read(**changes):
-    return labelled_pairs(read_table("pairs", [ROW | changes]))
+    return labelled_pairs(read_table("pairs", [ROW | changes]))[:2]
 
 
 def test_a_possessee_is_at_its_start_or_else_its_first_whole_word():

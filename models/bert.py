@@ -1,0 +1,83 @@
+"""A frozen BERT's forward pass, without the seconds of importing transformers.
+
+Shapes: B texts, T tokens, H heads, d dimensions of a head.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from models.tensors import MASKED
+
+Layer = Callable[[Tensor], Tensor]
+PARTS = ("query", "key", "value")
+
+
+class Bert:
+    def __init__(self, config: dict[str, Any], weights: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.config, self.device, self.dtype = config, device, dtype
+        self.tensors = {name.removeprefix("bert."): value for name, value in load_file(weights).items()}
+        # There, packed weights and attention as two plain products are faster than PyTorch's usual kernels.
+        self.is_cpu_bfloat16 = device.type == "cpu" and dtype == torch.bfloat16
+        self.tables = {
+            name: self.tensors[f"embeddings.{name}_embeddings.weight"].to(device)
+            for name in ("word", "position", "token_type")
+        }
+        self.norm = self._norm("embeddings")
+        self.layers: list[Callable[[Tensor, Tensor | None], Tensor]] = []  # each is prepared when first used
+
+    def __call__(self, ids: Tensor, mask: Tensor | None, layers: int | None) -> Tensor:
+        """Token states after `layers` layers, from ids (B, T) and a mask (B, 1, 1, T) that is false for padding."""
+        x = self.tables["word"][ids] + (self.tables["position"][: ids.shape[1]] + self.tables["token_type"][0])
+        x = self.norm(x.to(self.dtype))
+        for number in range(self.config["num_hidden_layers"])[:layers]:
+            if number == len(self.layers):
+                self.layers.append(self._layer(f"encoder.layer.{number}"))
+            x = self.layers[number](x, mask)
+        return x
+
+    def _layer(self, name: str) -> Callable[[Tensor, Tensor | None], Tensor]:
+        project = self._linear(*(f"{name}.attention.self.{part}" for part in PARTS))
+        mix, widen, narrow = (
+            self._linear(f"{name}.{part}.dense") for part in ("attention.output", "intermediate", "output")
+        )
+        first_norm, second_norm = self._norm(f"{name}.attention.output"), self._norm(f"{name}.output")
+
+        def layer(x: Tensor, mask: Tensor | None) -> Tensor:
+            x = first_norm(mix(self._attend(project(x), mask)).add_(x))
+            return second_norm(narrow(F.gelu(widen(x))).add_(x))
+
+        return layer
+
+    def _attend(self, projected: Tensor, mask: Tensor | None) -> Tensor:
+        parts = projected.unflatten(-1, (len(PARTS), self.config["num_attention_heads"], -1)).permute(2, 0, 3, 1, 4)
+        if self.is_cpu_bfloat16:
+            q, k, v = parts.contiguous()  # (B, H, T, d)
+            scores = q.mul_(q.shape[-1] ** -0.5) @ k.mT
+            if mask is not None:
+                scores += (~mask * MASKED).to(self.dtype)
+            mixed = scores.softmax(-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(parts[0], parts[1], parts[2], mask)
+        return mixed.transpose(1, 2).flatten(2)
+
+    def _linear(self, *names: str) -> Layer:
+        """These layers side by side, as one product."""
+        weight, bias = (torch.cat([self._get(f"{name}.{part}") for name in names]) for part in ("weight", "bias"))
+        if not self.is_cpu_bfloat16:
+            return partial(F.linear, weight=weight, bias=bias)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+
+    def _norm(self, name: str) -> Layer:
+        weight, bias = self._get(f"{name}.LayerNorm.weight"), self._get(f"{name}.LayerNorm.bias")
+        return lambda x: F.layer_norm(x, weight.shape, weight, bias, self.config["layer_norm_eps"])
+
+    def _get(self, name: str) -> Tensor:
+        return self.tensors[name].to(self.device, self.dtype)
