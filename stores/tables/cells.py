@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,11 @@ def identifier(cell: Any) -> str | None:
 
 
 def user(cell: Any) -> str | None:
+    return _user(cell if isinstance(cell, str) else identifier(cell) or "")
+
+
+@lru_cache(maxsize=1 << 17)  # names repeat
+def _user(cell: str) -> str | None:
     name = unicodedata.normalize("NFKC", identifier(cell) or "")
     if not name.isprintable():  # a copied handle often brings direction marks along
         name = "".join(filter(str.isprintable, " ".join(name.split())))

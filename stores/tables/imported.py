@@ -18,7 +18,7 @@ from stores.errors import DamagedStore, InputError
 from stores.files import StrPath, atomic_path, exclusive, make_folder
 from stores.tables.binding import Binder
 from stores.tables.possessees import is_at
-from stores.tables.reader import PART_ROWS, TableSource, read_parts
+from stores.tables.reader import PART_ROWS, TableSource, read_parts, without_collection
 from stores.tables.table import HASH_COLUMN, Table, describe_pictures
 
 
@@ -38,6 +38,7 @@ class Imported:
         )
 
 
+@without_collection()
 def import_table(
     kind: str,
     source: TableSource,

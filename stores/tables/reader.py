@@ -1,9 +1,11 @@
 """The one reader behind `import` and `--data`: any source in, a checked Table out."""
 
+import gc
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,19 @@ SPREADSHEET_DIGITS = 15
 PART_ROWS = 20_000
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """A table is millions of lists with no cycles, and looking for cycles would take a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@without_collection()
 def read_table(kind: str, source: TableSource, format: str = "table") -> Table:
     """Read posts, questions or pairs. Pictures are named but not yet bound to a store."""
     first, *rest = parts = list(read_parts(kind, source, format))

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from stores.errors import InputError
@@ -284,6 +284,9 @@ def test_other_ways_of_joining_categories(read):
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.text(st.characters(codec="utf-8")), min_size=1, max_size=4), st.sampled_from(",;\t"))
 def test_any_text_survives_a_csv(tmp_path_factory, texts, separator):
+    # These two are refused on purpose: a spreadsheet's error, and text that looks like further rows.
+    assume(cells.SPREADSHEET_ERRORS.isdisjoint(texts))
+    assume(separator != "\t" or all(text.count("\t") < 2 for text in texts))
     path = tmp_path_factory.getbasetemp() / "any.csv"
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = [("post_id", "author", "text"), *((i, "a", text) for i, text in enumerate(texts))]
