@@ -31,7 +31,7 @@ def timed(label, code):
     print(f"  Python, {label}: {time.perf_counter() - started:.3f} s")
 root, count = sys.argv[1], int(sys.argv[2])
 names = [f"{number}.jpg" for number in random.Random(0).choices(range(count), k=1000)]
-timed("import, open, first row", "from stores import FeatureStore; s = FeatureStore(root); s.features('siglip', ['7.jpg'])")
+timed("first row", "from stores import FeatureStore; (s := FeatureStore(root)).features('siglip', ['7.jpg'])")
 timed("features of 1,000", "s.features('siglip', names)")
 timed("features of 1, 100 times", "for name in names[:100]: s.features('siglip', [name])")
 timed("tags of 1,000", "s.tags(names)")
@@ -76,7 +76,8 @@ def finished_store(root, crawl, count):
     same = {"source": source, "status": "stored", "retry": False, "features": "siglip", "format": "JPEG"}
     same |= {"width": 500, "height": 375, "size": 0, "progressive": False}
     columns = {field.name: pa.repeat(pa.scalar(same.get(field.name), field.type), count) for field in catalog.SCHEMA}
-    catalog.rewrite(root, pa.table(columns | {"path": files["path"], "stamp": files["stamp"], "content_hash": hashes}))
+    columns |= {"path": files["path"], "stamp": files["stamp"], "content_hash": hashes}
+    catalog.rewrite(root, pa.table(columns).cast(catalog.SCHEMA))
 
 
 def commands(original, crawl, count):

@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,29 @@ _NO_MEMORY = re.compile(r"out of memory|bad_alloc|can't allocate|cannot allocate
 
 class BatchFailed(Exception):
     """DALI refused a batch. It rarely says for which picture."""
+
+
+class Resized(NamedTuple):
+    pictures: torch.Tensor  # uint8 (n, side, side, 3)
+    columns: torch.Tensor  # (n, side, 2, 3): the first and last of each original, resized lengthwise
+    rows: torch.Tensor  # (n, 2, side, 3)
+
+    def mended(self, sizes: Sequence[tuple[int, int]]) -> torch.Tensor:
+        """The pictures, with Pillow's values in their outermost pixels. `sizes` are the originals' width and height.
+
+        Where the filter overhangs a picture, Pillow drops the taps and DALI repeats the edge. That thickens
+        a screenshot's frame enough to move ResNet's features to a cosine of 0.98.
+        """
+        pictures, side = self.pictures, self.pictures.shape[1]
+        radius = np.maximum(np.transpose(sizes) / side, 1)[..., None]  # 2, n, 1
+        taps = np.arange(np.ceil(2 * radius.max())) + 0.5  # distances from the edge
+        outside, inside = (np.maximum(1 - np.abs(at - radius / 2) / radius, 0).sum(-1) for at in (-taps, taps))
+        excess = torch.tensor((outside / inside)[..., None, None, None], dtype=torch.float32, device=pictures.device)
+        borders = pictures[:, :, :: side - 1], pictures[:, :: side - 1]
+        for border, edge, share in zip(borders, (self.columns, self.rows), excess, strict=True):
+            value = border.float()
+            border.copy_(value.addcmul_(share, value - edge).round_().clamp_(0, 255))
+        return pictures
 
 
 class Dali:
@@ -37,10 +60,8 @@ class Dali:
             jpegs = fn.external_source(name="jpegs", dtype=dali.types.DALIDataType.UINT8, ndim=1, no_copy=True)
             # The caller turns pictures upright, so that both decoders share one reading of EXIF.
             pictures = fn.decoders.image(jpegs, adjust_orientation=False, jpeg_fancy_upsampling=True, **options)
-            columns, rows = (
-                fn.cat(pictures[:, :1], pictures[:, -1:], axis=1),
-                fn.cat(pictures[:1], pictures[-1:], axis=0),
-            )
+            columns = fn.cat(pictures[:, :1], pictures[:, -1:], axis=1)
+            rows = fn.cat(pictures[:1], pictures[-1:], axis=0)
             resize = partial(fn.resize, interp_type=dali.types.DALIInterpType.INTERP_LINEAR, antialias=True)
             outputs: list[Any] = []
             for side in self._sides:
@@ -51,8 +72,8 @@ class Dali:
         pipeline.build()
         return pipeline
 
-    def __call__(self, jpegs: Sequence[bytes], sizes: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
-        """For each side, uint8 (n, side, side, 3), on torch's current stream. `sizes` are widths and heights."""
+    def __call__(self, jpegs: Sequence[bytes]) -> list[Resized]:
+        """One result for each side, ready on torch's current stream."""
         pipeline, self._pipeline = self._pipeline, None  # DALI forbids reuse after a failure
         try:
             pipeline = pipeline or self._build()
@@ -68,9 +89,7 @@ class Dali:
         if self._device.type == "cuda":  # torch does the waiting, as it lets go of the GIL
             torch.cuda.current_stream().synchronize()
         self._pipeline = pipeline
-        for pictures, columns, rows in zip(tensors[::3], tensors[1::3], tensors[2::3], strict=True):
-            _mend_border(pictures, columns, rows, np.array(sizes))
-        return tensors[::3]
+        return [Resized(*tensors[first : first + 3]) for first in range(0, len(tensors), 3)]
 
     def _copy(self, output: Any) -> torch.Tensor:
         tensor = torch.empty(len(output), *output[0].shape(), dtype=torch.uint8, device=self._device)
@@ -80,19 +99,3 @@ class Dali:
         else:
             output.copy_to_external(target)
         return tensor
-
-
-def _mend_border(pictures: torch.Tensor, columns: torch.Tensor, rows: torch.Tensor, sizes: np.ndarray) -> None:
-    """Give the outermost pixels Pillow's values, from the first and last columns and rows, resized lengthwise.
-
-    Where the filter overhangs a picture, Pillow drops the taps and DALI repeats the edge. That thickens
-    a screenshot's frame enough to move ResNet's features to a cosine of 0.98.
-    """
-    side = pictures.shape[1]
-    radius = np.maximum(sizes / side, 1)[..., None]  # n, 2, 1
-    taps = np.arange(np.ceil(2 * radius.max())) + 0.5  # distances from the edge
-    outside, inside = (np.maximum(1 - np.abs(at - radius / 2) / radius, 0).sum(-1) for at in (-taps, taps))
-    excess = torch.tensor(outside / inside, dtype=torch.float32, device=pictures.device)[..., None, None, None]
-    for axis, (border, edge) in enumerate([(pictures[:, :, :: side - 1], columns), (pictures[:, :: side - 1], rows)]):
-        value = border.float()
-        border.copy_(value.addcmul_(excess[:, axis], value - edge).round_().clamp_(0, 255))

@@ -61,11 +61,7 @@ class Decoder:
             Image.linear_gradient("L").convert("RGB").save(buffer := io.BytesIO(), "JPEG")
             try:
                 with ThreadPoolExecutor() as pool:  # the hardware's pipelines are always needed: build them all now
-                    list(
-                        pool.map(
-                            lambda dali: dali([buffer.getvalue()], [(256, 256)]), list(self._pipelines[False].queue)
-                        )
-                    )
+                    list(pool.map(lambda dali: dali([buffer.getvalue()]), list(self._pipelines[False].queue)))
             except BatchFailed as error:
                 raise Pool5Error(f"DALI does not work on {self.device}: {error}") from error
         for process in started:
@@ -129,9 +125,10 @@ class Decoder:
         pipelines = self._pipelines[items[0].header.progressive]
         pipeline = pipelines.get()
         try:
-            return pipeline([item.data for item in items], [(item.header.width, item.header.height) for item in items])
+            results = pipeline([item.data for item in items])
         finally:
             pipelines.put(pipeline)
+        return [result.mended([(item.header.width, item.header.height) for item in items]) for result in results]
 
     def _fast(self, items: Sequence[Item], rows: list[int], out: dict[int, torch.Tensor]) -> list[int]:
         """Decode these rows into `out`, and return those that Pillow must look at instead."""

@@ -18,7 +18,8 @@ Affine = tuple[Tensor, Tensor]
 
 def affine(weights: Weights, ops: Ops, *names: str) -> Affine:
     """The weight and bias of a layer, or of several side by side."""
-    weight, bias = (torch.cat([ops.put(weights[f"{name}.{part}"]) for name in names]) for part in ("weight", "bias"))
+    parts = ([ops.put(weights[f"{name}.{part}"]) for name in names] for part in ("weight", "bias"))
+    weight, bias = (torch.cat(tensors) if len(names) > 1 else tensors[0] for tensors in parts)
     return weight, bias
 
 
