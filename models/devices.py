@@ -22,6 +22,10 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def uses_bfloat16(device: torch.device, precision: str) -> bool:
+    return precision == "bfloat16" or (precision == "auto" and has_bfloat16(device))
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    enabled = precision == "bfloat16" or (precision == "auto" and has_bfloat16(device))
+    enabled = uses_bfloat16(device, precision)
     return torch.autocast(device.type, torch.bfloat16 if enabled else None, enabled=enabled)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Tfidf:
 
     def counts(self, texts: Sequence[Sequence[str]]) -> sparse.csr_matrix:
         """(texts, words): how often each word occurs."""
-        columns = np.array([self.numbers.get(word, -1) for text in texts for word in text], int)
+        columns = np.fromiter(map(self.numbers.get, chain.from_iterable(texts), repeat(-1)), int)
         rows = np.repeat(np.arange(len(texts)), np.array([len(text) for text in texts], int))
         known = columns >= 0
         ones = np.ones(known.sum(), dtype=np.float32)

@@ -26,7 +26,6 @@ FOREIGN_SHARE = 0.1  # of texts, from which a table needs the multilingual encod
 _COMMON_ENGLISH = frozenset(
     ["the", "and", "to", "of", "is", "it", "this", "that", "with", "for", "how", "what", "my", "you"]
 )
-STRAIGHT = str.maketrans("‘’“”", "''\"\"")
 _STOP_WORDS = """
 a about after all also am an and any are as at be been before being but by can could did do does for from had has
 have he her here him his how i i'm if in into is it it's its me my of on or our out over she should so some than
@@ -38,7 +37,7 @@ STOP_WORDS = frozenset(_STOP_WORDS.split())
 
 def words(text: str) -> list[str]:
     """Lower-case words and emoji, with `<url>` for each link."""
-    text = unicodedata.normalize("NFKC", html.unescape(text)).lower().translate(STRAIGHT)
+    text = _straight_quotes(unicodedata.normalize("NFKC", html.unescape(text)).lower())
     return WORD.findall(URL.sub(" <url> ", text))
 
 
@@ -51,7 +50,12 @@ def strip_handles(text: str, names: Collection[str] = ()) -> str:
     if names:
         first, *rest = re.split("[@＠]", text)
         text = first + "".join(_without_name(part, names) for part in rest)
-    return " ".join(ANY_HANDLE.sub(" ", text).translate(STRAIGHT).split())
+    return " ".join(_straight_quotes(ANY_HANDLE.sub(" ", text)).split())
+
+
+def _straight_quotes(text: str) -> str:
+    # Many times faster than str.translate, on text that is not ASCII.
+    return text.replace("‘", "'").replace("’", "'").replace("“", '"').replace("”", '"')
 
 
 def _without_name(after_sign: str, names: Collection[str]) -> str:

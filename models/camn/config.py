@@ -48,7 +48,6 @@ def configure(preset: str, variant: str | None) -> CamnConfig:
         batch_size=128,
         learning_rate=3e-3,
         weight_decay=1e-3,
-        precision="float32",
     )
     if variant in MEMORY_VARIANTS + QUERY_VARIANTS:
         config = _published_network(config)
@@ -72,5 +71,4 @@ def _published_network(config: CamnConfig) -> CamnConfig:
         batch_size=512,
         epochs=40,
         patience=10,
-        precision="auto",
     )

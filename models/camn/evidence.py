@@ -53,6 +53,7 @@ class Witness:
         self.mentioning = Groups(view.users, view.posts)
         self.own = Groups(view.authors * view.size + view.users, view.posts)
         self.written = Groups(history.authors[visible], visible)
+        self._columns = np.zeros(max(x.shape[1] for x in posts.lexical.values()), np.int32)  # scratch for _overlap
 
     def evidence(
         self, queries: Vectors, authors: np.ndarray, candidates: Candidates, names: sparse.csr_matrix
@@ -128,7 +129,7 @@ class Witness:
         written = tagged(distinct, self.written.last(distinct, WRITTEN_KEPT))
         older = np.setdiff1d(tagged(users, self.own.last(authors * self.view.size + users, OWN_KEPT)), latest)
         owners, posts = np.divmod(np.concatenate([older, latest, written]), total)
-        similar = _similarities(queries, self.posts[posts])  # (C, Q, P)
+        similar = self._similarities(queries, self.posts[posts])  # (C, Q, P)
         relevance = similar.sum(0)
         by_author = torch.from_numpy(self.view.history.authors[posts] == authors[:, None])
         of_user = torch.from_numpy(owners == users[:, None])
@@ -150,11 +151,21 @@ class Witness:
         matches = np.moveaxis(np.concatenate([closeness, self.ages[posts[found]][None]]) * (found >= 0), 0, -1)
         return summaries.numpy(), np.where(found >= 0, posts[found], -1), matches
 
+    def _similarities(self, queries: Vectors, posts: Vectors) -> torch.Tensor:
+        lexical = [self._overlap(queries.lexical[name], x) for name, x in posts.lexical.items()]
+        # torch converts float16 many times faster than numpy does.
+        dense = [
+            torch.from_numpy(queries.dense[name]).float() @ torch.from_numpy(x).float().T
+            for name, x in posts.dense.items()
+        ]
+        return torch.stack([*map(torch.from_numpy, lexical), *dense])
 
-def _similarities(queries: Vectors, posts: Vectors) -> torch.Tensor:
-    lexical = [(queries.lexical[name] @ x.T).toarray() for name, x in posts.lexical.items()]
-    # torch converts float16 many times faster than numpy does.
-    dense = [
-        torch.from_numpy(queries.dense[name]).float() @ torch.from_numpy(x).float().T for name, x in posts.dense.items()
-    ]
-    return torch.stack([*map(torch.from_numpy, lexical), *dense])
+    def _overlap(self, queries: sparse.csr_matrix, posts: sparse.csr_matrix) -> np.ndarray:
+        """queries @ posts.T over the queries' own terms, so that the cost does not grow with the vocabulary."""
+        self._columns[queries.indices] = np.arange(1, queries.nnz + 1)  # every other term falls in column 0
+        left, right = (
+            sparse.csr_matrix((x.data, self._columns[x.indices], x.indptr), (x.shape[0], queries.nnz + 1))
+            for x in (queries, posts)
+        )
+        self._columns[queries.indices] = 0
+        return (right @ left.T).toarray().T

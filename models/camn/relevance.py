@@ -20,9 +20,10 @@ from models.camn.evidence import KINDS, Evidence, Witness
 from models.camn.history import View
 from models.camn.ranker import Attention, Queries, Ranker, State
 from models.camn.vectors import Vectoriser, Vectors
+from models.devices import uses_bfloat16
 from models.loader import Batch, in_order, prefetch, shuffled
 from models.loop import Trainer
-from models.tensors import MASKED, masked_softmax, prefixed, under, weighted
+from models.tensors import MASKED, as_compute, masked_softmax, prefixed, under, weighted
 from stores.tables import Table
 
 HIDDEN = 64
@@ -58,20 +59,20 @@ class RelevanceNetwork(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """A logit for each pair."""
         features = ((batch["features"].float() - self.centre) / self.scale).clamp(-8, 8)
-        logits = self.linear(features)
-        if not self.is_linear:
-            logits = logits + self.head(torch.cat([features, self._read(batch, features)], dim=1))
-        return logits.squeeze(1).float()
+        inputs = [] if self.is_linear else [features, self._read(batch, features).float()]
+        with torch.autocast(features.device.type, enabled=False):  # bfloat16 logits would tie
+            logits = self.linear(features)
+            return (logits + self.head(torch.cat(inputs, dim=1)) if inputs else logits).squeeze(1)
 
     def _read(self, batch: Batch, features: Tensor) -> Tensor:
         state = self.start(features)  # (R, d)
         if not self.guides:
             return state
-        query = torch.tanh(self.dropout(batch["queries"].float() @ self.post))[batch["query"]]  # (R, d)
-        keys = torch.tanh(batch["posts"].float() @ self.post)  # (P, d), once for the batch
-        kinds = self.kind.repeat_interleave(batch["memories"].shape[1] // len(KINDS), dim=0)
-        crossed = F.embedding(batch["memories"], keys) * query[:, None]  # eq. 19
-        memory = torch.tanh(crossed + self.match(4 * batch["matches"].float()) + kinds)  # (R, K, d)
+        query = torch.tanh(self.dropout(as_compute(batch["queries"]) @ self.post))[batch["query"]]  # (R, d)
+        keys = torch.tanh(as_compute(batch["posts"]) @ self.post)  # (P, d), once for the batch
+        memory = self.match(4 * as_compute(batch["matches"]))  # (R, K, d)
+        kinds = self.kind.repeat_interleave(memory.shape[1] // len(KINDS), dim=0).to(memory.dtype)
+        memory = (memory + kinds).addcmul_(F.embedding(batch["memories"], keys), query[:, None]).tanh_()  # eq. 19
         for guide in self.guides:
             scores = (memory * torch.tanh(guide(state))[:, None]).sum(-1)
             weights = masked_softmax(scores, batch["filled"])  # eq. 20
@@ -179,6 +180,12 @@ class RelevanceRanker(Ranker):
         return shares.tocsr()
 
     @cached_property
+    def _remembered(self) -> Tensor:
+        """(posts, width): what a memory reads of each post. It is converted once, not in every batch."""
+        posts = torch.from_numpy(self.posts.joined())
+        return posts.bfloat16() if uses_bfloat16(self.resources.device, self.config.precision) else posts
+
+    @cached_property
     def _whole_witness(self) -> Witness:
         return Witness(self.history.everything, self.posts, self.by_time, self.config.memories)
 
@@ -194,7 +201,7 @@ class RelevanceRanker(Ranker):
             kept = np.unique(candidates.queries[queries.truth])
             truth, candidates = queries.truth[np.isin(candidates.queries, kept)], candidates.of(kept)
         evidence = self._witness(queries.view).evidence(vectors[kept], queries.authors[kept], candidates, self._names)
-        return Lists(vectors.joined(kept), candidates.starts, evidence, truth.astype(bool))
+        return Lists(vectors.joined()[kept], candidates.starts, evidence, truth.astype(bool))
 
     def _on_device(self, lists: Lists) -> Iterator[Batch]:
         order = in_order(len(lists.vectors), self.config.batch_size)
@@ -207,12 +214,12 @@ class RelevanceRanker(Ranker):
             query, place = np.nonzero(listed)
             pairs = lists.starts[queries][query] + place
             evidence = lists.evidence[pairs]
-            posts, memories = np.unique(evidence.memories, return_inverse=True)
+            posts, memories = np.unique(evidence.memories.clip(0), return_inverse=True)
             truth = np.zeros(listed.shape, np.float32)
             truth[listed] = lists.truth[pairs]
             yield {
                 "queries": lists.vectors[queries],
-                "posts": self.posts.joined(posts),
+                "posts": self._remembered.index_select(0, torch.from_numpy(posts)),
                 "query": query,
                 "place": place,
                 "features": evidence.features,

@@ -41,9 +41,10 @@ class Vectors:
     def width(self) -> int:
         return sum(x.shape[1] for x in self.dense.values())
 
-    def joined(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, width): the dense channels side by side."""
-        return np.hstack([np.zeros((len(rows), 0), np.float16), *(x[rows] for x in self.dense.values())])
+    def joined(self) -> np.ndarray:
+        """(posts, width): the dense channels side by side. A single one is not copied."""
+        parts = list(self.dense.values()) or [np.zeros((self.lexical["words"].shape[0], 0), np.float16)]
+        return np.hstack(parts) if len(parts) > 1 else parts[0]
 
 
 class Vectoriser:
