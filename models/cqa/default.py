@@ -34,9 +34,8 @@ class DefaultScorer(Scorer):
     threshold = 0.5
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
-        self.reader = FeatureReader.fit(train, self.config, self.resources)
+        self.reader, features = FeatureReader.fit(train, self.config, self.resources)
         self._build()
-        features = self.reader.read(train)
         held_out = None if validation is None else self.reader.read(validation)
         self.evidence = {}
         for task, labels in self.tasks.items():

@@ -4,6 +4,7 @@ Q: questions asked about, M: questions remembered, L: labels.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,6 +21,9 @@ REMEMBERED = 50_000  # the latest questions, for neighbours and history; the pro
 NEIGHBOURS, TEMPERATURE = 128, 0.07
 RECENT = (30, 200)  # questions before this one
 TEXT_KINDS, PICTURE_KINDS = 2 * len(PENALTIES) + 3 + len(RECENT) + 4, len(PENALTIES)
+
+# Users in order; then for each, and last for a stranger, their questions' labels and number.
+Tally = tuple[np.ndarray, sparse.csr_matrix, np.ndarray]
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Evidence:
     def fit(cls, features: Features, truth: np.ndarray) -> "Evidence":
         pictured = features.pictured
         inputs = (features.words, truth), (features.meaning, truth), (features.picture[pictured], truth[pictured])
-        words, meaning, picture = (np.stack([ridge(x, y, penalty) for penalty in PENALTIES]) for x, y in inputs)
+        words, meaning, picture = (ridge(x, y, PENALTIES) for x, y in inputs)
         rows = np.argsort(features.time, kind="stable")[-REMEMBERED:]
         answers = [(row, user) for row, users in enumerate(features.answerers[rows]) for user in users]
         return cls(
@@ -55,47 +59,70 @@ class Evidence:
 
     def about(self, questions: Features, names: "Names") -> np.ndarray:
         """(Q, L, TEXT_KINDS + PICTURE_KINDS)."""
-        truth = sparse.csr_matrix(self.truth, dtype=np.float32)
-        asked = np.column_stack([np.arange(len(self.asker)), self.asker])[self.asker != NOBODY]
         kinds = [
             *(predict(questions.words, probe) for probe in self.word_probes),
             *(predict(questions.meaning, probe) for probe in self.meaning_probes),
-            self._neighbours(questions.meaning, truth),
-            self._threads(questions.asker, asked, truth),
-            self._threads(questions.asker, np.vstack([asked, self.answers]), truth),
-            *(self._recent(questions.time, count, truth) for count in RECENT),
+            self._neighbours(questions.meaning),
+            *(self._threads(questions.asker, *tally) for tally in self._tallies),
+            *(self._recent(questions.time, count) for count in RECENT),
             *names.matches(questions),
             *(predict(questions.picture, probe) for probe in self.picture_probes),
         ]
         return np.stack(kinds, axis=2, dtype=np.float16)
 
-    def _neighbours(self, meaning: np.ndarray, truth: sparse.csr_matrix) -> np.ndarray:
+    @cached_property
+    def _truth(self) -> sparse.csr_matrix:
+        return sparse.csr_matrix(self.truth, dtype=np.float32)
+
+    @cached_property
+    def _average(self) -> np.ndarray:
+        return self.truth.mean(0)
+
+    @cached_property
+    def _meaning(self) -> torch.Tensor:
+        return torch.from_numpy(self.meaning).float()
+
+    @cached_property
+    def _tallies(self) -> list[Tally]:
+        """Of the questions that each user asked, then of those that they asked or answered."""
+        asked = np.column_stack([np.arange(len(self.asker)), self.asker])[self.asker != NOBODY]
+        tallies = []
+        for rows, visitors in (asked.T, np.vstack([asked, self.answers]).T):
+            users, numbers = np.unique(visitors, return_inverse=True)
+            took_part = sparse.csr_matrix(
+                (np.ones(len(rows)), (numbers, rows)), shape=(len(users) + 1, len(self.truth))
+            )
+            tallies.append((users, took_part @ self._truth, np.asarray(took_part.sum(1))))
+        return tallies
+
+    def _neighbours(self, meaning: np.ndarray) -> np.ndarray:
         """The labels of the questions nearest in meaning."""
         if not meaning.shape[1]:
-            return np.zeros((len(meaning), truth.shape[1]))
-        similarity = torch.from_numpy(meaning) @ torch.from_numpy(self.meaning).float().T
-        nearest, rows = similarity.topk(min(NEIGHBOURS, len(self.meaning)))
+            return np.zeros((len(meaning), self.truth.shape[1]))
+        similarity = torch.from_numpy(meaning) @ self._meaning.T
+        nearest, rows = similarity.topk(min(NEIGHBOURS, len(self.meaning)), sorted=False)
         starts = np.arange(len(meaning) + 1) * rows.shape[1]
         votes = (nearest / TEMPERATURE).softmax(1).numpy().ravel(), rows.numpy().ravel(), starts
-        return (sparse.csr_matrix(votes, shape=similarity.shape) @ truth).toarray()
+        return (sparse.csr_matrix(votes, shape=similarity.shape) @ self._truth).toarray()
 
-    def _threads(self, askers: np.ndarray, visits: np.ndarray, truth: sparse.csr_matrix) -> np.ndarray:
-        """The labels of the questions that the asker took part in. `visits` pairs their rows with users."""
-        users, numbers = np.unique(np.concatenate([askers, visits[:, 1]]), return_inverse=True)
-        cells = np.ones(len(visits)), (numbers[len(askers) :], visits[:, 0])
-        took_part = sparse.csr_matrix(cells, shape=(len(users), truth.shape[0]))[numbers[: len(askers)]]
-        return self._rate((took_part @ truth).toarray(), np.asarray(took_part.sum(1)))
+    def _threads(
+        self, askers: np.ndarray, users: np.ndarray, hits: sparse.csr_matrix, counts: np.ndarray
+    ) -> np.ndarray:
+        """The labels of the questions that the asker took part in."""
+        places = np.searchsorted(users, askers)
+        places[np.searchsorted(users, askers, side="right") == places] = len(users)
+        return self._rate(hits[places].toarray(), counts[places])
 
-    def _recent(self, times: np.ndarray, count: int, truth: sparse.csr_matrix) -> np.ndarray:
+    def _recent(self, times: np.ndarray, count: int) -> np.ndarray:
         """The labels of the last questions asked strictly before each time: who is active, and what is current."""
         rows = np.searchsorted(self.time, times)[:, None] - np.arange(1, count + 1)
         cells = np.ones((rows >= 0).sum()), (np.nonzero(rows >= 0)[0], rows[rows >= 0])
-        window = sparse.csr_matrix(cells, shape=(len(times), truth.shape[0]))
-        return self._rate((window @ truth).toarray(), np.asarray(window.sum(1)))
+        window = sparse.csr_matrix(cells, shape=(len(times), len(self.truth)))
+        return self._rate((window @ self._truth).toarray(), np.asarray(window.sum(1)))
 
     def _rate(self, hits: np.ndarray, questions: np.ndarray) -> np.ndarray:
         """A share, smoothed by one average question."""
-        return (hits + self.truth.mean(0)) / (questions + 1)
+        return (hits + self._average) / (questions + 1)
 
 
 class Names:
@@ -107,16 +134,18 @@ class Names:
         self.count = len(labels)
         self.meaning = reader.embed(names) if named else None
         width = sum(len(block.words) for block in reader.blocks.values())
-        self.stems = {block: sparse.lil_matrix((width, len(labels)), dtype=np.float32) for block in ("stems", "title")}
-        for label, name in enumerate(names if named else []):
-            for block, shares in self.stems.items():
+        self.stems = []
+        for block in ("stems", "title"):
+            shares = sparse.dok_matrix((width, len(labels)), dtype=np.float32)
+            for label, name in enumerate(names if named else []):
                 columns = reader.columns(block, split(name))
                 shares[columns[columns >= 0], label] = 1 / max(1, len(columns))
+            self.stems.append(shares.tocsr())
 
     def matches(self, questions: Features) -> list[np.ndarray]:
         """The share of the name's stems in the question and in its title, and the cosine with each."""
         if self.meaning is None:
             return [np.zeros((len(questions.time), self.count))] * 4
         whole, title = np.hsplit(questions.meaning, 2)
-        shares = [(questions.words.sign() @ stems.tocsr()).toarray() for stems in self.stems.values()]
+        shares = [(questions.words.sign() @ stems).toarray() for stems in self.stems]
         return [*shares, whole @ self.meaning.T / WHOLE_WEIGHT, title @ self.meaning.T / TITLE_WEIGHT]

@@ -25,7 +25,7 @@ PICTURE_SETS = ("siglip", "resnet50")
 OTHER_PICTURE_SETS = ("vgg16", "inception")  # read only when the store has neither of those
 MIN_PICTURES = 10
 NOBODY = 0
-NOW = np.iinfo(np.int64).max  # a question without a time is later than all others
+NOW = np.iinfo(np.int64).max  # a question without a time is read as asked now, and is in nobody's recent past
 
 
 @dataclass
@@ -53,9 +53,11 @@ class FeatureReader:
     picture_sets: dict[str, int]  # and their channels
 
     @classmethod
-    def fit(cls, table: Table, config: CqaConfig, resources: Resources) -> "FeatureReader":
+    def fit(cls, table: Table, config: CqaConfig, resources: Resources) -> tuple["FeatureReader", Features]:
+        """A reader fitted to this table, and the table's own features."""
         titles, wholes = question_texts(table)
-        blocks = {name: Tfidf.fit(texts, 2, MAX_WORDS) for name, texts in _blocks(titles, wholes).items()}
+        texts = _blocks(titles, wholes)
+        blocks = {name: Tfidf.fit(block, 2, MAX_WORDS) for name, block in texts.items()}
         sets: list[str] = []
         if config.pictures and sum(map(bool, table.image_hashes)) >= MIN_PICTURES:
             sets = [*filter(resources.has, PICTURE_SETS)] or [*filter(resources.has, OTHER_PICTURE_SETS)]
@@ -65,11 +67,14 @@ class FeatureReader:
                     "Add them with `extract --features resnet50,tags`, or train with --set pictures=false."
                 )
         channels = {name: resources.width(name) for name in sets}
-        return cls(config, resources, blocks, choose_encoder(config.encoder, wholes), channels)
+        reader = cls(config, resources, blocks, choose_encoder(config.encoder, wholes), channels)
+        return reader, reader._read(table, titles, wholes, texts)
 
     def read(self, table: Table) -> Features:
         titles, wholes = question_texts(table)
-        texts = _blocks(titles, wholes)
+        return self._read(table, titles, wholes, _blocks(titles, wholes))
+
+    def _read(self, table: Table, titles: list[str], wholes: list[str], texts: dict[str, list[list[str]]]) -> Features:
         words = [weight * self.blocks[name].transform(texts[name]) for name, weight in BLOCK_WEIGHTS.items()]
         pictured = np.array([bool(value and self.picture_sets) for value in table.image_hashes])
         picture = [np.zeros((len(table), 0), dtype=np.float32)]

@@ -120,9 +120,9 @@ def test_japanese_works_for_words_that_training_never_saw(tmp_path):
     assert run.evaluate(unseen).metrics["top1"] > 0.7  # chance is 0.25
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
-def test_ridge_agrees_with_scikit_learn(form):
+@pytest.mark.parametrize(("form", "width"), [(np.asarray, 30), (np.asarray, 100), (sparse.csr_matrix, 30)])
+def test_ridge_agrees_with_scikit_learn(form, width):
     rng = np.random.default_rng(0)
-    features, targets = rng.random((80, 30), dtype=np.float32), rng.random((80, 3)) < 0.3
+    features, targets = rng.random((80, width), dtype=np.float32), rng.random((80, 3)) < 0.3
     expected = Ridge(alpha=2 * features.var(0).sum()).fit(features, targets * 1.0).predict(features)
-    np.testing.assert_allclose(predict(form(features), ridge(form(features), targets, 2)), expected, atol=0.01)
+    np.testing.assert_allclose(predict(form(features), ridge(form(features), targets, [9, 2])[1]), expected, atol=0.01)
