@@ -29,13 +29,14 @@ def write_report(
     resources: Resources,
 ) -> None:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    pictures = _thumbnails([example.image_hash for example in test.examples if example.image_hash], resources)
     page = templates.get_template("report.html").render(
         name=path.parent.resolve().name,
         run=description,
         metrics=metrics,
         parts={"Test": test, "Validation": Evaluation(**metrics["validation"])},
         charts={stage: _charts(curve) for stage, curve in metrics["curves"].items() if curve},
-        examples=[_card(example, resources) for example in test.examples],
+        examples=[_card(example, pictures.get(example.image_hash)) for example in test.examples],
     )
     with atomic_path(path) as temporary:
         temporary.write_text(page, encoding="utf-8")
@@ -59,7 +60,7 @@ def _charts(curve: list[dict[str, float]]) -> list[dict[str, Any]]:
     return charts
 
 
-def _card(example: Example, resources: Resources) -> dict[str, Any]:
+def _card(example: Example, picture: str | None) -> dict[str, Any]:
     words = example.words[:MAX_WORDS]
     weights = _relative(example.word_weights) + [0.0] * len(words)
     regions = _relative(example.region_weights) if example.image_hash else []
@@ -68,7 +69,7 @@ def _card(example: Example, resources: Resources) -> dict[str, Any]:
         "words": list(zip(words, weights, strict=False)),
         "regions": regions,
         "side": math.isqrt(len(regions)),
-        "picture": _thumbnail(example.image_hash, resources) if example.image_hash else None,
+        "picture": picture,
     }
 
 
@@ -79,12 +80,17 @@ def _relative(weights: Sequence[float] | None) -> list[float]:
     return [round(value / largest, 2) for value in values]
 
 
-def _thumbnail(wanted: str, resources: Resources) -> str | None:
+def _thumbnails(hashes: list[str], resources: Resources) -> dict[str | None, str | None]:
+    """One pass over the catalog finds them all."""
+    matches = resources.store.resolve(hashes) if hashes else []
+    found = ((wanted, match) for wanted, match in zip(hashes, matches, strict=True) if match)
+    return {wanted: _thumbnail(wanted, Path(unescape(match.path))) for wanted, match in found}
+
+
+def _thumbnail(wanted: str, path: Path) -> str | None:
     """The picture in base64, if its file is still where the crawl had it."""
     try:
-        match = resources.store.resolve([wanted])[0]
-        path = Path(unescape(match.path)) if match else None
-        if not path or not path.is_file() or content_hash(data := path.read_bytes()) != wanted:
+        if not path.is_file() or content_hash(data := path.read_bytes()) != wanted:
             return None
         with Image.open(io.BytesIO(data)) as picture:
             upright = ImageOps.exif_transpose(picture).convert("RGBA").resize(THUMBNAIL)
