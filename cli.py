@@ -1,5 +1,7 @@
 """pool5's commands. Each parses, calls one function and prints; heavy imports happen inside the commands."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -232,6 +234,12 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def collect_less() -> None:
+    """Full garbage collections walk all of torch and every word list, for seconds in all, and again at exit."""
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
+
+
 @main.command("import")
 @click.argument("kind", type=click.Choice(["posts", "questions", "pairs"]))
 @click.argument("source", metavar="FILE")
@@ -259,6 +267,7 @@ def import_(**options: Any) -> None:
 @click.option("--out", metavar="RUN", help="The run folder.  [default: a new one under runs/]")
 def train(**options: Any) -> None:
     """Train a model and measure it on held-out rows. The same command resumes an interrupted run."""
+    collect_less()
     from models import train
     from models.folder import held_out
 
@@ -284,6 +293,7 @@ def evaluate(
             raise click.UsageError("--images-root and --missing-images apply to --data. Give it, or leave them out.")
         result = held_out(run)
     else:
+        collect_less()
         from models import load
 
         result = load(run, store, device=device, weights=weights, progress=True).evaluate(data, **given(binding))
@@ -305,6 +315,7 @@ def predict(
     from stores.tables.writer import check_output, write_rows
 
     check_output(out, source=data)
+    collect_less()
     from models import load
 
     trained = load(run, store, device=device, weights=weights, progress=True)

@@ -30,16 +30,14 @@ class Bert:
             for name in ("word", "position", "token_type")
         }
         self.norm = self._norm("embeddings")
-        self.layers: list[Callable[[Tensor, Tensor | None], Tensor]] = []  # each is prepared when first used
+        self.layers = [self._layer(f"encoder.layer.{number}") for number in range(config["num_hidden_layers"])]
 
     def __call__(self, ids: Tensor, mask: Tensor | None, layers: int | None) -> Tensor:
         """Token states after `layers` layers, from ids (B, T) and a mask (B, 1, 1, T) that is false for padding."""
         x = self.tables["word"][ids] + (self.tables["position"][: ids.shape[1]] + self.tables["token_type"][0])
         x = self.norm(x.to(self.dtype))
-        for number in range(self.config["num_hidden_layers"])[:layers]:
-            if number == len(self.layers):
-                self.layers.append(self._layer(f"encoder.layer.{number}"))
-            x = self.layers[number](x, mask)
+        for layer in self.layers[:layers]:
+            x = layer(x, mask)
         return x
 
     def _layer(self, name: str) -> Callable[[Tensor, Tensor | None], Tensor]:

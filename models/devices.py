@@ -1,5 +1,8 @@
 """Where a model runs, and at what precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from stores.errors import InputError
@@ -29,3 +32,14 @@ def uses_bfloat16(device: torch.device, precision: str) -> bool:
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     enabled = uses_bfloat16(device, precision)
     return torch.autocast(device.type, torch.bfloat16 if enabled else None, enabled=enabled)
+
+
+@contextmanager
+def one_thread() -> Iterator[int]:
+    """For small steps, whose threads would mostly wait for each other. Gives the number that there were."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)

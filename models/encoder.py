@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from models.bert import Bert
-from models.devices import has_bfloat16
+from models.devices import has_bfloat16, one_thread
 from models.memo import Memo
 from models.text import is_english
 from stores import hub
@@ -113,7 +114,9 @@ class SentenceEncoder:
         texts = self._tokenise(items, max_tokens)
         kinds = 1 if items[0][1] is None else 2
         means = np.empty((len(items), kinds * self.dimension), dtype=np.float16)
-        for rows in self._batches(np.array([len(ids) for ids, _ in texts])):
+        network = self._network
+
+        def embed(rows: np.ndarray) -> int:
             ids = np.zeros((len(rows), len(texts[rows[-1]][0])), dtype=np.int64)
             pools = np.zeros((len(rows), kinds, ids.shape[1]), dtype=np.float32)
             for i, (tokens, inside) in enumerate(texts[row] for row in rows):
@@ -122,9 +125,18 @@ class SentenceEncoder:
             with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
                 weights = torch.from_numpy(pools).to(self.device)
                 mask = None if pools[:, 0].all() else weights[:, None, :1].bool()
-                states = self._network(torch.from_numpy(ids).to(self.device), mask, layers)
+                states = network(torch.from_numpy(ids).to(self.device), mask, layers)
                 means[rows] = F.normalize(weights @ states.float(), dim=-1).flatten(1).cpu().numpy()
-            bar.update(len(rows))
+            return len(rows)
+
+        batches = list(self._batches(np.array([len(ids) for ids, _ in texts])))
+        if self.device.type == "cuda" or len(batches) < torch.get_num_threads():
+            for rows in batches:
+                bar.update(embed(rows))
+        else:  # a batch to each core is faster than all cores on each batch
+            with one_thread() as threads, ThreadPoolExecutor(threads) as pool:
+                for count in pool.map(embed, batches):
+                    bar.update(count)
         return means
 
     def _tokenise(self, items: list[tuple[str, Span | None]], max_tokens: int) -> list[tuple[list[int], list[bool]]]:

@@ -1,12 +1,9 @@
 """What the networks and baselines share: six label distributions for each pair."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from models.loop import Trainer
@@ -18,17 +15,6 @@ from stores.tables import Table
 
 Labelled = tuple[Pairs, Labels]
 State = tuple[dict[str, Any], dict[str, Tensor]]
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Steps this small gain little from threads, and on a busy machine they wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class Classifier(ABC):

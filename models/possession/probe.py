@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.devices import one_thread
 from models.loader import Batch, shuffled
 from models.loop import MIN_STEPS, Trainer
-from models.possession.classifier import Classifier, Labelled, State, one_thread
+from models.possession.classifier import Classifier, Labelled, State
 from models.possession.finder import FIRST_PERSON, Span, normalize, tokenize
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs

@@ -6,7 +6,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from tokenizers import Tokenizer
 
 from models.devices import has_bfloat16
-from models.encoder import SentenceEncoder
+from models.encoder import TOKENS_PER_BATCH, SentenceEncoder
 from models.lexical import Tfidf
 from models.text import PAD, UNKNOWN, Vocabulary, words
 from tests.models.builders import tiny_encoder
@@ -72,3 +72,12 @@ def test_a_text_is_embedded_once(encoder, tmp_path, monkeypatch):
     assert (SentenceEncoder(encoder.folder, encoder.device).encode(TEXTS[::-1]) == first[::-1]).all()
     monkeypatch.delenv("POOL5_TEXT_CACHE")
     assert (encoder.encode(TEXTS[:1]) == first[:1]).all()
+
+
+def test_batches_embedded_side_by_side_keep_their_rows(encoder, monkeypatch):
+    texts = [f"text {'a' * (number % 7)} {number}" for number in range(40)]
+    together = encoder.encode(texts)
+    monkeypatch.setitem(TOKENS_PER_BATCH, "cpu", 16)
+    threads = torch.get_num_threads()
+    np.testing.assert_allclose(SentenceEncoder(encoder.folder, encoder.device).encode(texts), together, atol=0.01)
+    assert torch.get_num_threads() == threads
