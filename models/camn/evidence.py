@@ -12,6 +12,7 @@ from scipy import sparse
 
 from models.camn.history import Candidates, Groups, View, at
 from models.camn.vectors import Vectors
+from models.lexical import product
 from models.loader import in_order
 
 HALF_LIVES = (0.03, 0.12, 0.4)  # as shares of the history's posts, so that they suit any pace of posting
@@ -162,10 +163,12 @@ class Witness:
 
     def _overlap(self, queries: sparse.csr_matrix, posts: sparse.csr_matrix) -> np.ndarray:
         """queries @ posts.T over the queries' own terms, so that the cost does not grow with the vocabulary."""
-        self._columns[queries.indices] = np.arange(1, queries.nnz + 1)  # every other term falls in column 0
-        left, right = (
-            sparse.csr_matrix((x.data, self._columns[x.indices], x.indptr), (x.shape[0], queries.nnz + 1))
-            for x in (queries, posts)
+        terms, columns = np.unique(queries.indices, return_inverse=True)
+        table = np.zeros((1 + len(terms), queries.shape[0]), np.float32)  # row 0 stands for every other term
+        table[1 + columns, np.repeat(np.arange(queries.shape[0]), np.diff(queries.indptr))] = queries.data
+        self._columns[terms] = np.arange(1, len(table))
+        narrow = sparse.csr_matrix(
+            (posts.data, self._columns[posts.indices], posts.indptr), (posts.shape[0], len(table))
         )
-        self._columns[queries.indices] = 0
-        return (right @ left.T).toarray().T
+        self._columns[terms] = 0
+        return product(narrow, table).T

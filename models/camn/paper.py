@@ -19,7 +19,7 @@ from models.camn.ranker import Attention, Queries, Ranker, State
 from models.camn.scoring import hits
 from models.camn.slots import lay_out, plan
 from models.loader import Batch, ImageBank, prefetch, to_device
-from models.loop import MIN_STEPS, Trainer
+from models.loop import Trainer
 from models.tensors import prefixed, under
 from models.text import STOP_WORDS, Vocabulary
 from stores.errors import InputError
@@ -27,7 +27,7 @@ from stores.sets import Absent
 from stores.tables import Table
 
 MAX_WORDS = 100_000
-LEAST_STEPS = MIN_STEPS // 2  # these steps are slow, and patience is long
+LEAST_STEPS = 15  # in an epoch; fewer than elsewhere, as these steps are slow and patience is long
 FULL_RATE_BATCH = 128  # a small table's batches are below this, and their learning rate shrinks in step
 TIE_BREAK = 0.01  # on a small validation part many epochs share an MRR; the surer one is kept
 PREDICTED_AT_ONCE = {"cpu": 32, "cuda": 1024}  # queries; on a CPU, what stays in its cache

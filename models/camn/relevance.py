@@ -62,17 +62,21 @@ class RelevanceNetwork(nn.Module):
         inputs = [] if self.is_linear else [features, self._read(batch, features).float()]
         with torch.autocast(features.device.type, enabled=False):  # bfloat16 logits would tie
             logits = self.linear(features)
-            return (logits + self.head(torch.cat(inputs, dim=1)) if inputs else logits).squeeze(1)
+            if inputs:
+                logits = logits + self.head(torch.cat(inputs, dim=1))
+        return logits[: len(batch["place"]), 0]  # without the padding
 
     def _read(self, batch: Batch, features: Tensor) -> Tensor:
         state = self.start(features)  # (R, d)
         if not self.guides:
             return state
-        query = torch.tanh(self.dropout(as_compute(batch["queries"]) @ self.post))[batch["query"]]  # (R, d)
+        queries = torch.tanh(self.dropout(as_compute(batch["queries"]) @ self.post))
+        query = queries.index_select(0, batch["padded_query"])  # (R, d)
         keys = torch.tanh(as_compute(batch["posts"]) @ self.post)  # (P, d), once for the batch
         memory = self.match(4 * as_compute(batch["matches"]))  # (R, K, d)
         kinds = self.kind.repeat_interleave(memory.shape[1] // len(KINDS), dim=0).to(memory.dtype)
-        memory = (memory + kinds).addcmul_(F.embedding(batch["memories"], keys), query[:, None]).tanh_()  # eq. 19
+        recalled = keys.index_select(0, batch["memories"].flatten()).view_as(memory)
+        memory = (memory + kinds).addcmul_(recalled, query[:, None]).tanh_()  # eq. 19
         for guide in self.guides:
             scores = (memory * torch.tanh(guide(state))[:, None]).sum(-1)
             weights = masked_softmax(scores, batch["filled"])  # eq. 20
@@ -213,13 +217,14 @@ class RelevanceRanker(Ranker):
             listed = np.arange(lengths.max()) < lengths[:, None]  # (B, longest list)
             query, place = np.nonzero(listed)
             pairs = lists.starts[queries][query] + place
-            evidence = lists.evidence[pairs]
+            evidence = lists.evidence[_padded(pairs)]
             posts, memories = np.unique(evidence.memories.clip(0), return_inverse=True)
             truth = np.zeros(listed.shape, np.float32)
             truth[listed] = lists.truth[pairs]
             yield {
                 "queries": lists.vectors[queries],
-                "posts": self._remembered.index_select(0, torch.from_numpy(posts)),
+                "posts": self._remembered.index_select(0, torch.from_numpy(_padded(posts))),
+                "padded_query": _padded(query),
                 "query": query,
                 "place": place,
                 "features": evidence.features,
@@ -240,3 +245,9 @@ class RelevanceRanker(Ranker):
             ordered = truth[:, :, None] * (listed * (1 - truth))[:, None, :]
             return (F.relu(1 - logits[:, :, None] + logits[:, None, :]) * ordered).sum() / ordered.sum().clamp_min(1)
         return F.cross_entropy(logits, truth / truth.sum(1, keepdim=True))
+
+
+def _padded(numbers: np.ndarray) -> np.ndarray:
+    """Lengthened by at most an eighth, to one of few sizes: a CPU compiles and keeps bfloat16 kernels for each size."""
+    step = 1 << max(0, len(numbers).bit_length() - 4)
+    return np.pad(numbers, (0, -len(numbers) % step), "edge")

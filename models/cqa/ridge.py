@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from scipy import sparse
+
+from models.lexical import product
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_matrix
 Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -33,7 +33,7 @@ def ridge(features: Matrix, targets: np.ndarray, penalties: Sequence[float]) -> 
         part = slice(start, start + LABELS_AT_ONCE)
         wanted = targets[:, part].astype(np.float32)
         if variance > 1e-5:  # identical rows say nothing, and their rounding errors must not be fitted
-            goal = _times(transposed, wanted - wanted.mean(0))
+            goal = product(transposed, wanted - wanted.mean(0))
             weights[:, :-1, part] = [_solve(scatter, goal, np.float32(penalty * variance)) for penalty in penalties]
         weights[:, -1, part] = wanted.mean(0) - mean @ weights[:, :-1, part]
     return weights
@@ -51,8 +51,8 @@ def _scatter(features: Matrix, transposed: Matrix, mean: np.ndarray, labels: int
         return (centred.T @ centred).__matmul__
 
     def through(direction: np.ndarray) -> np.ndarray:
-        outputs = _times(features, direction)
-        return _times(transposed, outputs - outputs.mean(0))
+        outputs = product(features, direction)
+        return product(transposed, outputs - outputs.mean(0))
 
     return through
 
@@ -74,15 +74,6 @@ def _solve(scatter: Product, goal: np.ndarray, penalty: np.float32) -> np.ndarra
         direction *= length / (previous + 1e-20)
         direction += residual
     return solution
-
-
-def _times(matrix: Matrix, dense: np.ndarray) -> np.ndarray:
-    if isinstance(matrix, np.ndarray):
-        return matrix @ dense
-    # A sparse product is a weighted sum of rows, and PyTorch's kernel for that is four times as fast as SciPy's.
-    columns, starts, values = map(torch.from_numpy, (matrix.indices, matrix.indptr[:-1], matrix.data))
-    table = torch.from_numpy(np.ascontiguousarray(dense))
-    return F.embedding_bag(columns, table, starts, mode="sum", per_sample_weights=values).numpy()
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from sklearn.linear_model import Ridge
 
 from models import load, train
 from models.cqa import default, evidence
+from models.cqa.ranker import Ranker
 from models.cqa.ridge import predict, ridge
 from models.encoder import MULTILINGUAL
 from stores.tables import read_table
@@ -126,3 +127,13 @@ def test_ridge_agrees_with_scikit_learn(form, width):
     features, targets = rng.random((80, width), dtype=np.float32), rng.random((80, 3)) < 0.3
     expected = Ridge(alpha=2 * features.var(0).sum()).fit(features, targets * 1.0).predict(features)
     np.testing.assert_allclose(predict(form(features), ridge(form(features), targets, [9, 2])[1]), expected, atol=0.01)
+
+
+def test_the_network_learns_from_no_more_rows_than_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(default, "RANKER_ROWS", 45)
+    sizes, calibrate = [], Ranker.calibrate
+    monkeypatch.setattr(
+        Ranker, "calibrate", lambda self, *parts: sizes.append(len(parts[0])) or calibrate(self, *parts)
+    )
+    fit(blank(250, answerers=lambda i: [f"e{i % 2}"]), tmp_path, epochs=1)
+    assert sizes == [45]
