@@ -1,6 +1,5 @@
 """(Post, possessee) pairs: a table with every possessee located and every label checked."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from models.possession.finder import Finder, Span
 from models.possession.labels import TASKS, UNLABELLED, Labels, checked_labels
 from stores.errors import InputError
 from stores.tables import Table
+from stores.tables.possessees import first_mention, is_at
 
 MOST_POSSESSEES = 500  # in one post: each pair carries a copy of its text
 
@@ -82,16 +82,15 @@ def locate(text: str, possessee: str | None, start: int | None, place: str) -> S
     """The possessee at `start`, or without one its first mention as a whole word."""
     if possessee is None:
         raise InputError(f"{place} has a label or a start but no possessee. Name the object in that column.")
-    literal = re.escape(possessee)
-    if start is not None and re.compile(literal, re.I).match(text, start):
+    if start is not None and is_at(text, possessee, start):
         return Span(possessee, start)
-    first = re.search(rf"(?<!\w){literal}(?!\w)", text, re.I) or re.search(literal, text, re.I)
+    first = first_mention(text, possessee)
     if first is None:
         raise InputError(f"{place}: the possessee {possessee[:40]!r} is not in the text. Write it as the post does.")
     if start is not None:
         raise InputError(
-            f"{place}: the possessee {possessee[:40]!r} is at character {first.start()} of the "
+            f"{place}: the possessee {possessee[:40]!r} is at character {first} of the "
             f"text, counting from 0, and start says {start}. Correct start or empty it. If this "
             "file came from `pool5 candidates`, join it to its posts with `pool5 labels` first."
         )
-    return Span(possessee, first.start())
+    return Span(possessee, first)
