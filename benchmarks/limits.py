@@ -59,7 +59,7 @@ def decoding(crawl, shards=12):
     return result
 
 
-def networks(features, weights, seconds=1.0):
+def networks(features, weights, seconds=4.0):
     engine = Engine(Job("", None, choose(features, None, {}), None, weights, ()))
     rates = {}
     for name, backbone in engine.backbones.items():
