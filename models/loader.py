@@ -1,8 +1,11 @@
 """Whole batches from the store's memory maps to the device, ahead of the step."""
 
+import math
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +31,7 @@ class ImageBank:
         self.selection = store.select(name, distinct)
         self.shape: tuple[int, ...] = tuple(self.selection.shape)
         self.device = device
+        self._spare: deque[np.ndarray] = deque(maxlen=BATCHES_AHEAD + 2)
 
     def gather(self, rows: np.ndarray) -> Tensor:
         """Float16 features, (*rows.shape, *shape), with zeros where a row is -1."""
@@ -63,9 +67,23 @@ class ImageBank:
         for rows in in_order(len(self.selection), size):
             yield slice(rows[0], rows[-1] + 1), self._read(rows)
 
+    def _buffer(self, count: int) -> Tensor:
+        """Memory that an earlier batch has let go of, as page faults in fresh memory cost more than the copy."""
+        shape = (count, *self.shape)
+        if self.device.type == "cuda":  # torch reuses pinned memory itself
+            return torch.empty(shape, dtype=torch.float16, pin_memory=True)
+        size = math.prod(shape)
+        memory = np.empty(0, np.float16)
+        with suppress(IndexError):
+            memory = self._spare.pop()
+        if len(memory) < size:
+            memory = np.empty(size, np.float16)
+        view = memory[:size].reshape(shape)
+        weakref.finalize(view, self._spare.append, memory)  # the tensor and all its views keep `view` alive
+        return torch.from_numpy(view)
+
     def _read(self, rows: np.ndarray) -> Tensor:
-        pin = self.device.type == "cuda"
-        out = torch.empty((len(rows), *self.shape), dtype=torch.float16, pin_memory=pin)
+        out = self._buffer(len(rows))
         missing = rows < 0
         if not missing.all():
             rows = np.maximum(rows, 0)

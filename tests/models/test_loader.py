@@ -33,6 +33,22 @@ def test_batches_hold_the_stored_features(tmp_path, monkeypatch, dtype, device, 
     assert (bank._resident is not None) == bool(share)
 
 
+def test_memory_is_reused_only_when_nothing_holds_any_part_of_it(tmp_path):
+    paths, chance = [f"{i}.jpg" for i in range(20)], np.random.default_rng(0)
+    values = chance.random((20, 2, 2, 8)).astype(np.float16)
+    store = build_store(tmp_path, paths, {"vgg16": values})
+    bank, kept = ImageBank(store, "vgg16", store.hashes(paths), torch.device("cpu")), []
+    places = {bank.gather(np.arange(count)).data_ptr() for count in (9, 5, 1)}
+    assert len(places) == 1
+    for number in range(200):
+        rows = chance.integers(20, size=chance.integers(1, 9))
+        batch = bank.gather(rows)
+        if number % 3 == 0:
+            kept.append((rows[-1], batch[-1].detach() if number % 2 else batch.numpy()[-1]))
+    for row, features in kept:
+        np.testing.assert_array_equal(features, values[row])
+
+
 def test_the_loader_stays_a_few_batches_ahead_and_passes_errors_on():
     made = []
 
