@@ -94,9 +94,10 @@ def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_wei
             ):
                 print(f"{job:16} {peer:7} {run['images'] / run['seconds']:9,.1f} images/s", flush=True)
         if "limits" in parts:
-            alone = {f"decode, {kind}": limits.decoding(folder) for kind, folder in folders.items()}
+            alone = limits.networks(ALL, weights)
+            alone |= {f"decode, {kind}": limits.decoding(folder) for kind, folder in folders.items()}
             alone |= {f"host, {kind}": host.measure(folder)[0] for kind, folder in folders.items() if gpu}
-            alone |= limits.networks(ALL, weights) | {"disk": limits.disk(scratch / "store", 48 if gpu else 6)}
+            alone["disk"] = limits.disk(scratch / "store", 48 if gpu else 6)
             for name, rate in alone.items():
                 print(f"alone: {name:20} {rate:9,.1f} images/s")
 
