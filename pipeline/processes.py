@@ -43,8 +43,10 @@ class _Child:
             )
 
     def ask(self, function: Callable, files: Sequence[bytes], arguments: tuple) -> Any:
-        # Unlike pickle, a large join copies without the GIL.
-        self._socket.sendall(b"".join([pickle.dumps((function, [*map(len, files)], arguments)), *files]))
+        # One system call and no copy, where pickling the files would copy them with the GIL held.
+        parts = [pickle.dumps((function, [*map(len, files)], arguments)), *files]
+        if (sent := self._socket.sendmsg(parts)) < sum(map(len, parts)):  # a signal came
+            self._socket.sendall(b"".join(parts)[sent:])
         return pickle.load(self._answers)
 
     def end(self, grace: float = 0) -> int:
@@ -63,7 +65,7 @@ class Processes:
         self._children: dict[int, _Child] = {}
 
     def map(self, function: Callable, files: Sequence[bytes], *arguments: Any) -> list[Any]:
-        """For each file, `function(file, *arguments)` or the Refusal that it raised."""
+        """For each of up to 1,000 files, `function(file, *arguments)` or the Refusal that it raised."""
         thread = threading.get_ident()
         if thread not in self._children:
             self._children[thread] = _Child()

@@ -50,6 +50,11 @@ def test_each_thread_gets_its_own_answers(processes):
     assert answers == [[file + b"!" for file in files] for files in calls]
 
 
+def test_a_send_that_is_cut_short_is_completed(processes, monkeypatch):
+    monkeypatch.setattr("socket.socket.sendmsg", lambda self, parts: self.send(b"".join(parts)[:-5]))
+    assert processes.map(obey, [b"first", b"second"]) == [b"first", b"second"]
+
+
 def test_a_refusal_or_a_crash_costs_only_its_file(processes):
     first, refused, crashed, last = processes.map(obey, [b"a", b"refuse", b"SIGSEGV", b"b"])
     assert (first, last) == (b"a", b"b")
