@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
+from models.devices import has_bfloat16
 from models.tensors import MASKED
 
 Layer = Callable[[Tensor], Tensor]
@@ -24,7 +25,7 @@ class Bert:
         self.config, self.device, self.dtype = config, device, dtype
         self.tensors = {name.removeprefix("bert."): value for name, value in load_file(weights).items()}
         # There, packed weights and attention as two plain products are faster than PyTorch's usual kernels.
-        self.is_cpu_bfloat16 = device.type == "cpu" and dtype == torch.bfloat16
+        self.is_cpu_bfloat16 = device.type == "cpu" and dtype == torch.bfloat16 and has_bfloat16(device)
         self.tables = {
             name: self.tensors[f"embeddings.{name}_embeddings.weight"].to(device)
             for name in ("word", "position", "token_type")

@@ -22,7 +22,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has it: emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    return native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def uses_bfloat16(device: torch.device, precision: str) -> bool:

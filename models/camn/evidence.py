@@ -54,7 +54,6 @@ class Witness:
         self.mentioning = Groups(view.users, view.posts)
         self.own = Groups(view.authors * view.size + view.users, view.posts)
         self.written = Groups(history.authors[visible], visible)
-        self._columns = np.zeros(max(x.shape[1] for x in posts.lexical.values()), np.int32)  # scratch for _overlap
 
     def evidence(
         self, queries: Vectors, authors: np.ndarray, candidates: Candidates, names: sparse.csr_matrix
@@ -66,9 +65,11 @@ class Witness:
         summaries = np.zeros((count, len(KINDS), len(SUMMARIES), len(channels)), np.float16)
         memories = np.full((count, len(KINDS), self.slots), -1, np.int32)
         matches = np.zeros((*memories.shape, len(channels) + 1), np.float16)
+        scratch = np.zeros(max(x.shape[1] for x in self.posts.lexical.values()), np.int32)
         for pairs in self._blocks(users):
             asked = queries[candidates.queries[pairs]]
-            summaries[pairs], memories[pairs], matches[pairs] = self._recall(users[pairs], authors[pairs], asked)
+            recalled = self._recall(users[pairs], authors[pairs], asked, scratch)
+            summaries[pairs], memories[pairs], matches[pairs] = recalled
         columns["name in text"] = np.zeros(count)
         for pairs in in_order(count, PAIRS_NAMED_AT_ONCE):
             shared = queries.lexical["words"][candidates.queries[pairs]].multiply(names[users[pairs]])
@@ -119,7 +120,9 @@ class Witness:
         if block:
             yield np.concatenate(block)
 
-    def _recall(self, users: np.ndarray, authors: np.ndarray, queries: Vectors) -> tuple[np.ndarray, ...]:
+    def _recall(
+        self, users: np.ndarray, authors: np.ndarray, queries: Vectors, scratch: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         """Compare each query with its user's memory. A memory is read once for all who ask about it."""
         total, distinct = len(self.ages), np.unique(users)
 
@@ -130,7 +133,7 @@ class Witness:
         written = tagged(distinct, self.written.last(distinct, WRITTEN_KEPT))
         older = np.setdiff1d(tagged(users, self.own.last(authors * self.view.size + users, OWN_KEPT)), latest)
         owners, posts = np.divmod(np.concatenate([older, latest, written]), total)
-        similar = self._similarities(queries, self.posts[posts])  # (C, Q, P)
+        similar = self._similarities(queries, self.posts[posts], scratch)  # (C, Q, P)
         relevance = similar.sum(0)
         by_author = torch.from_numpy(self.view.history.authors[posts] == authors[:, None])
         of_user = torch.from_numpy(owners == users[:, None])
@@ -152,8 +155,8 @@ class Witness:
         matches = np.moveaxis(np.concatenate([closeness, self.ages[posts[found]][None]]) * (found >= 0), 0, -1)
         return summaries.numpy(), np.where(found >= 0, posts[found], -1), matches
 
-    def _similarities(self, queries: Vectors, posts: Vectors) -> torch.Tensor:
-        lexical = [self._overlap(queries.lexical[name], x) for name, x in posts.lexical.items()]
+    def _similarities(self, queries: Vectors, posts: Vectors, scratch: np.ndarray) -> torch.Tensor:
+        lexical = [self._overlap(queries.lexical[name], x, scratch) for name, x in posts.lexical.items()]
         # torch converts float16 many times faster than numpy does.
         dense = [
             torch.from_numpy(queries.dense[name]).float() @ torch.from_numpy(x).float().T
@@ -161,14 +164,16 @@ class Witness:
         ]
         return torch.stack([*map(torch.from_numpy, lexical), *dense])
 
-    def _overlap(self, queries: sparse.csr_matrix, posts: sparse.csr_matrix) -> np.ndarray:
-        """queries @ posts.T over the queries' own terms, so that the cost does not grow with the vocabulary."""
+    @staticmethod
+    def _overlap(queries: sparse.csr_matrix, posts: sparse.csr_matrix, scratch: np.ndarray) -> np.ndarray:
+        """queries @ posts.T over the queries' own terms, so that the cost does not grow with the vocabulary.
+
+        `scratch` has a zero for every term, and is left so.
+        """
         terms, columns = np.unique(queries.indices, return_inverse=True)
         table = np.zeros((1 + len(terms), queries.shape[0]), np.float32)  # row 0 stands for every other term
         table[1 + columns, np.repeat(np.arange(queries.shape[0]), np.diff(queries.indptr))] = queries.data
-        self._columns[terms] = np.arange(1, len(table))
-        narrow = sparse.csr_matrix(
-            (posts.data, self._columns[posts.indices], posts.indptr), (posts.shape[0], len(table))
-        )
-        self._columns[terms] = 0
+        scratch[terms] = np.arange(1, len(table))
+        narrow = sparse.csr_matrix((posts.data, scratch[posts.indices], posts.indptr), (posts.shape[0], len(table)))
+        scratch[terms] = 0
         return product(narrow, table).T

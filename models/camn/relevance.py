@@ -71,17 +71,22 @@ class RelevanceNetwork(nn.Module):
         if not self.guides:
             return state
         queries = torch.tanh(self.dropout(as_compute(batch["queries"]) @ self.post))
-        query = queries.index_select(0, batch["padded_query"])  # (R, d)
+        query = _rows(queries, batch["padded_query"])  # (R, d)
         keys = torch.tanh(as_compute(batch["posts"]) @ self.post)  # (P, d), once for the batch
         memory = self.match(4 * as_compute(batch["matches"]))  # (R, K, d)
         kinds = self.kind.repeat_interleave(memory.shape[1] // len(KINDS), dim=0).to(memory.dtype)
-        recalled = keys.index_select(0, batch["memories"].flatten()).view_as(memory)
+        recalled = _rows(keys, batch["memories"].flatten()).view_as(memory)
         memory = (memory + kinds).addcmul_(recalled, query[:, None]).tanh_()  # eq. 19
         for guide in self.guides:
             scores = (memory * torch.tanh(guide(state))[:, None]).sum(-1)
             weights = masked_softmax(scores, batch["filled"])  # eq. 20
             state = state + weighted(weights, memory)  # eq. 21 and 22
         return state
+
+
+def _rows(table: Tensor, index: Tensor) -> Tensor:
+    # index_select is the faster on a CPU. On a GPU its gradient adds in any order, and in the table's own precision.
+    return table.index_select(0, index) if table.is_cpu else nn.functional.embedding(index, table)
 
 
 @dataclass

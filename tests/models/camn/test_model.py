@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,13 @@ def test_every_variant_trains_and_loads(world, variant, device):
     np.testing.assert_allclose([row["scores"] for row in again], [row["scores"] for row in rows], atol=1e-5)
     assert device == "cuda" or again == rows
     assert set(run.metrics["test"]["baselines"]) == {"most frequent", "most recent"}
+
+
+def test_threads_that_share_a_run_get_the_answers_that_one_thread_gets(world, run):
+    parts = [[post] for post in world.new_posts[:8]] * 8
+    expected = list(map(run.predict, parts))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run.predict, parts)) == expected
 
 
 def test_the_default_reads_the_picture(world, run):
