@@ -85,7 +85,8 @@ def _user(cell: str) -> str | None:
 def users(cell: Any) -> list[str]:
     items = _items(cell)
     is_bare = isinstance(cell, str) and not QUOTED_LIST.match(cell) and not SCIENTIFIC.fullmatch(cell)
-    if is_bare and any(re.search(r"[,;]|\S\s+@", item) for item in items):
+    is_spaced_list = is_bare and re.fullmatch(r"\[\s*[^\s,|\]]+(\s+[^\s,|\]]+)+\s*\]", cell.strip())  # as Go prints one
+    if is_spaced_list or (is_bare and any(re.search(r"[,;]|\S\s+@", item) for item in items)):
         raise ValueError(f"{cell[:80]!r} looks like several users. Join them with |")
     return _distinct(map(user, items))
 

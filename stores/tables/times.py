@@ -19,6 +19,8 @@ SHORT_DATE = re.compile(
 )
 ORDERS = {"day": ("%d %m %Y", "%d %m %y"), "month": ("%m %d %Y", "%m %d %y"), "year": ("%y %m %d",)}
 TWITTER = re.compile(r"\w{3} \w{3} \d\d \d\d:\d\d:\d\d [+-]\d{4} \d{4}")
+CLOCK = re.compile(r"\d+:[\d:.]+")
+MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 NUMBER = re.compile(r"\d+(\.\d+)?")
 SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 REMEDY = "Write times as 2024-01-31 or 2024-01-31T14:30:00Z"
@@ -64,7 +66,7 @@ def _settled(value: str, days: dict[str, date], orders: list[str]) -> date:
         raise ValueError(f"no one order of day, month and year fits all the column's dates. {REMEDY}")
     if len({days[order] for order in orders}) > 1:
         raise ValueError(
-            f"{value[:80]!r} may have the {' or the '.join(orders)} first, and no other row settles which. {REMEDY}"
+            f"{value[:80]!r} may have the {' or the '.join(orders)} first, and the column reads either way. {REMEDY}"
         )
     return days[orders[0]]
 
@@ -107,4 +109,8 @@ def _from_words(value: str) -> datetime:
     )
     if first != second:
         raise ValueError
+    if not re.match(r"\D*\d{4}", CLOCK.sub("", value)) and not MONTH_NAME.search(value):  # nothing fixes the order
+        for order in ("dayfirst", "yearfirst"):
+            if parser.parse(value, parser.parserinfo(**{order: True}), tzinfos=zone) != first:
+                raise ValueError
     return first

@@ -184,6 +184,10 @@ def times(*column):
         (["01/02/03"], "the day or the month or the year first"),
         (["Thu 01/02/2024"], "the day or the month first"),
         (["10:00 01/02/2024"], "the day or the month first"),
+        (["10:00 UTC 01/02/2024", "10:00 UTC 13/02/2024"], "row 1, .*not a time"),
+        (["10:00:00.5 01/02/2024"], "not a time"),
+        (["'01/02/2024"], "not a time"),
+        (["'24-01-05"], "not a time"),
         (["01 02 2024"], "the day or the month first"),
         (["13/02/2024", "02/13/2024"], "no one order"),
         (["13/02/2024", "31/02/2024"], "row 2, .* not a date"),
@@ -195,6 +199,9 @@ def test_the_order_of_a_date_is_never_guessed(column, message):
 
 
 def test_two_digit_years_are_read_when_the_column_settles_their_place():
+    assert times("05-Jan-24", "2024/1/5 10:00", "10:00 2024/01/05", "'13/01/2024") == ["2024-01-05"] * 3 + [
+        "2024-01-13"
+    ]
     assert times("24-01-05", "99-12-30") == ["2024-01-05", "1999-12-30"]
     assert times("23/12/30", "24/1/5") == ["2023-12-30", "2024-01-05"]
     assert times("30/12/23", "5/1/24") == ["2023-12-30", "2024-01-05"]
@@ -233,7 +240,8 @@ def test_a_list_in_brackets(cell, names):
 
 
 @pytest.mark.parametrize(
-    "cell", ["[['a', 'b']]", '[{"name": "a"}]', "['a' ... 'z']", "[np.str_('a')]", r"['\x']", "[@a @b]", "[a; b]"]
+    "cell",
+    ["[['a', 'b']]", '[{"name": "a"}]', "['a' ... 'z']", "[np.str_('a')]", r"['\x']", "[@a @b]", "[a b]", "[a; b]"],
 )
 def test_a_list_that_is_not_plain_names_is_refused(cell):
     with pytest.raises(ValueError, match=r"with \|"):
