@@ -36,6 +36,8 @@ class WaitingEngine:
     def close(self):
         pass
 
+    abort = close
+
 
 def answer_at_once(self, task, look=None):
     files = task.files

@@ -24,7 +24,7 @@ class InstantEngine:
         self.computed_with = {"device": "simulated", "decoder": "none", "precision": "none"}
         self._rows = {name: np.ones((self.shard_rows, *spec.shape), np.float16) for name, spec in job.specs.items()}
         self._decoder = Decoder(torch.device("meta"), [224], CPU_COUNT)
-        self.close = self._decoder.close
+        self.abort, self.close = self._decoder.abort, self._decoder.close
         InstantEngine.cpu_at_start = time.process_time()
 
     def __call__(self, items, advance):

@@ -34,6 +34,7 @@ class Decoder:
     def __init__(self, device: torch.device, sides: Sequence[int], cores: int) -> None:
         self.device, self.sides = device, list(sides)
         self._processes, self._most_processes = Processes(), min(cores, MAX_PROCESSES)
+        self.abort = self._processes.abort
         self._cpu = ThreadPoolExecutor(self._most_processes, "cpu")  # each thread waits on a process
         self._large = threading.Semaphore(2)  # a 200-megapixel picture takes about 2 GB on its way through
         # Progressive JPEGs are slow and need every core, so they queue apart from those that the hardware takes.

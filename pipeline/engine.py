@@ -83,6 +83,9 @@ class Engine:
         precision = str(ops.dtype).removeprefix("torch.")
         self.computed_with = {"device": words, "decoder": self.decoder.name, "precision": precision}
 
+    def abort(self) -> None:
+        self.decoder.abort()
+
     def close(self) -> None:
         self._network_thread.shutdown()
         self.decoder.close()

@@ -34,7 +34,7 @@ class _Child:
             end.setblocking(True)  # download scripts often set a default timeout
         self._answers = self._socket.makefile("rb")
         with theirs:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -51,11 +51,11 @@ class _Child:
 
     def end(self, grace: float = 0) -> int:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
-        self._process.kill()
+            self.process.wait(grace)
+        self.process.kill()
         self._answers.close()
         self._socket.close()
-        return self._process.wait()
+        return self.process.wait()
 
 
 class Processes:
@@ -63,12 +63,15 @@ class Processes:
 
     def __init__(self) -> None:
         self._children: dict[int, _Child] = {}
+        self._aborted = False
 
     def map(self, function: Callable, files: Sequence[bytes], *arguments: Any) -> list[Any]:
         """For each of up to 1,000 files, `function(file, *arguments)` or the Refusal that it raised."""
         thread = threading.get_ident()
         if thread not in self._children:
             self._children[thread] = _Child()
+        if self._aborted:
+            raise Pool5Error("The run has ended.")
         try:
             answer = self._children[thread].ask(function, files, arguments)
         except _HUNG_UP:
@@ -83,6 +86,12 @@ class Processes:
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def abort(self) -> None:
+        """Make every `map` fail now, even one whose decoder is stuck."""
+        self._aborted = True
+        for child in list(self._children.values()):
+            child.process.kill()
 
     def close(self) -> None:
         """Call it once no thread is in `map`."""

@@ -59,6 +59,8 @@ class Worker:
     def stop(self, error: BaseException) -> None:
         """Make every task raise the first error soon."""
         self._error = self._error or error
+        if self.engine is not None:
+            self.engine.abort()
         self._can_go_on.set()
 
     def close(self) -> None:
@@ -164,7 +166,7 @@ class Worker:
                 self._write(name, some, arrays)
         except BaseException as error:
             self.stop(error)
-            raise
+            self.check()  # this error may only be a result of the first
         finally:
             self._room.release()
 

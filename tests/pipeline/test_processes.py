@@ -36,6 +36,11 @@ def resized_or_crash(data, *arguments):
     return obey(b"SIGSEGV") if data == POISON else careful.resized(data, *arguments)
 
 
+def interrupt_and_hang(*arguments):
+    os.kill(os.getppid(), signal.SIGINT)
+    signal.pause()
+
+
 @pytest.fixture
 def processes():
     with closing(Processes()) as processes:
@@ -80,6 +85,17 @@ def test_a_run_survives_a_crashing_decoder_and_leaves_no_process(extract, crawl,
     assert (summary.stored, summary.reasons) == (7, {"crashed the decoder": 1})
     assert set(psutil.Process().children()) <= set(before)
     assert len(FeatureStore(extract(crawl).store).arrays("resnet50")) == 8
+
+
+def test_ctrl_c_ends_a_run_whose_decoder_is_stuck(extract, crawl, monkeypatch):
+    write(crawl, {"poison.png": POISON})
+    monkeypatch.setattr(careful, "resized", interrupt_and_hang)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            extract(crawl)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_children_leave_the_users_script_and_folder_alone_and_end_with_a_killed_parent(tmp_path):
