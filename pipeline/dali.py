@@ -61,13 +61,14 @@ class Dali:
             # The caller turns pictures upright, so that both decoders share one reading of EXIF.
             pictures = fn.decoders.image(jpegs, adjust_orientation=False, jpeg_fancy_upsampling=True, **options)
             columns = fn.cat(pictures[:, :1], pictures[:, -1:], axis=1)
-            rows = fn.cat(pictures[:1], pictures[-1:], axis=0)
             resize = partial(fn.resize, interp_type=dali.types.DALIInterpType.INTERP_LINEAR, antialias=True)
             outputs: list[Any] = []
             for side in self._sides:
-                outputs.append(resize(pictures, size=[side, side]))
+                # Across, then down, rounding in between as Pillow does: the networks notice it on flat pictures.
+                narrow = resize(pictures, resize_x=side, mode="stretch")
+                outputs.append(resize(narrow, size=[side, side]))
                 outputs.append(resize(columns, size=[side, 2], minibatch_size=BATCH))
-                outputs.append(resize(rows, size=[2, side], minibatch_size=BATCH))
+                outputs.append(fn.cat(narrow[:1], narrow[-1:], axis=0))
             pipeline.set_outputs(*outputs)
         pipeline.build()
         return pipeline

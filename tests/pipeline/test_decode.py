@@ -62,6 +62,13 @@ def test_a_framed_picture_has_pillows_pixels_up_to_its_border(device, side):
         assert np.abs(pixels.astype(int) - expected).max() <= 2
 
 
+def test_a_resize_is_rounded_as_pillow_rounds_it():
+    sizes = [(500, 333), (333, 500), (1280, 720), (640, 480), (1024, 768)]
+    files = [encode(scene(n, *size)) for n, size in enumerate(sizes)]
+    expected = [careful.resized(data, screen(data), [224])[0] for data in files]
+    assert (decoded("cpu", files)[1] != expected).mean() < 0.05  # near-ties remain; one pass differs in over a tenth
+
+
 @pytest.mark.parametrize("name", SCREENED)
 def test_the_screen_refuses_with_no_help_from_a_decoder(name):
     data, reason = SCREENED[name]
