@@ -65,7 +65,7 @@ class Dali:
             outputs: list[Any] = []
             for side in self._sides:
                 # Across, then down, rounding in between as Pillow does: the networks notice it on flat pictures.
-                narrow = resize(pictures, resize_x=side, mode="stretch")
+                narrow: Any = resize(pictures, resize_x=side, mode="stretch")
                 outputs.append(resize(narrow, size=[side, side]))
                 outputs.append(resize(columns, size=[side, 2], minibatch_size=BATCH))
                 outputs.append(fn.cat(narrow[:1], narrow[-1:], axis=0))
