@@ -102,7 +102,7 @@ def extract(as_json: bool, **options: Any) -> None:
 @click.option("--features", metavar="NAMES", help="Only what these feature sets need.  [default: all that is usual]")
 def download(folder: str, features: str | None) -> None:
     """Fill a --weights folder, for a machine with no network."""
-    from pipeline.registry import download
+    from pipeline.specs import download
 
     for repo in download(folder, features):
         click.echo(f"{folder}/{repo}")

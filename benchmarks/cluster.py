@@ -12,7 +12,7 @@ import click
 import numpy as np
 
 import pipeline
-from pipeline import worker
+from pipeline.execution import worker
 from pipeline.items import Item, to_table
 from stores.keys import content_hash
 from tests.pipeline.pictures import encode, scene, write
@@ -48,7 +48,7 @@ def answer_at_once(self, task, look=None):
 
 def dask_setup(_):
     """Dask calls this in each worker."""
-    sys.modules["pipeline.engine"] = types.SimpleNamespace(Engine=WaitingEngine)
+    sys.modules["pipeline.networks.engine"] = types.SimpleNamespace(Engine=WaitingEngine)
     if os.environ.get("BENCHMARK_IDLE_WORKERS"):
         worker.Worker.run = answer_at_once
 

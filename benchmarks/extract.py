@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import crawls, host, limits
 from benchmarks.reference import write_random_weights
-from pipeline.engine import choose_device
+from pipeline.networks.engine import choose_device
 
 CNNS, ALL = "vgg16,resnet50", "vgg16,resnet50,tags"
 JOBS = {  # crawl, feature sets, further options
@@ -37,7 +37,7 @@ PEER_JOBS = {
     "classic": ["small-tags", "small", "large", "progressive", "mix"],
     "dali": ["small-tags", "small", "large", "progressive"],  # it does not survive the mix
 }
-UNWRITTEN = "import cli, pipeline.worker as w; w.write_shard = lambda *arguments: None; cli.main()"
+UNWRITTEN = "import cli, pipeline.execution.worker as w; w.write_shard = lambda *arguments: None; cli.main()"
 
 
 def output_of(*arguments):

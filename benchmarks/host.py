@@ -12,7 +12,7 @@ import torch
 from dask.system import CPU_COUNT
 
 import pipeline
-from pipeline.decode import Decoder
+from pipeline.decoding.decoder import Decoder
 
 
 class InstantEngine:
@@ -34,8 +34,8 @@ class InstantEngine:
 
 
 STAND_INS = {
-    "pipeline.engine.Engine": InstantEngine,
-    "pipeline.decode.Decoder._fast": lambda *arguments: [],
+    "pipeline.networks.engine.Engine": InstantEngine,
+    "pipeline.decoding.decoder.Decoder._fast": lambda *arguments: [],
     "stores.hdf5.write": lambda path, *arguments: path.touch(),
 }
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from dask.system import CPU_COUNT
 
-from pipeline import careful
-from pipeline.decode import Decoder
-from pipeline.engine import Engine, choose_device
-from pipeline.find import find
+from pipeline.decoding import pillow
+from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.screen import screened
+from pipeline.inputs.find import find
+from pipeline.inputs.read import read
 from pipeline.items import File, Job
-from pipeline.read import read
-from pipeline.registry import choose
-from pipeline.screen import screened
+from pipeline.networks.engine import Engine, choose_device
+from pipeline.specs import choose
 from stores.shards import write_shard
 
 
@@ -46,7 +46,7 @@ def reading(crawl, threads):
 def decoding(crawl, shards=12):
     device = choose_device(None)[0]
     decoder = Decoder(device, [224], CPU_COUNT)
-    with careful.settings():
+    with pillow.settings():
         parts = [list(images(files)) for files in islice(tasks(crawl), shards)]
 
         def decode(items):

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from benchmarks.reference import Reference
-from pipeline.registry import SPECS, array_names
+from pipeline.specs import SPECS, array_names
 
 
 class Photos(torch.utils.data.Dataset):

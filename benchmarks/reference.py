@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from safetensors.torch import load_file, save_file
 
-from pipeline.registry import SPECS
+from pipeline.specs import SPECS
 from stores import hub
 
 

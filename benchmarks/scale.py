@@ -16,8 +16,8 @@ import pyarrow as pa
 
 import pipeline
 from benchmarks import crawls, limits
-from pipeline import tagging
-from pipeline.find import find
+from pipeline.inputs.find import find
+from pipeline.tags import tagging
 from stores import catalog
 from stores.keys import content_hash
 from stores.shards import write_shard

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from pipeline.registry import Spec
+from pipeline.specs import Spec
 from stores import catalog, manifest
 
 

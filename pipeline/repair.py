@@ -1,6 +1,6 @@
 """`verify` as users meet it: the store's checks, and with `repair` its tags made again from the embeddings."""
 
-from pipeline import tagging, vocabulary
+from pipeline.tags import tagging, vocabulary
 from stores import FeatureStore, manifest
 from stores.errors import DamagedStore
 from stores.files import StrPath

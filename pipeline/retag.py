@@ -5,9 +5,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import tagging
-from pipeline.vocabulary import Vocabulary
-from pipeline.vocabulary.own import Entry, read_labels
+from pipeline.tags import tagging
+from pipeline.tags.vocabulary import Vocabulary
+from pipeline.tags.vocabulary.own import Entry, read_labels
 from stores import FeatureStore, manifest
 from stores.errors import InputError
 from stores.files import StrPath
@@ -60,8 +60,8 @@ def set_name(path: Path) -> str:
 
 
 def _encode(store: FeatureStore, entries: list[Entry], weights: StrPath | None) -> Vocabulary:
-    from pipeline.siglip_text import TextTower
-    from pipeline.vocabulary.build import plain_vocabulary
+    from pipeline.networks.siglip_text import TextTower
+    from pipeline.tags.vocabulary.build import plain_vocabulary
 
     return plain_vocabulary(TextTower.for_store(store, weights), entries)
 

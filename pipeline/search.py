@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import careful, kinds
+from pipeline.decoding import pillow
+from pipeline.decoding.screen import screen
+from pipeline.inputs import formats
 from pipeline.items import Refusal
-from pipeline.registry import SPECS
-from pipeline.screen import screen
+from pipeline.specs import SPECS
 from stores import FeatureStore, catalog, manifest, removals
 from stores.errors import InputError
 from stores.files import StrPath
@@ -120,7 +121,7 @@ def _with_paths(store: FeatureStore, scores: dict[str, float]) -> list[Hit]:
 def _embed_text(store: FeatureStore, text: str, weights: StrPath | None) -> np.ndarray:
     if not any(character.isalnum() for character in text):
         raise InputError(f'{text!r} has no words to search for. Describe the picture, as in "red bicycle".')
-    from pipeline.siglip_text import TextTower
+    from pipeline.networks.siglip_text import TextTower
 
     return TextTower.for_store(store, weights).embed([text, f"a photo of {text}"]).sum(axis=0)
 
@@ -131,18 +132,18 @@ def _embed_image(store: FeatureStore, image: StrPath, weights: StrPath | None) -
             raise InputError(f"{str(image)!r} is neither a file nor an image in the store {store.root}.")
         return store.features(manifest.EMBEDDING, [image])[0]
     try:
-        kinds.check_size(os.path.getsize(image))
+        formats.check_size(os.path.getsize(image))
         data = Path(image).read_bytes()
         if store.arrays(manifest.EMBEDDING).index.has([key := content_hash(data)])[0]:
             return store.select(manifest.EMBEDDING, [key]).read()[0]
-        with careful.settings():
-            (pixels,) = careful.resized(data, screen(data), [SPECS[manifest.EMBEDDING].side])
+        with pillow.settings():
+            (pixels,) = pillow.resized(data, screen(data), [SPECS[manifest.EMBEDDING].side])
     except (Refusal, OSError) as error:
         raise InputError(f"Cannot use {image} ({error}). Give --like a whole, readable image.") from None
 
     import torch
 
-    from pipeline.siglip_text import vision_tower
+    from pipeline.networks.siglip_text import vision_tower
 
     (embeddings,) = vision_tower(store, weights)(torch.from_numpy(pixels[None]))
     return embeddings[0].numpy()

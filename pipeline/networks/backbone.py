@@ -8,7 +8,7 @@ from torch import Tensor
 from pipeline.networks import cnn, siglip
 from pipeline.networks.ops import Ops
 from pipeline.networks.weights import Weights
-from pipeline.registry import Spec
+from pipeline.specs import Spec
 from stores import hub
 from stores.errors import InputError
 from stores.files import StrPath

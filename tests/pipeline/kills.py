@@ -18,9 +18,10 @@ from pathlib import Path
 import numpy as np
 
 import pipeline
-import pipeline.dali
-import pipeline.local
-from pipeline import engine, ledger, plan
+import pipeline.decoding.dali
+import pipeline.execution.local
+from pipeline.execution import ledger, plan
+from pipeline.networks import engine
 from stores import FeatureStore, manifest
 from stores.compact import compact
 from stores.verify import verify

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pipeline.registry import SPECS
+from pipeline.specs import SPECS
 from stores import hub
 
 

@@ -16,7 +16,10 @@ import pytest
 from click.testing import CliRunner
 
 import cli
-from pipeline import TooManySetAside, engine, plan, read, run
+from pipeline import TooManySetAside
+from pipeline.execution import plan
+from pipeline.inputs import read
+from pipeline.networks import engine
 from stores import AmbiguousReference, FeatureStore, InputError, Pool5Error, manifest
 from stores.remove import remove
 from stores.verify import verify
@@ -248,7 +251,7 @@ def test_files_that_change_or_vanish_after_the_listing(extract, crawl, monkeypat
         (crawl / "1.jpg").unlink()
 
     with monkeypatch.context() as patch:
-        patch.setattr(run, "check_space", meddle)
+        patch.setattr(sys.modules["pipeline.extract"], "check_space", meddle)
         summary = extract(crawl)
     assert outcomes(summary.store)["1.jpg"] == ("set_aside", "could not be read")
     assert FeatureStore(summary.store).catalog()["width"][0].as_py() == 300

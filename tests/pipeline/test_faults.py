@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline import ledger, plan, repair
+from pipeline import repair
+from pipeline.execution import ledger, plan
 from stores import DamagedStore, FeatureStore, Pool5Error
 from stores.verify import verify
 from tests.pipeline.pictures import encode, jpeg, scene, write
@@ -52,12 +53,12 @@ def test_a_disk_that_fills_up_loses_nothing(room, extract, crawl, tmp_path, smal
 @pytest.mark.parametrize(
     ("stage", "error", "message"),
     [
-        ("pipeline.screen.screen", MemoryError(), "Out of memory"),
-        ("pipeline.careful._orientation", OSError("out of memory when reading image file"), "Out of memory"),
-        ("pipeline.dali.Dali._build", RuntimeError("no driver"), "no driver"),
+        ("pipeline.decoding.screen.screen", MemoryError(), "Out of memory"),
+        ("pipeline.decoding.pillow._orientation", OSError("out of memory when reading image file"), "Out of memory"),
+        ("pipeline.decoding.dali.Dali._build", RuntimeError("no driver"), "no driver"),
         ("pipeline.networks.backbone.Backbone.__call__", torch.OutOfMemoryError(), "GPU ran out of memory"),
-        ("pipeline.worker.write_shard", OSError(errno.EIO, "Input/output error"), "Input/output"),
-        ("pipeline.tagging.write", ValueError("tagging"), "tagging"),
+        ("pipeline.execution.worker.write_shard", OSError(errno.EIO, "Input/output error"), "Input/output"),
+        ("pipeline.tags.tagging.write", ValueError("tagging"), "tagging"),
         ("stores.catalog.append", OSError(errno.EROFS, "Read-only"), "Read-only"),
     ],
 )

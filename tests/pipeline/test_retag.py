@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pipeline.networks.siglip_text import TextTower
 from pipeline.retag import retag
-from pipeline.siglip_text import TextTower
 from stores import FeatureStore, InputError, manifest
 from stores.compact import compact
 from stores.remove import remove

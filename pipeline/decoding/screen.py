@@ -1,0 +1,80 @@
+"""The cheap look at every image, which refuses broken ones and picks the decoder."""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from pipeline.decoding import jpeg, pillow
+from pipeline.inputs import formats
+from pipeline.items import Header, Item, Refusal, grouped
+
+
+def screened(items: Iterable[Item]) -> Iterator[Item]:
+    """The same items, each image with its header or refused."""
+    for group in grouped(items, 2 << 20):  # small enough to stay in the CPU's cache
+        images = [item for item in group if item.data]
+        jpegs = [item.data if item.data.startswith(b"\xff") else b"" for item in images]
+        for item, marks in zip(images, jpeg.markers(jpegs), strict=True):
+            try:
+                item.header = screen(item.data, marks)
+            except Refusal as refusal:
+                item.refuse(refusal)
+        yield from group
+
+
+def screen(data: bytes, marks: np.ndarray | None = None) -> Header:
+    """Raises Refusal for a file that gets no features."""
+    kind = formats.image_format(data)
+    if kind is None:
+        raise Refusal("not an image")
+    if kind == "JPEG":
+        return jpeg.screen(data, jpeg.markers([data])[0] if marks is None else marks)
+    if kind == "PNG":
+        _check_png(data)
+    elif kind == "WEBP":
+        _check_webp(data)
+    elif kind in ("AVIF", "HEIF"):
+        _check_boxes(data)
+    return pillow.header(data, kind)
+
+
+def _check_end(data: bytes, end: int, lossy: bool) -> None:
+    if end > len(data):
+        raise Refusal("truncated: it is shorter than its header says")
+    if lossy and data[:end].endswith(bytes(jpeg.HOLE)):  # these decoders would make a picture of the zeros
+        raise Refusal("truncated: it ends in zeros")
+
+
+def _check_png(data: bytes) -> None:
+    at = 8
+    while at + 12 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, at)
+        if name == b"IEND":
+            return
+        if not name.isalpha():
+            break
+        at += 12 + length
+    raise Refusal("truncated: it has no end marker")
+
+
+def _check_webp(data: bytes) -> None:
+    at, end = 12, 8 + int.from_bytes(data[4:8], "little")
+    _check_end(data, end, lossy=False)
+    while at + 8 <= end:
+        name, length = struct.unpack_from("<4sI", data, at)
+        if name in (b"VP8 ", b"VP8L", b"ANMF"):  # the first frame
+            return _check_end(data, at + 8 + length, lossy=name == b"VP8 ")
+        at += 8 + length + length % 2
+
+
+def _check_boxes(data: bytes) -> None:
+    at = 0
+    while at + 16 <= len(data):
+        length, name, long_length = struct.unpack_from(">I4sQ", data, at)
+        length = {0: len(data) - at, 1: long_length}.get(length, length)
+        if length < 8 or not name.isalnum():  # a trailer
+            return
+        at += length
+        if name in (b"mdat", b"meta"):
+            _check_end(data, at, lossy=name == b"mdat")

@@ -1,0 +1,1 @@
+"""Planning a run's tasks, running them here or on Dask, and recording their results."""

@@ -1,0 +1,1 @@
+"""From what `--images` names to each file's bytes: folders, lists, archives and object stores."""

@@ -1,0 +1,106 @@
+"""From listed files to items that hold an image's bytes and hash, or the reason that they do not."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+from pipeline.inputs import archives, formats, remote
+from pipeline.items import File, Item, Refusal, stamp_of, unreadable
+from stores.catalog import IGNORED
+from stores.keys import content_hash
+from stores.names import full_path, unescape
+
+SMALL_BYTES = 4 << 20  # read whole, with no look at the start first
+
+
+def read(files: Sequence[File]) -> Iterator[Item]:
+    """One item for each file, or for each member if it is an archive."""
+    # An object store answers slowly, but many requests at once. A task's bytes are bounded, so these are too.
+    with ThreadPoolExecutor(16, "fetch") as pool:
+        fetched = {file: pool.submit(_open, file) for file in files if "://" in file.source}
+        try:
+            for file in files:
+                try:
+                    file, content = fetched.pop(file).result() if "://" in file.source else _open(file)
+                    items = [_item(file, content)] if isinstance(content, bytes) else _stream(file, content)
+                except OSError as error:
+                    items = [Item(file, file.path, file.size).refuse(unreadable(error))]
+                except Refusal as refusal:
+                    items = [Item(file, file.path, file.size).refuse(refusal)]
+                for item in items:
+                    if item.data:
+                        item.content_hash = content_hash(item.data)
+                    yield item
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _item(file: File, data: bytes) -> Item:
+    item = Item(file, file.path, len(data), data)
+    return (
+        item
+        if formats.image_format(data)
+        else item.refuse(formats.why_not_an_image(data[: formats.HEAD_BYTES], file.path))
+    )
+
+
+def _stream(file: File, stream: BinaryIO) -> Iterator[Item]:
+    with stream:
+        yield from archives.members(file, stream)
+
+
+def _open(file: File) -> tuple[File, bytes | BinaryIO]:
+    """The bytes of a file (only the first of a large non-image), or an archive's stream."""
+    if file.problem:
+        retry = file.problem.startswith("could not be read")
+        raise Refusal(file.problem, retry=True) if retry else Refusal(file.problem, IGNORED)
+    location = unescape(full_path(file.source, file.path))
+    if "://" in file.source:
+        return file, _content(file, remote.open_object(location, file.size))
+    for _ in range(2):
+        descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            content: bytes | BinaryIO = os.read(descriptor, file.size) if file.size <= SMALL_BYTES else b""
+            if len(content) != file.size or formats.archive_format(content, file.path):  # type: ignore[arg-type]
+                content = _content(file, open(os.dup(descriptor), "rb", buffering=1 << 20))  # noqa: SIM115
+            info = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        stamp = stamp_of(info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+        # An archive that grows under us is safe to go on with: its old stamp makes the next run read it again.
+        if stamp == file.stamp or not isinstance(content, bytes):
+            return file, content
+        file = file._replace(size=info.st_size, mtime=info.st_mtime_ns // 1000, stamp=stamp, fresh=True)
+    raise Refusal("could not be read: it kept changing", retry=True)
+
+
+def _content(file: File, stream: BinaryIO) -> bytes | BinaryIO:
+    stream.seek(0)
+    head = stream.read(formats.HEAD_BYTES)
+    is_image = formats.image_format(head)
+    if not is_image and formats.archive_format(head, file.path):
+        return stream
+    with stream:
+        if not is_image:
+            raise formats.why_not_an_image(head, file.path)
+        formats.check_size(file.size)
+        stream.seek(0)
+        return stream.read(file.size + 1)
+
+
+def originals(rows: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
+    """The bytes behind catalog rows, by content hash, for those files that are still there and unchanged."""
+    wanted: dict[File, set[str]] = {}
+    for row in rows:
+        size = formats.MAX_BYTES if row["archive"] else row["size"]  # large enough to be streamed
+        file = File(row["source"], row["archive"] or row["path"], size, 0, row["stamp"])
+        wanted.setdefault(file, set()).add(row["content_hash"])
+    found: dict[str, bytes] = {}
+    for file, hashes in wanted.items():
+        for item in read([file]):
+            if item.content_hash in hashes:
+                found[item.content_hash] = item.data
+            if hashes <= found.keys():
+                break
+    return found

@@ -1,0 +1,89 @@
+"""SigLIP's text tower, and the way into a store's embedding space for texts and new pictures."""
+
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+from pipeline.networks.backbone import Backbone
+from pipeline.networks.ops import Ops, ops_for
+from pipeline.networks.siglip import Encoder, affine
+from pipeline.networks.weights import Weights
+from pipeline.specs import SPECS
+from stores import FeatureStore, hub, manifest
+from stores.errors import InputError
+from stores.files import StrPath
+
+TOKENS = 64
+BATCH = 32
+PLAIN = Ops(torch.device("cpu"), torch.float32)  # the quickest to start, which is what counts for one query
+
+
+def vision_tower(store: FeatureStore, weights: StrPath | None) -> Backbone:
+    """The network that made the store's embeddings. Other weights are refused."""
+    backbone = Backbone(SPECS[manifest.EMBEDDING], PLAIN, weights, batch=1)
+    manifest.check_recipe(manifest.EMBEDDING, store.recipes[manifest.EMBEDDING], backbone.recipe)
+    return backbone
+
+
+class TextTower:
+    def __init__(self, weights: StrPath | None = None) -> None:
+        self._folder = hub.fetch(hub.SIGLIP, weights)
+        path = self._folder / "tokenizer.json"
+        try:
+            self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not a tokenizer ({error}). Delete it and download it again.") from None
+
+    @classmethod
+    def for_store(cls, store: FeatureStore, weights: StrPath | None = None) -> "TextTower":
+        """A tower whose texts can be compared with the store's images."""
+        vision_tower(store, weights)  # both towers are in one file, and the store knows only this one's hash
+        return cls(weights)
+
+    def embed(self, texts: Sequence[str], ops: Ops | None = None) -> np.ndarray:
+        """Unit-length float32 embeddings, one row per text."""
+        tokens = self._tokens(texts)
+        if ops is None:
+            ops = (
+                PLAIN if len(texts) <= BATCH else ops_for(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+            )
+        network = text_network(Weights(self._folder / hub.WEIGHTS), ops)
+        batches = tqdm(tokens.split(BATCH), "Encoding labels", unit=" batches", delay=2, disable=None)
+        return np.concatenate([network(batch).cpu().numpy() for batch in batches])
+
+    def log_probabilities(self, texts: Sequence[str]) -> np.ndarray:
+        """How common each text is, by the tokenizer's unigram model."""
+        pieces = np.array([score for _, score in json.loads(self._tokenizer.to_str())["model"]["vocab"]], np.float32)
+        encoded = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        return np.array([pieces[text.ids].sum() for text in encoded])
+
+    def _tokens(self, texts: Sequence[str]) -> torch.Tensor:
+        # SigLIP was trained on texts padded to full length with end marks, and with no attention mask.
+        tokens = np.full((len(texts), TOKENS), self._tokenizer.token_to_id("</s>"))
+        for row, text in enumerate(texts):
+            # The tokenizer deletes punctuation, which would make one word of "black-and-white".
+            ids = self._tokenizer.encode(text.translate({ord(mark): " " for mark in "-_"})).ids
+            if len(ids) > TOKENS:
+                raise InputError(
+                    f"{text[:60]!r}... is too long: SigLIP reads {TOKENS} tokens, about 40 words. Shorten it."
+                )
+            tokens[row, : len(ids)] = ids
+        return torch.from_numpy(tokens)
+
+
+def text_network(weights: Weights, ops: Ops) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Token ids (N, T) to unit-length embeddings (N, D)."""
+    table = weights["text_model.embeddings.token_embedding.weight"]
+    encoder = Encoder(weights, ops, "text_model", "final_layer_norm")
+    head = affine(weights, ops, "text_model.head")
+
+    @torch.inference_mode()
+    def network(tokens: torch.Tensor) -> torch.Tensor:
+        return F.normalize(F.linear(encoder(ops.put(table[tokens]))[:, -1], *head).float(), dim=-1)
+
+    return network

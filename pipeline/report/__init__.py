@@ -1,0 +1,5 @@
+"""`report`: one HTML page about a store."""
+
+from pipeline.report.page import report
+
+__all__ = ["report"]

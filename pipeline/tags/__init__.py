@@ -1,0 +1,1 @@
+"""From image embeddings to tags: the vocabulary, its scoring, and a store's tag sets."""

@@ -1,0 +1,73 @@
+"""Keeping a store's tag sets in step with its embeddings."""
+
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from pipeline.tags import vocabulary
+from pipeline.tags.vocabulary import Vocabulary
+from stores import FeatureStore, hub, manifest
+from stores.compact import MERGED_TAG_ROWS
+from stores.errors import DamagedStore
+from stores.files import atomic_path
+from stores.keys import Hashes, content_hash
+from stores.tags import write_tags
+
+Vocabularies = dict[str, Vocabulary]  # by the name of their tag set
+
+
+def _keep_vocabulary(root: Path, name: str, file: bytes, **more_recipe: str) -> manifest.Recipe:
+    recipe = {"kind": "tags", "weights": hub.SIGLIP, "vocabulary_hash": content_hash(file), **more_recipe}
+    manifest.check_recipe(name, manifest.recipes(root).get(name, recipe), recipe)
+    with atomic_path(manifest.vocabulary_path(root, name)) as temporary:
+        temporary.write_bytes(file)
+    return recipe
+
+
+def add_set(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
+    """Give the store a tag set and its own copy of the vocabulary. The caller holds the store's lock."""
+    manifest.register(root, name, _keep_vocabulary(root, name, vocabulary_file, **more_recipe))
+
+
+def with_default_tags(root: Path, recipes: dict[str, manifest.Recipe]) -> dict[str, manifest.Recipe]:
+    """The recipes to register: embeddings bring the default tag set with them."""
+    name = manifest.DEFAULT_TAGS
+    if manifest.EMBEDDING not in recipes or name in manifest.recipes(root):
+        return recipes
+    return {**recipes, name: _keep_vocabulary(root, name, vocabulary.DEFAULT.read_bytes())}
+
+
+def _load(root: Path, name: str, recipe: manifest.Recipe) -> Vocabulary:
+    path = manifest.vocabulary_path(root, name)
+    if not manifest.has_vocabulary(root, name, recipe):
+        raise DamagedStore(f"{path} is missing or has changed. Run `pool5 verify --repair`, or restore it from a copy.")
+    return Vocabulary.load(path)
+
+
+def vocabularies(root: Path) -> Vocabularies:
+    return {name: _load(root, name, r) for name, r in manifest.recipes(root).items() if r["kind"] == "tags"}
+
+
+def write(root: Path, sets: Vocabularies, hashes: Hashes, embeddings: np.ndarray) -> None:
+    for name, labels in sets.items():
+        write_tags(root / name, hashes, labels.tag(embeddings))
+
+
+def fill(store: FeatureStore) -> dict[str, int]:
+    """Tag every embedding that a tag set lacks, and count them by set. The caller holds the store's lock."""
+    counts = {}
+    for name, recipe in store.recipes.items():
+        if recipe["kind"] == "tags" and manifest.EMBEDDING in store.recipes:
+            embeddings, tags = store.arrays(manifest.EMBEDDING), store.feature_set(name)
+            keys = embeddings.keys
+            lacking = np.flatnonzero(~tags.index.has(keys))
+            missing = keys[lacking[embeddings.index.find(keys[lacking]) == lacking]]  # each once, in shard order
+            sets = {name: _load(store.root, name, recipe)} if len(missing) else {}
+            for start in tqdm(range(0, len(missing), MERGED_TAG_ROWS), name, delay=2, disable=None):
+                hashes = missing[start : start + MERGED_TAG_ROWS]
+                write(store.root, sets, hashes, embeddings.select(hashes).read())
+            if len(missing):
+                tags.refresh()
+            counts[name] = len(missing)
+    return counts

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import skimage.data
+import torch
+
+import pipeline
+from benchmarks.reference import Reference, cosines, write_random_weights
+from pipeline.networks import ops
+from pipeline.networks.backbone import Backbone
+from pipeline.specs import SPECS
+from stores import FeatureStore
+from tests.pipeline.pictures import encode, write
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    files = {
+        "cat.jpg": encode(skimage.data.chelsea(), quality=85),
+        "coffee.png": encode(skimage.data.coffee(), "PNG"),
+        "rocket.jpg": encode(skimage.data.rocket(), quality=85, progressive=True),
+    }
+    return write(tmp_path_factory.mktemp("photos"), files)
+
+
+def assert_match(store, name, photos, weights=None):
+    paths = sorted(photos.iterdir())
+    found, expected = FeatureStore(store).features(name, paths), Reference(name, weights).of_files(paths)
+    assert found.shape == (3, *SPECS[name].shape) and found.dtype == np.float16
+    match = cosines(found, expected)
+    assert match.min() >= 0.99 and match.mean() >= 0.999
+    assert np.linalg.norm(found.astype(np.float32)) == pytest.approx(np.linalg.norm(expected), rel=0.03)
+
+
+def test_pretrained_features_match_the_unfused_networks(photos, tmp_path):
+    pipeline.extract(photos, tmp_path, "vgg16,resnet50,tags,inception,resnet50-flip", device="cpu", quiet=True)
+    for name in ("vgg16", "resnet50", "siglip", "inception", "resnet50-flip"):
+        assert_match(tmp_path, name, photos)
+    cat, coffee = (
+        [tag.label.lower() for tag in tags[:5]] for tags in FeatureStore(tmp_path).tags(["cat.jpg", "coffee.png"])
+    )
+    assert "cat" in cat and any("coffee" in label for label in coffee)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet101"])
+def test_other_resnets_work_by_name(name, photos, tmp_path):
+    weights = write_random_weights(tmp_path / "weights", [name])
+    pipeline.extract(photos, tmp_path / "store", name, weights=weights, device="cpu", quiet=True)
+    assert_match(tmp_path / "store", name, photos, weights)
+
+
+@pytest.mark.gpu
+def test_gpu_features_match_the_unfused_networks(photos, tmp_path):
+    names = ["vgg16", "resnet50", "siglip", "inception", "resnet50-flip"]
+    weights = write_random_weights(tmp_path / "weights", names)
+    pipeline.extract(photos, tmp_path / "store", names, weights=weights, device="cuda", quiet=True)
+    for name in names:
+        assert_match(tmp_path / "store", name, photos, weights)
+
+
+@pytest.mark.parametrize("name", ["vgg16", "resnet50", "siglip"])
+def test_every_kind_of_fused_operation_equals_plain_torch(name, device, tiny_weights):
+    pictures = torch.randint(256, (3, 224, 224, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    (expected,) = Backbone(SPECS[name], ops.Ops(torch.device("cpu"), torch.float32), tiny_weights, 3)(pictures)
+    kinds = {"cpu": [ops.OneDnnOps], "cuda": [ops.CudnnOps, ops.TritonOps]}[device]
+    for kind in kinds:
+        fused = kind(torch.device(device), torch.float32 if device == "cpu" else torch.float16)
+        (found,) = Backbone(SPECS[name], fused, tiny_weights, 3)(pictures.to(device))
+        assert cosines(found.cpu().numpy(), expected.numpy()).min() > 0.9999
