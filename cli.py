@@ -113,7 +113,7 @@ def download(folder: str, features: str | None) -> None:
 @json_option
 def status(store: str, as_json: bool) -> None:
     """Show what a store holds."""
-    from stores.status import describe, status
+    from stores.upkeep.status import describe, status
 
     state = status(store)
     click.echo(json.dumps(state) if as_json else describe(state))
@@ -133,7 +133,7 @@ def verify(store: str, repair: bool) -> None:
 @store_option
 def compact(store: str) -> None:
     """Merge the small shards that daily runs leave."""
-    from stores.compact import compact
+    from stores.upkeep.compact import compact
 
     result = compact(store)
     click.echo(f"{result.shards_before:,} shards are now {result.shards_after:,}.")
@@ -144,7 +144,7 @@ def compact(store: str) -> None:
 @store_option
 def remove(images: tuple[str, ...], store: str) -> None:
     """Erase images' features and tags, for good."""
-    from stores.remove import remove
+    from stores.upkeep.remove import remove
 
     click.echo(f"Images removed: {remove(images, store):,}. Later runs will ignore them under any name.")
 

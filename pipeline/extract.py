@@ -22,7 +22,7 @@ from stores import FeatureStore, manifest
 from stores.errors import InputError, Pool5Error
 from stores.files import StrPath, folder_bytes
 from stores.names import escape
-from stores.remove import erase_removed
+from stores.upkeep.remove import erase_removed
 
 _GO_ON = "Nothing is lost: the same command goes on from here."
 

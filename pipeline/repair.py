@@ -5,7 +5,7 @@ from stores import FeatureStore, manifest
 from stores.errors import DamagedStore
 from stores.files import StrPath
 from stores.keys import content_hash
-from stores.verify import verify
+from stores.upkeep.verify import verify
 
 
 def check(store: StrPath = "store", repair: bool = False) -> str:

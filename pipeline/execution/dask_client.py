@@ -24,8 +24,8 @@ from pipeline.execution.worker import TASKS_AT_ONCE
 from pipeline.items import Job, Task
 from pipeline.tags import tagging
 from stores import FeatureStore
-from stores.compact import drop_repeats
 from stores.errors import InputError, Pool5Error
+from stores.upkeep.compact import drop_repeats
 
 PATIENCE_SECONDS = 120  # with no worker at all
 RESUBMISSIONS = 8  # of a task that Dask has given up on

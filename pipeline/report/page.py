@@ -17,7 +17,7 @@ from stores import FeatureStore, catalog, manifest, parquet, removals
 from stores.errors import InputError
 from stores.files import StrPath, atomic_path, human_bytes, read_all
 from stores.names import full_path
-from stores.status import status
+from stores.upkeep.status import status
 
 TEMPLATE = Path(__file__).with_name("page.html")
 SAMPLES = 24

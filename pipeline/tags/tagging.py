@@ -8,11 +8,11 @@ from tqdm import tqdm
 from pipeline.tags import vocabulary
 from pipeline.tags.vocabulary import Vocabulary
 from stores import FeatureStore, hub, manifest
-from stores.compact import MERGED_TAG_ROWS
 from stores.errors import DamagedStore
 from stores.files import atomic_path
 from stores.keys import Hashes, content_hash
 from stores.tags import write_tags
+from stores.upkeep.compact import MERGED_TAG_ROWS
 
 Vocabularies = dict[str, Vocabulary]  # by the name of their tag set
 

@@ -23,8 +23,8 @@ import pipeline.execution.local
 from pipeline.execution import ledger, plan
 from pipeline.networks import engine
 from stores import FeatureStore, manifest
-from stores.compact import compact
-from stores.verify import verify
+from stores.upkeep.compact import compact
+from stores.upkeep.verify import verify
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 SETS = ("vgg16", "resnet50", "siglip")

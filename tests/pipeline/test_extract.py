@@ -21,8 +21,8 @@ from pipeline.execution import plan
 from pipeline.inputs import read
 from pipeline.networks import engine
 from stores import AmbiguousReference, FeatureStore, InputError, Pool5Error, manifest
-from stores.remove import remove
-from stores.verify import verify
+from stores.upkeep.remove import remove
+from stores.upkeep.verify import verify
 from tests.pipeline.pictures import assert_same, encode, jpeg, scene, write, write_tiny_weights
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ import torch
 from pipeline import repair
 from pipeline.execution import ledger, plan
 from stores import DamagedStore, FeatureStore, Pool5Error
-from stores.verify import verify
+from stores.upkeep.verify import verify
 from tests.pipeline.pictures import encode, jpeg, scene, write
 
 NAMES = [f"{number}.jpg" for number in range(6)]

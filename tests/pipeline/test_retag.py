@@ -6,9 +6,9 @@ import pytest
 from pipeline.networks.siglip_text import TextTower
 from pipeline.retag import retag
 from stores import FeatureStore, InputError, manifest
-from stores.compact import compact
-from stores.remove import remove
-from stores.verify import verify
+from stores.upkeep.compact import compact
+from stores.upkeep.remove import remove
+from stores.upkeep.verify import verify
 from tests.builders import build_store
 
 WORDS = ["cat", "dog", "fox"]

@@ -3,9 +3,9 @@ import pytest
 
 from pipeline.search import Hit, nearest, search
 from stores import DamagedStore, InputError, catalog, removals
-from stores.compact import compact
-from stores.remove import remove
 from stores.shards import write_shard
+from stores.upkeep.compact import compact
+from stores.upkeep.remove import remove
 from tests.builders import build_store
 from tests.pipeline.test_vocabulary import unit
 

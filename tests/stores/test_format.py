@@ -8,7 +8,7 @@ import pytest
 
 import pipeline
 from stores import FeatureStore
-from stores.verify import verify
+from stores.upkeep.verify import verify
 from tests.pipeline.pictures import jpeg, write
 
 FORMAT_1 = Path(__file__).with_name("format1")

@@ -11,13 +11,14 @@ import h5py
 import numpy as np
 import pytest
 
-from stores import AmbiguousReference, DamagedStore, FeatureStore, InputError, Pool5Error, compact, parquet, removals
+from stores import AmbiguousReference, DamagedStore, FeatureStore, InputError, Pool5Error, parquet, removals
 from stores.keys import KeyIndex, as_keys, content_hash
 from stores.names import escape, unescape
-from stores.remove import remove
 from stores.shards import NonFinite, write_shard
-from stores.status import describe, status
-from stores.verify import verify
+from stores.upkeep import compact
+from stores.upkeep.remove import remove
+from stores.upkeep.status import describe, status
+from stores.upkeep.verify import verify
 from tests.builders import build_store
 from tests.stores.builders import overwrite
 
@@ -259,7 +260,7 @@ def test_a_file_named_like_a_hash_yields_only_to_that_content(store):
 
 def test_a_hash_is_unreadable_once_its_removal_reaches_the_catalog(store, monkeypatch):
     hashes = store.hashes(["3.jpg"])
-    monkeypatch.setattr("stores.remove.rewrite", lambda *_: None)  # killed before the shards were rewritten
+    monkeypatch.setattr("stores.upkeep.remove.rewrite", lambda *_: None)  # killed before the shards were rewritten
     remove(hashes, store.root)
     with pytest.raises(InputError, match="removed on request"):
         store.features("vgg16", hashes)

@@ -14,7 +14,7 @@ import pytest
 from pipeline.execution import dask_client
 from stores import FeatureStore, InputError
 from stores.keys import content_hash
-from stores.verify import verify
+from stores.upkeep.verify import verify
 from tests.pipeline.pictures import assert_same, jpeg, write, write_tiny_weights
 
 ROOT = Path(__file__).parents[3]

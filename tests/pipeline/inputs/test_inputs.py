@@ -15,7 +15,7 @@ from pipeline.inputs import formats, read, remote
 from pipeline.inputs.find import find
 from pipeline.items import File
 from stores import AmbiguousReference, FeatureStore, InputError, Pool5Error
-from stores.verify import verify
+from stores.upkeep.verify import verify
 from tests.pipeline.pictures import jpeg, write
 
 PHOTOS = {f"{number:09d}.jpg": jpeg(number) for number in range(5)}

@@ -18,7 +18,7 @@ from pipeline.report.cards import heat_map, with_depth
 from pipeline.retag import retag
 from pipeline.search import search
 from stores import FeatureStore, InputError, manifest
-from stores.remove import remove
+from stores.upkeep.remove import remove
 from tests.builders import build_store
 
 MARKUP = '"><img src=x onerror=alert(1)><b>{{ 7*7 }}&amp;.jpg'

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from stores.errors import DamagedStore, InputError
-from stores.remove import remove
 from stores.tables import bind_images, import_table, imported_table, read_table, reader
+from stores.upkeep.remove import remove
 from tests.builders import build_store
 from tests.stores.builders import overwrite
 

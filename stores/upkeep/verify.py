@@ -13,10 +13,10 @@ from stores import catalog, manifest, parquet, removals
 from stores.errors import DamagedStore
 from stores.files import StrPath, names_in, read_all
 from stores.keys import as_keys
-from stores.remove import erase_removed
 from stores.shards import ArrayShard
 from stores.store import FeatureStore
 from stores.tags import TagShard
+from stores.upkeep.remove import erase_removed
 
 
 @dataclass

@@ -6,11 +6,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stores import catalog, manifest, removals
-from stores.compact import rewrite
 from stores.errors import InputError
 from stores.files import StrPath
 from stores.keys import KeyIndex, as_keys
 from stores.store import FeatureStore
+from stores.upkeep.compact import rewrite
 
 
 def remove(images: Sequence[StrPath], store: StrPath = "store") -> int:
