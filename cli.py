@@ -269,7 +269,7 @@ def train(**options: Any) -> None:
     """Train a model and measure it on held-out rows. The same command resumes an interrupted run."""
     collect_less()
     from models import train
-    from models.folder import held_out
+    from models.runs.folder import held_out
 
     folder = train(**given(options)).folder
     click.echo(f"On the test part:\n{held_out(folder)}\nSaved {folder}; see {folder / 'report.html'}")
@@ -286,7 +286,7 @@ def evaluate(
     run: str, data: str | None, store: str, device: str | None, weights: str | None, as_json: bool, **binding: Any
 ) -> None:
     """Measure a trained run beside the baselines."""
-    from models.folder import held_out
+    from models.runs.folder import held_out
 
     if data is None:
         if given(binding):

@@ -58,7 +58,7 @@ def main(model, train_table, test_table, store):
                 )
 
         load, train = models.load, models.train
-        from models import loop
+        from models.training import loop
 
         with timed(f"{model}, Python, load and predict"):
             (loaded := load(run, store=store)).predict(test_table)

@@ -26,12 +26,12 @@ from torch.utils.data import DataLoader, Dataset
 from models import train
 from models.camn.history import History
 from models.camn.model import Camn
-from models.camn.paper import PaperRanker
-from models.camn.slots import plan
-from models.loader import in_order, prefetch, shuffled
-from models.loop import Trainer
+from models.camn.paper.ranker import PaperRanker
+from models.camn.paper.slots import plan
 from models.resources import Resources
-from models.training import configure
+from models.training.loader import in_order, prefetch, shuffled
+from models.training.loop import Trainer
+from models.training.train import configure
 from stores import manifest
 from stores.keys import content_hash
 from stores.shards import write_shard

@@ -5,8 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from models.run import Run, load
-    from models.training import train
+    from models.runs.run import Run, load
+    from models.training.train import train
 
 __all__ = ["Run", "load", "train"]
 
@@ -18,4 +18,4 @@ def __getattr__(name: str) -> Any:
     # Read when torch loads. By default its idle threads spin for milliseconds, which on a shared
     # machine takes the core from the thread that they are waiting for, and slows small steps many times.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    return getattr(import_module("models.training" if name == "train" else "models.run"), name)
+    return getattr(import_module("models.training.train" if name == "train" else "models.runs.run"), name)

@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from models.config import C
-from models.loop import Trainer
 from models.resources import Resources
-from models.results import Evaluation, mean_over_folds
-from models.splits import Split, fold_splits, random_split, time_split
+from models.runs.results import Evaluation, mean_over_folds
+from models.training.loop import Trainer
+from models.training.splits import Split, fold_splits, random_split, time_split
 from stores.tables import Table
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from models.base import Model
 from models.config import Config
-from models.folder import CONFIG, METRICS, differences, read_finished
 from models.registry import model_class
 from models.resources import Resources
-from models.training import configure, describe_run, load_table, merge_settings, train
+from models.runs.folder import CONFIG, METRICS, differences, read_finished
+from models.training.train import configure, describe_run, load_table, merge_settings, train
 from stores.errors import InputError
 from stores.tables import Table, TableSource
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from models.devices import autocast, choose_device
-from models.encoder import SentenceEncoder, sentence_encoder
-from models.loader import ImageBank
+from models.text.encoder import SentenceEncoder, sentence_encoder
+from models.training.loader import ImageBank
 from stores import FeatureStore, Tag, manifest, removals
 from stores.errors import InputError
 from stores.tables import Table

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from models.text import ANY_HANDLE, strip_handles, words
+from models.text.words import ANY_HANDLE, strip_handles, words
 from stores.tables import Table
 
 PARTS = 10  # a known post is ranked from a history that lacks its part

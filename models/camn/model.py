@@ -8,18 +8,18 @@ from torch import Tensor
 
 from models.base import Model
 from models.camn import config as settings
-from models.camn.bayes import BayesRanker
 from models.camn.config import CamnConfig
+from models.camn.default.relevance import RelevanceRanker
 from models.camn.history import History, at, mentions_of
-from models.camn.paper import PaperRanker
+from models.camn.paper.bayes import BayesRanker
+from models.camn.paper.ranker import PaperRanker
 from models.camn.ranker import Queries, Ranker, State
-from models.camn.relevance import RelevanceRanker
 from models.camn.scoring import TOP, best_first, hits, mention_metrics
-from models.loader import in_order
-from models.loop import Trainer
-from models.results import Evaluation, Example
+from models.runs.results import Evaluation, Example
 from models.tensors import prefixed, under
-from models.text import words
+from models.text.words import words
+from models.training.loader import in_order
+from models.training.loop import Trainer
 from stores.errors import InputError
 from stores.tables import Table
 

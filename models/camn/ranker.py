@@ -12,8 +12,8 @@ from torch import Tensor
 
 from models.camn.config import CamnConfig
 from models.camn.history import Candidates, History, View, mentions_of
-from models.loop import MIN_STEPS, Trainer
 from models.resources import Resources
+from models.training.loop import MIN_STEPS, Trainer
 from stores.tables import Table
 
 State = tuple[dict[str, Any], dict[str, Tensor | np.ndarray]]

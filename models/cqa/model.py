@@ -8,15 +8,15 @@ from torch import Tensor
 
 from models.base import Model
 from models.cqa.config import CHANCE, CqaConfig, configure
-from models.cqa.default import DefaultScorer
+from models.cqa.default.scorer import DefaultScorer
 from models.cqa.labels import CATEGORIES, COLUMNS, EXPERTS, Labels, choose_tasks, labels_of
 from models.cqa.metrics import best_first, category_metrics, expert_metrics
-from models.cqa.paper import PaperScorer
+from models.cqa.paper.scorer import PaperScorer
 from models.cqa.scorer import Chance, Scorer, Scores
 from models.cqa.text import question_texts, split
-from models.loader import in_order
-from models.loop import Trainer
-from models.results import Evaluation, Example
+from models.runs.results import Evaluation, Example
+from models.training.loader import in_order
+from models.training.loop import Trainer
 from stores.tables import Table
 
 ROWS_AT_ONCE = 8192

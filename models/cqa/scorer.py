@@ -10,8 +10,8 @@ from torch import Tensor
 
 from models.cqa.config import CqaConfig
 from models.cqa.labels import CATEGORIES, Labels
-from models.loop import Trainer
 from models.resources import Resources
+from models.training.loop import Trainer
 from stores.tables import Table
 
 Tensors = dict[str, Any]  # by name: tensors or arrays

@@ -6,7 +6,7 @@ import unicodedata
 from functools import cache, lru_cache
 from typing import Any
 
-from models.text import URL, words
+from models.text.words import URL, words
 from stores.tables import Table
 
 MAX_CHARACTERS = 6000  # of a question, after its markup is gone; more is mostly pasted logs

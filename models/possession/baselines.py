@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.lexical import Tfidf
-from models.loop import Trainer
 from models.possession.classifier import Classifier, Labelled, State
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs
-from models.text import words
+from models.text.tfidf import Tfidf
+from models.text.words import words
+from models.training.loop import Trainer
 
 
 class BagOfWords(Classifier):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from models.loop import Trainer
 from models.possession.config import PossessionConfig
 from models.possession.labels import TASKS, Labels, Probabilities, balanced_weights, label_counts
 from models.possession.pairs import Pairs
 from models.resources import Resources
+from models.training.loop import Trainer
 from stores.tables import Table
 
 Labelled = tuple[Pairs, Labels]

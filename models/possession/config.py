@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from models.config import Config
-from models.encoder import ENGLISH
 from models.possession.finder import FinderConfig
+from models.text.encoder import ENGLISH
 from stores.errors import InputError
 
 

@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.devices import one_thread
-from models.loader import Batch, in_order, prefetch, shuffled
-from models.loop import Trainer
 from models.possession.classifier import Classifier, Labelled, State
 from models.possession.finder import normalize, tokenize
 from models.possession.glove import Vectors, read_vectors, side_by_side
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs
-from models.text import PAD, Vocabulary
+from models.text.words import PAD, Vocabulary
+from models.training.loader import Batch, in_order, prefetch, shuffled
+from models.training.loop import Trainer
 from stores.errors import InputError
 from stores.tables import Table
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from models.possession.labels import TASKS, UNLABELLED, Labels, Probabilities
-from models.results import Evaluation
+from models.runs.results import Evaluation
 
 MEASURES = ("precision", "recall", "f1")
 MODEL = "model"

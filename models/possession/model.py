@@ -7,8 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from models.base import Model
-from models.loader import in_order
-from models.loop import Trainer
 from models.possession import metrics, reposts
 from models.possession.baselines import BagOfWords
 from models.possession.classifier import Classifier
@@ -20,9 +18,11 @@ from models.possession.pairs import Pairs, find_pairs, labelled_pairs
 from models.possession.probe import Probe
 from models.possession.splits import split_by_post
 from models.resources import Resources
-from models.results import Evaluation, Example
-from models.splits import Split
+from models.runs.results import Evaluation, Example
 from models.tensors import prefixed, under
+from models.training.loader import in_order
+from models.training.loop import Trainer
+from models.training.splits import Split
 from stores.tables import Table
 
 NETWORKS: dict[str, type[Classifier]] = {"probe": Probe, "lstm": Lstms}

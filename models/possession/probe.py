@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.devices import one_thread
-from models.loader import Batch, shuffled
-from models.loop import MIN_STEPS, Trainer
 from models.possession.classifier import Classifier, Labelled, State
 from models.possession.finder import FIRST_PERSON, Span, normalize, tokenize
 from models.possession.labels import TASKS, UNLABELLED, Probabilities
 from models.possession.pairs import Pairs
+from models.training.loader import Batch, shuffled
+from models.training.loop import MIN_STEPS, Trainer
 from stores.manifest import EMBEDDING as SIGLIP
 
 WIDTHS = [len(labels) for labels in TASKS.values()]

@@ -3,7 +3,7 @@
 import numpy as np
 import xxhash
 
-from models.text import strip_handles, words
+from models.text.words import strip_handles, words
 from stores.tables import Table
 
 # A picture is a placeholder when it comes with more different texts than both of these.

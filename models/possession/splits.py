@@ -8,7 +8,7 @@ from models.config import Config
 from models.possession import reposts
 from models.possession.labels import ONLY_IF_POSSESSED, TASKS, UNLABELLED, Labels
 from models.possession.pairs import labelled_pairs
-from models.splits import PARTS, Kind, Split, time_split
+from models.training.splits import PARTS, Kind, Split, time_split
 from stores.errors import InputError
 from stores.tables import Table
 

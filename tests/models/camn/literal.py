@@ -6,7 +6,7 @@ Nothing is shared: every pair brings its own query and both users' whole histori
 import torch
 import torch.nn.functional as F
 
-from models.text import PAD
+from models.text.words import PAD
 
 
 def softmax(scores, allowed):

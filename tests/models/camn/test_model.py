@@ -6,7 +6,7 @@ import pytest
 from models import load
 from models.camn.config import VARIANTS
 from models.camn.model import Camn
-from models.training import configure
+from models.training.train import configure
 from stores.errors import InputError
 
 

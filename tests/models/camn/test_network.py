@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from models.camn import cache
 from models.camn.history import History
 from models.camn.model import Camn
-from models.camn.paper import PaperRanker
-from models.camn.slots import lay_out, plan
-from models.loader import prefetch
+from models.camn.paper import cache
+from models.camn.paper.ranker import PaperRanker
+from models.camn.paper.slots import lay_out, plan
 from models.resources import Resources
-from models.training import configure, load_table
+from models.training.loader import prefetch
+from models.training.train import configure, load_table
 from tests.models.camn import literal
 from tests.models.camn.conftest import SMALL
 

@@ -6,10 +6,10 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 from models import load, train
-from models.cqa import default, evidence
-from models.cqa.ranker import Ranker
-from models.cqa.ridge import predict, ridge
-from models.encoder import MULTILINGUAL
+from models.cqa.default import evidence, scorer
+from models.cqa.default.ranker import Ranker
+from models.cqa.default.ridge import predict, ridge
+from models.text.encoder import MULTILINGUAL
 from stores.tables import read_table
 from tests.models.builders import tiny_encoder
 from tests.models.cqa.builders import without
@@ -108,8 +108,8 @@ def test_a_new_question_goes_to_whoever_is_active_now(tmp_path):
 
 
 def test_a_table_past_the_sample_sizes_still_trains(pictured, tmp_path, monkeypatch):
-    monkeypatch.setattr(default, "RANKER_ROWS", 60)
-    monkeypatch.setattr(default, "CHUNK", 16)
+    monkeypatch.setattr(scorer, "RANKER_ROWS", 60)
+    monkeypatch.setattr(scorer, "CHUNK", 16)
     monkeypatch.setattr(evidence, "REMEMBERED", 50)
     assert fit(pictured[1], tmp_path, pictured[0]).evaluate(pictured[2]).metrics["micro_f1"] > 0.85
 
@@ -130,7 +130,7 @@ def test_ridge_agrees_with_scikit_learn(form, width):
 
 
 def test_the_network_learns_from_no_more_rows_than_its_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(default, "RANKER_ROWS", 45)
+    monkeypatch.setattr(scorer, "RANKER_ROWS", 45)
     sizes, calibrate = [], Ranker.calibrate
     monkeypatch.setattr(
         Ranker, "calibrate", lambda self, *parts: sizes.append(len(parts[0])) or calibrate(self, *parts)

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from cli import main
 from models import load, train
-from models.loop import Trainer
+from models.training.loop import Trainer
 from stores.errors import InputError
 from stores.tables import write_rows
 from tests.builders import build_store
@@ -44,7 +44,7 @@ def test_a_resumed_run_equals_an_unbroken_one(pictured, tmp_path, monkeypatch, p
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("models.loop.CHECKPOINT_SHARE", 1)
+        patch.setattr("models.training.loop.CHECKPOINT_SHARE", 1)
         patch.setattr(Trainer, "say", interrupt)
         fit(rows, store, tmp_path / "broken", preset, **settings)
     assert fit(rows, store, tmp_path / "broken", preset, **settings).predict(unseen) == expected

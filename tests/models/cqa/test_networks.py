@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from models.cqa.config import configure
-from models.cqa.fusion import FUSIONS, Encoded, Sizes
 from models.cqa.labels import CATEGORIES, Labels
-from models.cqa.network import TaskNetwork, TextCnn
+from models.cqa.paper.fusion import FUSIONS, Encoded, Sizes
+from models.cqa.paper.network import TaskNetwork, TextCnn
 
 SIZES = Sizes(dimension=6, attention=4, embedding=3, phrase=5)
 

@@ -3,9 +3,9 @@ import pytest
 
 from models import load, train
 from models.cqa.config import CHANCE, VARIANTS
-from models.cqa.paper import Questions
-from models.loop import Trainer
+from models.cqa.paper.scorer import Questions
 from models.resources import Resources
+from models.training.loop import Trainer
 from stores.errors import InputError
 from tests.models.cqa.builders import SMALL, forum, without
 

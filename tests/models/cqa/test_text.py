@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from models.cqa.text import MAX_CHARACTERS, clean, split
-from models.text import is_english
+from models.text.words import is_english
 
 
 @pytest.mark.parametrize(

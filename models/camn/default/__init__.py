@@ -1,0 +1,1 @@
+"""CAMN's default ranker: its vectors, its evidence and its network."""

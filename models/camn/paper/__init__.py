@@ -1,0 +1,1 @@
+"""CAMN as published, and the methods that the paper compares it with."""

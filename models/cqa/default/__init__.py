@@ -1,0 +1,1 @@
+"""CQA's default scorer: its features, its evidence and its network."""

@@ -1,0 +1,151 @@
+"""The default's evidence for each pair of a question and a label, drawn from earlier questions.
+
+Q: questions asked about, M: questions remembered, L: labels.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from models.cqa.default.features import NOBODY, TITLE_WEIGHT, WHOLE_WEIGHT, FeatureReader, Features
+from models.cqa.default.ridge import predict, ridge
+from models.cqa.labels import CATEGORIES, SEPARATOR, Labels
+from models.cqa.text import clean, split
+
+# Categories follow the text closely and experts loosely, so each probe is fitted both ways.
+PENALTIES = (1.5, 12.0)
+REMEMBERED = 50_000  # the latest questions, for neighbours and history; the probes learn from all
+NEIGHBOURS, TEMPERATURE = 128, 0.07
+RECENT = (30, 200)  # questions before this one
+TEXT_KINDS, PICTURE_KINDS = 2 * len(PENALTIES) + 3 + len(RECENT) + 4, len(PENALTIES)
+
+# Users in order; then for each, and last for a stranger, their questions' labels and number.
+Tally = tuple[np.ndarray, sparse.csr_matrix, np.ndarray]
+
+
+@dataclass
+class Evidence:
+    """What some labelled questions teach. All fields are arrays, so it is saved as it is."""
+
+    word_probes: np.ndarray  # (penalties, features + 1, L)
+    meaning_probes: np.ndarray
+    picture_probes: np.ndarray
+    truth: np.ndarray  # (M, L), oldest first
+    meaning: np.ndarray  # (M, features)
+    time: np.ndarray  # (M,)
+    asker: np.ndarray  # (M,)
+    answers: np.ndarray  # (answers, 2): a remembered question's row and a user
+
+    @classmethod
+    def fit(cls, features: Features, truth: np.ndarray) -> "Evidence":
+        pictured = features.pictured
+        inputs = (features.words, truth), (features.meaning, truth), (features.picture[pictured], truth[pictured])
+        words, meaning, picture = (ridge(x, y, PENALTIES) for x, y in inputs)
+        rows = np.argsort(features.time, kind="stable")[-REMEMBERED:]
+        answers = [(row, user) for row, users in enumerate(features.answerers[rows]) for user in users]
+        return cls(
+            words,
+            meaning,
+            picture,
+            truth[rows],
+            features.meaning[rows].astype(np.float16),
+            features.time[rows],
+            features.asker[rows],
+            np.array(answers, dtype=np.int64).reshape(-1, 2),
+        )
+
+    def about(self, questions: Features, names: "Names") -> np.ndarray:
+        """(Q, L, TEXT_KINDS + PICTURE_KINDS)."""
+        kinds = [
+            *(predict(questions.words, probe) for probe in self.word_probes),
+            *(predict(questions.meaning, probe) for probe in self.meaning_probes),
+            self._neighbours(questions.meaning),
+            *(self._threads(questions.asker, *tally) for tally in self._tallies),
+            *(self._recent(questions.time, count) for count in RECENT),
+            *names.matches(questions),
+            *(predict(questions.picture, probe) for probe in self.picture_probes),
+        ]
+        return np.stack(kinds, axis=2, dtype=np.float16)
+
+    @cached_property
+    def _truth(self) -> sparse.csr_matrix:
+        return sparse.csr_matrix(self.truth, dtype=np.float32)
+
+    @cached_property
+    def _average(self) -> np.ndarray:
+        return self.truth.mean(0)
+
+    @cached_property
+    def _meaning(self) -> torch.Tensor:
+        return torch.from_numpy(self.meaning).float()
+
+    @cached_property
+    def _tallies(self) -> list[Tally]:
+        """Of the questions that each user asked, then of those that they asked or answered."""
+        asked = np.column_stack([np.arange(len(self.asker)), self.asker])[self.asker != NOBODY]
+        tallies = []
+        for rows, visitors in (asked.T, np.vstack([asked, self.answers]).T):
+            users, numbers = np.unique(visitors, return_inverse=True)
+            took_part = sparse.csr_matrix(
+                (np.ones(len(rows)), (numbers, rows)), shape=(len(users) + 1, len(self.truth))
+            )
+            tallies.append((users, took_part @ self._truth, np.asarray(took_part.sum(1))))
+        return tallies
+
+    def _neighbours(self, meaning: np.ndarray) -> np.ndarray:
+        """The labels of the questions nearest in meaning."""
+        if not meaning.shape[1]:
+            return np.zeros((len(meaning), self.truth.shape[1]))
+        similarity = torch.from_numpy(meaning) @ self._meaning.T
+        nearest, rows = similarity.topk(min(NEIGHBOURS, len(self.meaning)), sorted=False)
+        starts = np.arange(len(meaning) + 1) * rows.shape[1]
+        votes = (nearest / TEMPERATURE).softmax(1).numpy().ravel(), rows.numpy().ravel(), starts
+        return (sparse.csr_matrix(votes, shape=similarity.shape) @ self._truth).toarray()
+
+    def _threads(
+        self, askers: np.ndarray, users: np.ndarray, hits: sparse.csr_matrix, counts: np.ndarray
+    ) -> np.ndarray:
+        """The labels of the questions that the asker took part in."""
+        places = np.searchsorted(users, askers)
+        places[np.searchsorted(users, askers, side="right") == places] = len(users)
+        return self._rate(hits[places].toarray(), counts[places])
+
+    def _recent(self, times: np.ndarray, count: int) -> np.ndarray:
+        """The labels of the last questions asked strictly before each time: who is active, and what is current."""
+        rows = np.searchsorted(self.time, times)[:, None] - np.arange(1, count + 1)
+        cells = np.ones((rows >= 0).sum()), (np.nonzero(rows >= 0)[0], rows[rows >= 0])
+        window = sparse.csr_matrix(cells, shape=(len(times), len(self.truth)))
+        return self._rate((window @ self._truth).toarray(), np.asarray(window.sum(1)))
+
+    def _rate(self, hits: np.ndarray, questions: np.ndarray) -> np.ndarray:
+        """A share, smoothed by one average question."""
+        return (hits + self._average) / (questions + 1)
+
+
+class Names:
+    """How well a question matches each category's own name. A user's name says nothing, so experts get zeros."""
+
+    def __init__(self, labels: Labels, reader: FeatureReader) -> None:
+        named = labels.task == CATEGORIES
+        names = [clean(name.rpartition(SEPARATOR)[2].replace("-", " ").replace("_", " ")) for name in labels.names]
+        self.count = len(labels)
+        self.meaning = reader.embed(names) if named else None
+        width = sum(len(block.words) for block in reader.blocks.values())
+        self.stems = []
+        for block in ("stems", "title"):
+            shares = sparse.dok_matrix((width, len(labels)), dtype=np.float32)
+            for label, name in enumerate(names if named else []):
+                columns = reader.columns(block, split(name))
+                shares[columns[columns >= 0], label] = 1 / max(1, len(columns))
+            self.stems.append(shares.tocsr())
+
+    def matches(self, questions: Features) -> list[np.ndarray]:
+        """The share of the name's stems in the question and in its title, and the cosine with each."""
+        if self.meaning is None:
+            return [np.zeros((len(questions.time), self.count))] * 4
+        whole, title = np.hsplit(questions.meaning, 2)
+        shares = [(questions.words.sign() @ stems).toarray() for stems in self.stems]
+        return [*shares, whole @ self.meaning.T / WHOLE_WEIGHT, title @ self.meaning.T / TITLE_WEIGHT]

@@ -1,0 +1,138 @@
+"""What the default reads from a question. None of it depends on the labels."""
+
+from dataclasses import dataclass, fields
+from sys import intern
+from typing import Any
+
+import numpy as np
+import xxhash
+from scipy import sparse
+
+from models.cqa.config import CqaConfig
+from models.cqa.labels import EXPERTS, authors, labels_of
+from models.cqa.text import question_texts, split
+from models.resources import Resources
+from models.text.encoder import choose_encoder
+from models.text.tfidf import Tfidf
+from stores.errors import InputError
+from stores.tables import Table
+
+STEM = 5  # letters kept of a word: a stemmer that works in most languages
+MAX_WORDS = 30_000  # in each of the three TF-IDF blocks
+BLOCK_WEIGHTS = {"words": 0.53, "stems": 0.76, "title": 0.38}  # their squares sum to 1
+WHOLE_WEIGHT, TITLE_WEIGHT = 0.82, 0.57  # of the two sentence embeddings; likewise
+PICTURE_SETS = ("siglip", "resnet50")
+OTHER_PICTURE_SETS = ("vgg16", "inception")  # read only when the store has neither of those
+MIN_PICTURES = 10
+NOBODY = 0
+NOW = np.iinfo(np.int64).max  # a question without a time is read as asked now, and is in nobody's recent past
+
+
+@dataclass
+class Features:
+    """One row for each question. A kind of feature that is not in use has no columns."""
+
+    words: sparse.csr_matrix  # TF-IDF of words, stems and the title's stems
+    meaning: np.ndarray  # sentence embeddings of the whole question and of its title
+    picture: np.ndarray  # pooled features
+    pictured: np.ndarray
+    asker: np.ndarray  # a user's number
+    time: np.ndarray
+    answerers: np.ndarray  # a list of users' numbers; only the training questions' are ever read
+
+    def take(self, rows: np.ndarray) -> "Features":
+        return Features(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+
+@dataclass
+class FeatureReader:
+    config: CqaConfig
+    resources: Resources
+    blocks: dict[str, Tfidf]
+    encoder: str | None
+    picture_sets: dict[str, int]  # and their channels
+
+    @classmethod
+    def fit(cls, table: Table, config: CqaConfig, resources: Resources) -> tuple["FeatureReader", Features]:
+        """A reader fitted to this table, and the table's own features."""
+        titles, wholes = question_texts(table)
+        texts = _blocks(titles, wholes)
+        blocks = {name: Tfidf.fit(block, 2, MAX_WORDS) for name, block in texts.items()}
+        sets: list[str] = []
+        if config.pictures and sum(map(bool, table.image_hashes)) >= MIN_PICTURES:
+            sets = [*filter(resources.has, PICTURE_SETS)] or [*filter(resources.has, OTHER_PICTURE_SETS)]
+            if not sets:
+                raise InputError(
+                    f"The store {resources.store_path} has no features of these pictures. "
+                    "Add them with `extract --features resnet50,tags`, or train with --set pictures=false."
+                )
+        channels = {name: resources.width(name) for name in sets}
+        reader = cls(config, resources, blocks, choose_encoder(config.encoder, wholes), channels)
+        return reader, reader._read(table, titles, wholes, texts)
+
+    def read(self, table: Table) -> Features:
+        titles, wholes = question_texts(table)
+        return self._read(table, titles, wholes, _blocks(titles, wholes))
+
+    def _read(self, table: Table, titles: list[str], wholes: list[str], texts: dict[str, list[list[str]]]) -> Features:
+        words = [weight * self.blocks[name].transform(texts[name]) for name, weight in BLOCK_WEIGHTS.items()]
+        pictured = np.array([bool(value and self.picture_sets) for value in table.image_hashes])
+        picture = [np.zeros((len(table), 0), dtype=np.float32)]
+        for name, channels in self.picture_sets.items():
+            pooled = self.resources.pooled(name, table) if pictured.any() else np.zeros((len(table), channels))
+            picture.append(pooled / np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-12))
+
+        askers, times = np.full(len(table), NOBODY), np.full(len(table), NOW)
+        answerers = np.fromiter(([*map(_number, users)] for users in labels_of(EXPERTS, table)), object)
+        if self.config.history:
+            askers = np.array([_number(author) if author else NOBODY for author in authors(table)])
+            if table.times is not None:
+                times = np.where(table.arrow["created_at"].is_valid().to_numpy(), table.times, NOW)
+        return Features(
+            sparse.hstack(words, format="csr", dtype=np.float32),
+            np.hstack([WHOLE_WEIGHT * self.embed(wholes), TITLE_WEIGHT * self.embed(titles)]),
+            np.hstack(picture, dtype=np.float32),
+            pictured,
+            askers,
+            times,
+            answerers,
+        )
+
+    def embed(self, texts: list[str]) -> np.ndarray:
+        if self.encoder is None:
+            return np.zeros((len(texts), 0), dtype=np.float32)
+        return self.resources.encoder(self.encoder).encode(texts, self.config.max_tokens)
+
+    def columns(self, block: str, words: list[str]) -> np.ndarray:
+        """Where each word is in `Features.words` within one block, or -1."""
+        names = list(BLOCK_WEIGHTS)
+        start = sum(len(self.blocks[name].words) for name in names[: names.index(block)])
+        numbers = self.blocks[block].numbers
+        return np.array(
+            [numbers.get(w, -1 - start) + start for w in (words if block == "words" else _stems(words))], int
+        )
+
+    def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        words = {name: block.words for name, block in self.blocks.items()}
+        state = {"tfidf": words, "encoder": self.encoder, "picture_sets": list(self.picture_sets.items())}
+        return state, {name: block.idf for name, block in self.blocks.items()}
+
+    @classmethod
+    def restore(
+        cls, state: dict[str, Any], idf: dict[str, np.ndarray], config: CqaConfig, resources: Resources
+    ) -> "FeatureReader":
+        blocks = {name: Tfidf(words, idf[name]) for name, words in state["tfidf"].items()}
+        return cls(config, resources, blocks, state["encoder"], dict(state["picture_sets"]))
+
+
+def _blocks(titles: list[str], wholes: list[str]) -> dict[str, list[list[str]]]:
+    words = [[*map(intern, split(text))] for text in wholes]  # one copy of each word, however large the table
+    return {"words": words, "stems": [*map(_stems, words)], "title": [_stems(split(title)) for title in titles]}
+
+
+def _stems(words: list[str]) -> list[str]:
+    return [intern(word[:STEM]) for word in words]
+
+
+def _number(user: str) -> int:
+    return xxhash.xxh3_64_intdigest(user.encode()) >> 1 | 1

@@ -1,0 +1,1 @@
+"""CQA's networks as published."""

@@ -1,0 +1,118 @@
+"""The run folder: claiming one to train in, and reading a finished one. Imports no torch."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from models.runs.results import Evaluation
+from stores.errors import InputError
+from stores.files import atomic_path, exclusive
+
+CONFIG = "config.json"
+VOCABULARY = "vocabulary.json"
+WEIGHTS = "weights.safetensors"
+METRICS = "metrics.json"
+REPORT = "report.html"
+CHECKPOINTS = "checkpoint"
+LOCK = ".lock"
+RUNS = Path("runs")
+FORMAT = 1
+
+
+@contextmanager
+def claim(out: Path | str | None, description: dict[str, Any]) -> Iterator[Path]:
+    """The folder to train in: a new one, or an unfinished one with the same description."""
+    folder = Path(out) if out else _unfinished_twin(description) or _dated(description["model"])
+    _check_free(folder, description)
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with exclusive(folder / LOCK):
+        _check_free(folder, description)  # another process may have finished meanwhile
+        write_json(folder / CONFIG, description)
+        try:
+            yield folder
+        finally:
+            if (folder / METRICS).exists():
+                shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+                (folder / LOCK).unlink(missing_ok=True)
+            elif (created or not out) and not _has_checkpoint(folder):
+                shutil.rmtree(folder)
+
+
+def read_finished(folder: Path, name: str) -> dict[str, Any]:
+    if not _description(folder):
+        raise InputError(f"{folder} is not a run folder. Name one that `train` wrote.")
+    if not (folder / METRICS).exists():
+        raise InputError(f"The run {folder} is unfinished. Repeat its `train` command to resume.")
+    try:
+        return json.loads((folder / name).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {folder / name}: {error}. Restore it.") from None
+
+
+def held_out(folder: Path | str) -> Evaluation:
+    """The results that `train` measured on its test part."""
+    return Evaluation(**read_finished(Path(folder), METRICS)["test"])
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=indent) + "\n")
+
+
+def _check_free(folder: Path, description: dict[str, Any]) -> None:
+    if not folder.exists() or (folder.is_dir() and {p.name for p in folder.iterdir()} <= {LOCK}):
+        return
+    if not (found := _description(folder)):
+        raise InputError(f"{folder} exists and is not a run folder. Give another --out.")
+    if (folder / METRICS).exists():
+        raise InputError(f"{folder} holds a finished run. Give another --out, or delete it.")
+    if _has_checkpoint(folder) and (changed := differences(found, description)):
+        raise InputError(
+            f"{folder} holds an unfinished run that differs in {', '.join(changed)}, so it cannot "
+            "be resumed. Repeat its own command, give another --out, or delete it."
+        )
+
+
+def differences(found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """What keeps the run that a config.json describes from standing in for the wanted one."""
+    old, new = found["settings"], json.loads(json.dumps(wanted["settings"]))
+    changed = [name for name in ("model", "data", "inputs") if found[name] != wanted[name]]
+    return changed + [name for name in new if old.get(name) != new[name]]
+
+
+def _description(folder: Path) -> dict[str, Any] | None:
+    try:
+        found = json.loads((folder / CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return found if isinstance(found, dict) and found.get("pool5_run") == FORMAT else None
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob("*.safetensors"))
+
+
+def _unfinished_twin(description: dict[str, Any]) -> Path | None:
+    for folder in sorted(RUNS.glob(f"{description['model']}-*"), reverse=True):
+        found = None if (folder / METRICS).exists() else _description(folder)
+        if found and _has_checkpoint(folder) and not differences(found, description):
+            return folder
+    return None
+
+
+def _dated(model: str) -> Path:
+    name = f"{model}-{datetime.now():%Y-%m-%d-%H%M%S}"
+    for number in count(1):
+        folder = RUNS / (name if number == 1 else f"{name}-{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder

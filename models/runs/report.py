@@ -1,0 +1,102 @@
+"""report.html: one self-contained page of results, curves and example predictions."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from PIL import Image, ImageOps
+
+from models.resources import Resources
+from models.runs.results import Evaluation, Example
+from stores.files import atomic_path
+from stores.keys import content_hash
+from stores.names import unescape
+
+CHART_WIDTH, CHART_HEIGHT = 240, 100
+THUMBNAIL = (168, 168)  # squashed to a square, as the network saw it
+MAX_WORDS = 200
+
+
+def write_report(
+    path: Path,
+    description: dict[str, Any],
+    metrics: dict[str, Any],
+    test: Evaluation,
+    resources: Resources,
+) -> None:
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    pictures = _thumbnails([example.image_hash for example in test.examples if example.image_hash], resources)
+    page = templates.get_template("report.html").render(
+        name=path.parent.resolve().name,
+        run=description,
+        metrics=metrics,
+        parts={"Test": test, "Validation": Evaluation(**metrics["validation"])},
+        charts={stage: _charts(curve) for stage, curve in metrics["curves"].items() if curve},
+        examples=[_card(example, pictures.get(example.image_hash)) for example in test.examples],
+    )
+    with atomic_path(path) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+
+
+def _charts(curve: list[dict[str, float]]) -> list[dict[str, Any]]:
+    charts = []
+    for key, title in (("loss", "training loss"), ("validation", "validation score")):
+        if not (values := [epoch[key] for epoch in curve if key in epoch]):
+            continue
+        low, high = min(values), max(values)
+        points = [
+            (
+                round(CHART_WIDTH * i / max(len(values) - 1, 1), 1),
+                round(CHART_HEIGHT * (high - value) / ((high - low) or 1), 1),
+            )
+            for i, value in enumerate(values)
+        ]
+        best = points[values.index(high)] if key == "validation" else None
+        charts.append({"title": title, "low": low, "high": high, "points": points, "best": best})
+    return charts
+
+
+def _card(example: Example, picture: str | None) -> dict[str, Any]:
+    words = example.words[:MAX_WORDS]
+    weights = _relative(example.word_weights) + [0.0] * len(words)
+    regions = _relative(example.region_weights) if example.image_hash else []
+    return {
+        "example": example,
+        "words": list(zip(words, weights, strict=False)),
+        "regions": regions,
+        "side": math.isqrt(len(regions)),
+        "picture": picture,
+    }
+
+
+def _relative(weights: Sequence[float] | None) -> list[float]:
+    """Scaled so that the largest is 1."""
+    values = [] if weights is None else [max(float(weight), 0.0) for weight in weights]
+    largest = max(values, default=0) or 1
+    return [round(value / largest, 2) for value in values]
+
+
+def _thumbnails(hashes: list[str], resources: Resources) -> dict[str | None, str | None]:
+    """One pass over the catalog finds them all."""
+    matches = resources.store.resolve(hashes) if hashes else []
+    found = ((wanted, match) for wanted, match in zip(hashes, matches, strict=True) if match)
+    return {wanted: _thumbnail(wanted, Path(unescape(match.path))) for wanted, match in found}
+
+
+def _thumbnail(wanted: str, path: Path) -> str | None:
+    """The picture in base64, if its file is still where the crawl had it."""
+    try:
+        if not path.is_file() or content_hash(data := path.read_bytes()) != wanted:
+            return None
+        with Image.open(io.BytesIO(data)) as picture:
+            upright = ImageOps.exif_transpose(picture).convert("RGBA").resize(THUMBNAIL)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None  # a missing thumbnail must not cost a finished training its run
+    buffer = io.BytesIO()
+    white = Image.new("RGBA", THUMBNAIL, "white")
+    Image.alpha_composite(white, upright).convert("RGB").save(buffer, "JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,1 @@
+"""Text for every model: words, TF-IDF and frozen sentence embeddings."""

@@ -1,0 +1,1 @@
+"""Training any model: splits, the loader, the one loop and its checkpoints."""

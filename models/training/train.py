@@ -1,0 +1,157 @@
+"""`train`: read the table, hold rows out, fit, measure, refit, and write the run folder."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from models.base import Model
+from models.config import PRESETS, Config, read_settings, with_settings
+from models.registry import model_class
+from models.resources import Resources
+from models.runs.folder import CHECKPOINTS, FORMAT, REPORT, claim
+from models.runs.report import write_report
+from models.runs.results import Evaluation
+from models.runs.run import Run
+from models.training.loop import Trainer
+from models.training.splits import describe_split, split_record
+from stores.errors import InputError
+from stores.tables import Table, TableSource, bind_images, imported_table, read_table
+from stores.tables.table import describe_pictures
+
+EXAMPLES = 12  # in the report
+
+
+def train(
+    model: str,
+    data: TableSource | None = None,
+    store: Path | str = "store",
+    out: Path | str | None = None,
+    *,
+    preset: str | None = None,
+    variant: str | None = None,
+    seed: int | None = None,
+    refit: bool | None = None,
+    settings: Mapping[str, Any] | None = None,
+    config_file: Path | str | None = None,
+    images_root: Path | str | None = None,
+    missing_images: str = "error",
+    device: str | None = None,
+    weights: Path | str | None = None,
+    progress: bool = True,
+) -> Run:
+    """Train camn, cqa or possession on `data`, or on the table imported into the store."""
+    started = time.perf_counter()
+    kind = model_class(model)
+    named = {"preset": preset, "variant": variant, "seed": seed, "refit": refit}
+    config = configure(kind, merge_settings(kind, config_file, settings, named))
+    resources = Resources(store, device, weights, progress)
+    table = load_table(kind.kind, data, store, images_root, missing_images)
+    description = describe_run(model, config, table, resources)
+    with claim(out, description) as folder, resources.remembering():
+        trainer = Trainer(config, resources.device, folder / CHECKPOINTS, progress, resources.encoders)
+        trainer.say(f"{len(table):,} {kind.kind}: {describe_pictures(table.picture_counts())}")
+        fitted, learned, test, metrics = _measure(kind, table, resources, trainer)
+        if config.refit:
+            trainer.begin("refit")
+            fitted.fit(table, None, trainer)
+            learned = table
+        seen = fitted.learned_rows(learned)
+        metrics |= {
+            "rows": {"all": len(table), "in the saved model": len(seen), **table.picture_counts()},
+            "curves": trainer.curves,
+            "seconds": round(time.perf_counter() - started, 1),
+        }
+        write_report(folder / REPORT, description, metrics, test, resources)
+        run = Run(folder, fitted, metrics, seen)
+        run.save(description)
+    return run
+
+
+def merge_settings(
+    kind: type[Model[Any]],
+    config_file: Path | str | None,
+    settings: Mapping[str, Any] | None,
+    named: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The file's settings, overridden by `settings`, and those by the options in `named` that were given."""
+    from_file = read_settings(config_file, kind.configure) if config_file else {}
+    return from_file | dict(settings or {}) | {name: value for name, value in named.items() if value is not None}
+
+
+def describe_run(model: str, config: Config, table: Table, resources: Resources) -> dict[str, Any]:
+    """All that is known before training of what a run is made from."""
+    return {
+        "pool5_run": FORMAT,
+        "model": model,
+        "settings": dataclasses.asdict(config),
+        "data": table.fingerprint(),
+        "inputs": {
+            "store": resources.store.recipes if table.has_images else None,
+            "vectors": [[path.stat().st_size, path.stat().st_mtime_ns] for path in config.input_files()],
+        },
+    }
+
+
+def configure(kind: type[Model[Any]], settings: Mapping[str, Any]) -> Config:
+    """The preset and variant that `settings` names, with the rest of them applied."""
+    rest = dict(settings)
+    preset = str(rest.pop("preset", None) or "default").lower()
+    variant = str(rest.pop("variant", None) or "").lower()
+    if preset not in PRESETS:
+        raise InputError(f"There is no preset named {preset!r}. Use {' or '.join(PRESETS)}.")
+    config = kind.configure(preset, variant or None)
+    if preset == "paper":
+        config = dataclasses.replace(config, refit=False)
+    if isinstance(encoder := rest.get("encoder"), str | Path) and encoder and Path(encoder, "config.json").exists():
+        rest["encoder"] = Path(encoder).absolute()  # the run may be used from another folder
+    return with_settings(config, rest)
+
+
+def load_table(
+    kind: str,
+    data: TableSource | None,
+    store: Path | str = "store",
+    images_root: Path | str | None = None,
+    missing_images: str = "error",
+) -> Table:
+    if data is None:
+        if images_root or missing_images != "error":
+            raise InputError(
+                "--images-root and --missing-images apply to --data: an imported table is already bound to its "
+                "pictures. Leave them out, or give them to `pool5 import`."
+            )
+        return imported_table(kind, store)
+    return bind_images(read_table(kind, data), store, images_root, missing_images)
+
+
+def _measure(
+    kind: type[Model[Any]], table: Table, resources: Resources, trainer: Trainer
+) -> tuple[Model[Any], Table, Evaluation, dict[str, Any]]:
+    """Fit and test on each split. Gives the last model, its rows, and the results of all."""
+    splits = kind(trainer.config, resources).splits(table)
+    record = split_record(table, splits)
+    trainer.say(describe_split(record))
+    models, validations, tests = kind.for_folds(trainer.config, resources, table), [], []
+    for number, split in enumerate(splits, 1):
+        model, learned = next(models), table.take(split.train)
+        validation = table.take(split.validation) if len(split.validation) else None
+        trainer.begin(f"fold {number}" if len(splits) > 1 else "")
+        model.fit(learned, validation, trainer)
+        if validation is not None:
+            validations.append(model.evaluate(validation))
+        if len(split.test):
+            tests.append(model.evaluate(table.take(split.test), EXAMPLES))
+
+    def combined(parts: list[Evaluation]) -> Evaluation:
+        if not parts:
+            return Evaluation({}, notes=["No rows were held out for this."])
+        return kind.combine(parts) if len(parts) > 1 else parts[0]
+
+    test = combined(tests)
+    test = dataclasses.replace(test, notes=[describe_split(record), *test.notes])
+    metrics: dict[str, Any] = {"split": record, "test": test.to_json(), "validation": combined(validations).to_json()}
+    if len(splits) > 1:
+        metrics["folds"] = [fold.to_json() for fold in tests]
+    return model, learned, test, metrics
