@@ -7,7 +7,7 @@ from stores.shards import write_shard
 from stores.upkeep.compact import compact
 from stores.upkeep.remove import remove
 from tests.builders import build_store
-from tests.pipeline.test_vocabulary import unit
+from tests.pipeline.tags.test_vocabulary import unit
 
 PATHS = [f"{number}.jpg" for number in range(700)]
 VECTORS = unit(np.random.default_rng(0).standard_normal((700, 768)) ** 3).astype(np.float16)  # some are subnormal
