@@ -57,19 +57,22 @@ class Rows:
 def write_shard(folder: Path, hashes: Hashes, features: np.ndarray, scales: np.ndarray | None = None) -> Path:
     if features.dtype != (np.float16 if scales is None else np.uint8) or len(features) != len(hashes):
         raise ValueError("a shard takes one float16 row, or one uint8 row and its scale, per hash")
-    features = np.ascontiguousarray(features)
-    if scales is None:
-        # float16 arithmetic is slow in numpy. Infinities and NaNs are the largest bit patterns of each sign.
-        flat = features.reshape(len(features), -1)
-        bad = (flat.view(np.int16).max(axis=1) >= 0x7C00) | (flat.view(np.uint16).max(axis=1) >= 0xFC00)
-    else:
-        scales = scales.astype(np.float32)
-        bad = ~np.isfinite(scales)
+    scales = None if scales is None else scales.astype(np.float32)
+    rows = Rows(as_keys(hashes), np.empty(len(features), np.uint64), np.ascontiguousarray(features), scales)
+    bad = np.zeros(len(features), bool) if scales is None else ~np.isfinite(scales)
+    for row in range(len(features)):  # both looks at a row while it is in the CPU's cache
+        rows.checksums[row] = rows.checksum(row)
+        if scales is None:
+            bad[row] = not _is_finite(rows.features[row])
     if bad.any():
         raise NonFinite(bad)
-    rows = Rows(as_keys(hashes), np.empty(len(features), np.uint64), features, scales)
-    rows.checksums[:] = [rows.checksum(row) for row in range(len(features))]
     return rows.save(folder)
+
+
+def _is_finite(halves: np.ndarray) -> bool:
+    """float16 arithmetic is slow in numpy. Infinities and NaNs are the largest bit patterns of each sign."""
+    largest = halves.view(np.uint16).max()
+    return largest < 0x7C00 or (largest < 0xFC00 and halves.view(np.int16).max() < 0x7C00)
 
 
 class ArrayShard:
