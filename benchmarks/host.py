@@ -1,7 +1,13 @@
-"""What the host alone allows: a GPU run's threads and shards, with DALI, the networks and the disk taking no time."""
+"""What the host alone allows: a whole GPU run, in which the device's work and the disk's writes take no time.
+
+All else counts: listing, starting the worker processes, reading, hashing, screening, extending, decoding the odd
+formats, feeding DALI, checksums and the catalog. DALI's own decoding does not, though it takes cores for
+progressive files.
+"""
 
 import os
 import tempfile
+import threading
 import time
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -9,46 +15,88 @@ from unittest.mock import patch
 import click
 import numpy as np
 import torch
-from dask.system import CPU_COUNT
+from nvidia import dali
 
 import pipeline
-from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.dali import feed
+from pipeline.decoding.shared import BATCH, Setup
+from pipeline.execution import processes
+from pipeline.networks.lane import Lane, Lanes
+
+# In the worker processes: each proof is worked out and then passes, and shards are empty files.
+IN_WORKERS = """
+import stores.hdf5, pipeline.decoding.proof as proof
+stores.hdf5.write = lambda path, *arguments: path.touch()
+proof.spelled = lambda *arguments, real=proof.spelled: real(*arguments) | True
+"""
+
+
+class InstantLane(Lane):
+    def decode(self, entries):
+        self._lanes.decoder(self.inputs.jpegs, entries)
+        return np.ones(len(entries), bool)
+
+    def compute(self, decoded_here, rows, advance):
+        self._slot = self._lanes.take_slot()
+        advance(1.0)
+        return self._slot
+
+
+class IdleDali:
+    """A real DALI pipeline to feed, which has no operators."""
+
+    def __init__(self):
+        self._pipeline, self._lock = dali.Pipeline(BATCH, 1, None, prefetch_queue_depth=1), threading.Lock()
+        with self._pipeline:
+            jpegs = dali.fn.external_source(name="jpegs", no_copy=True)
+            self._pipeline.set_outputs(jpegs.shape(), dali.fn.external_source(name="heights"))
+        self._pipeline.build()
+
+    def __call__(self, jpegs, entries):
+        with self._lock:
+            feed(self._pipeline, jpegs, entries)
+            self._pipeline.run()
 
 
 class InstantEngine:
-    shard_rows, shards_at_once, on_gpu = 512, 6, True
+    """Stands in for `Engine` on a large GPU."""
+
+    on_gpu, notes = True, ()
     cpu_at_start = 0.0
 
-    def __init__(self, job):
+    def __init__(self, job, cores):
         self.recipes = {name: spec.recipe() for name, spec in job.specs.items()}
         self.computed_with = {"device": "simulated", "decoder": "none", "precision": "none"}
-        self._rows = {name: np.ones((self.shard_rows, *spec.shape), np.float16) for name, spec in job.specs.items()}
-        self._decoder = Decoder(torch.device("meta"), [224], CPU_COUNT)
-        self.abort, self.close = self._decoder.abort, self._decoder.close
+        self.setup = Setup(job.specs, shard_rows=512, dali=True, dali_progressive=True)
+
+    def open_lanes(self, common_memory):
+        self._lanes = Lanes(torch.device("cpu"), self.setup, common_memory, IdleDali(), None)
         InstantEngine.cpu_at_start = time.process_time()
 
-    def __call__(self, items, advance):
-        self._decoder(items)
-        items = [item for item in items if item.status == "stored"]
-        return {name: (items, [rows[: len(items)]]) for name, rows in self._rows.items()}
+    def lane(self, memory):
+        return InstantLane(self._lanes, memory)
+
+    def close(self):
+        pass
 
 
 STAND_INS = {
     "pipeline.networks.engine.Engine": InstantEngine,
-    "pipeline.decoding.decoder.Decoder._fast": lambda *arguments: [],
-    "stores.hdf5.write": lambda path, *arguments: path.touch(),
+    "pipeline.execution.local.gpus_at_most": lambda job: 1,
+    "pipeline.execution.processes.PROGRAM": IN_WORKERS + processes.PROGRAM,
 }
 
 
 def measure(crawl):
-    """Images a second, and the microseconds of CPU that an image takes in the main process and in its children."""
+    """Images a second, and the microseconds of CPU that an image takes in the feeding process and in its children."""
     with ExitStack() as stack:
         for name, stand_in in STAND_INS.items():
             stack.enter_context(patch(name, stand_in))
         store, before = stack.enter_context(tempfile.TemporaryDirectory()), sum(os.times()[2:4])
-        run = pipeline.extract(crawl, store, "vgg16,resnet50", device="cpu", quiet=True)
+        run = pipeline.extract(crawl, store, "vgg16,resnet50", quiet=True)
         own, children = time.process_time() - InstantEngine.cpu_at_start, sum(os.times()[2:4]) - before
-    return run.seen / (run.seconds - run.load_seconds), 1e6 * own / run.seen, 1e6 * children / run.seen
+    images = run.stored + run.set_aside
+    return images / run.seconds, 1e6 * own / images, 1e6 * children / images
 
 
 @click.command(help=__doc__)

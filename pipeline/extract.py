@@ -60,7 +60,7 @@ def extract(
         tagging.fill(reader)
         work = plan(reader, listings, list(specs))
         weights = None if weights is None else Path(weights).expanduser().absolute()
-        job = Job(uuid.uuid4().hex, root, specs, device, weights, tuple(listings))
+        job = Job(uuid.uuid4().hex, root, specs, device, weights, tuple(listings), work.total("images"))
         job.folder.mkdir(parents=True)
         del listings
         summary = Summary(
@@ -99,9 +99,9 @@ def _run(coordinator: Coordinator, store: FeatureStore, workers: int | None, sch
     large = coordinator.plan.total("images") > 16 * TASK_IMAGES
     if workers is None and not scheduler and large and local.gpus_at_most(coordinator.job) > 1:
         with coordinator.loading():
-            import torch
+            from pipeline.networks.device import usable_gpus
 
-            workers = count if (count := torch.cuda.device_count()) > 1 else None
+            workers = count if (count := usable_gpus()) > 1 else None
     if workers or scheduler:
         from pipeline.execution import dask_client
 

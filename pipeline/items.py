@@ -2,14 +2,19 @@
 
 import errno
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
 from pipeline.specs import Spec
 from stores import catalog, manifest
+
+if TYPE_CHECKING:
+    from pipeline.decoding.jpeg import Jpeg
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,22 @@ class Job:
     device: str | None
     weights: Path | None
     sources: tuple[str, ...]
+    images: int  # an estimate of how many there are to read
 
     @property
     def folder(self) -> Path:
         """It exists while this run is the store's writer. A killed run's workers stop writing when it goes."""
         return self.store / manifest.RUN_FOLDER / self.id
+
+
+class Span(NamedTuple):
+    """A part of an archive, in a tar's bytes, a zip's members or a Parquet file's rows."""
+
+    start: int = 0
+    stop: int | None = None  # None is the archive's end
+
+
+WHOLE = Span()
 
 
 class File(NamedTuple):
@@ -40,6 +56,7 @@ class File(NamedTuple):
     problem: str | None = None  # why listing it was already enough
     fresh: bool = True  # new or changed, as opposed to read again
     was_stored: bool = False  # the catalog has features for it, or for a member, as it once was
+    span: Span = WHOLE  # what to read of it, if it is an archive
 
 
 def stamp_of(size: int, mtime_ns: int, change: int) -> int:
@@ -49,21 +66,27 @@ def stamp_of(size: int, mtime_ns: int, change: int) -> int:
 
 @dataclass(frozen=True)
 class Task:
+    """Some files, or a part of one archive, for one worker process."""
+
     id: int
-    size: int  # of its files, in bytes
+    count: int  # of its files
+    size: int  # in bytes
     packed: bytes  # their fields as an Arrow stream, which costs the coordinator nothing a file
+    span: Span = WHOLE
+    first_part: int = 0  # of a span: the id of the task for its archive's start. The other parts follow it.
 
     @classmethod
     def of(cls, number: int, files: pa.Table) -> "Task":
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, files.schema) as stream:
             stream.write_table(files)
-        return cls(number, int(files["size"].to_numpy().sum()), sink.getvalue().to_pybytes())
+        return cls(number, len(files), int(files["size"].to_numpy().sum()), sink.getvalue().to_pybytes())
 
     @property
     def files(self) -> list[File]:
         table = pa.ipc.open_stream(self.packed).read_all()
-        return list(map(File, *(table[name].to_pylist() for name in File._fields)))
+        columns = (table[name].to_pylist() for name in File._fields if name != "span")
+        return list(map(File, *columns, repeat(self.span)))
 
 
 class Header(NamedTuple):
@@ -74,7 +97,7 @@ class Header(NamedTuple):
     height: int
     orientation: int = 1
     progressive: bool = False
-    plain: bool = False  # a JPEG that DALI decodes as Pillow would
+    plain: "Jpeg | None" = None  # the file taken apart, if it is a JPEG that DALI decodes as Pillow would
 
 
 UNKNOWN = Header("", 0, 0)
@@ -119,11 +142,25 @@ class Item:
 
     def refuse(self, refusal: Refusal) -> "Item":
         self.status, self.reason, self.retry = refusal.status, str(refusal), refusal.retry
-        self.data, self.features = b"", None
+        self.features = None
+        self.drop_bytes()
         return self
 
+    def drop_bytes(self) -> None:
+        self.data = b""
+        self.header = Header(*self.header[:-1])
 
-def grouped(items: Iterable[Item], size: int, count: int = 512) -> Iterator[list[Item]]:
+
+@contextmanager
+def refusing(item: Item) -> Iterator[None]:
+    """Record a Refusal in the item, and go on."""
+    try:
+        yield
+    except Refusal as refusal:
+        item.refuse(refusal)
+
+
+def grouped(items: Iterable[Item], size: int, count: int) -> Iterator[list[Item]]:
     """Runs of about `size` bytes, and of at most `count` items."""
     group, total = [], 0
     for item in items:
@@ -136,7 +173,9 @@ def grouped(items: Iterable[Item], size: int, count: int = 512) -> Iterator[list
         yield group
 
 
-RESULT = pa.schema([*catalog.SCHEMA, ("fresh", pa.bool_()), ("computed", pa.bool_()), ("owner", pa.int64())])
+RESULT = pa.schema(
+    [*catalog.SCHEMA, ("fresh", pa.bool_()), ("computed", pa.bool_()), ("owner", pa.int64()), ("link", pa.string())]
+)
 
 
 def _row(item: Item) -> tuple:
@@ -145,12 +184,13 @@ def _row(item: Item) -> tuple:
         kind, progressive = header.format, header.progressive
         width, height = (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
     file = item.file
+    in_archive = item.in_archive or file.span != WHOLE
     # A file that has gone, or cannot be opened, keeps the row that finds its features.
-    fresh = file.fresh and not (file.was_stored and item.retry and not item.content_hash and not item.in_archive)
+    fresh = file.fresh and not (file.was_stored and item.retry and not item.content_hash and not in_archive)
     return (
         *(file.source, item.path, item.content_hash, item.status, item.reason, width, height, kind, progressive),
-        *(item.size, file.mtime, file.path if item.in_archive else None, file.stamp, item.retry, item.features),
-        *(None, fresh, item.computed, item.owner),
+        *(item.size, file.mtime, file.path if in_archive else None, file.stamp, item.retry, item.features),
+        *(None, fresh, item.computed, item.owner, item.link),
     )
 
 

@@ -4,16 +4,18 @@ import ctypes
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from nvidia import dali
 from nvidia.dali import fn
+from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-from stores.errors import Pool5Error
+from pipeline.decoding.proof import STRIP_WIDTH
+from pipeline.decoding.shared import BATCH
 
-BATCH = 256
+Types = dali.types.DALIDataType
 _NO_MEMORY = re.compile(r"out of memory|bad_alloc|can't allocate|cannot allocate|allocator_failure", re.IGNORECASE)
 
 
@@ -21,27 +23,41 @@ class BatchFailed(Exception):
     """DALI refused a batch. It rarely says for which picture."""
 
 
-class Resized(NamedTuple):
-    pictures: torch.Tensor  # uint8 (n, side, side, 3)
-    columns: torch.Tensor  # (n, side, 2, 3): the first and last of each original, resized lengthwise
-    rows: torch.Tensor  # (n, 2, side, 3)
+def define(device: torch.device, sides: Sequence[int], threads: int) -> dali.Pipeline:
+    """Its outputs are each picture's strip for the proof, and then three for each side:
 
-    def mended(self, sizes: Sequence[tuple[int, int]]) -> torch.Tensor:
-        """The pictures, with Pillow's values in their outermost pixels. `sizes` are the originals' width and height.
+    - the square, between the picture's first and last column resized lengthwise: (side, side + 2, 3)
+    - the picture's first row and its last, resized and framed likewise: (side + 2, 3) each
+    """
+    gpu = device.type == "cuda"
+    pipeline = dali.Pipeline(BATCH, threads, device.index if gpu else None, prefetch_queue_depth=1)
+    with pipeline:
+        jpegs = fn.external_source(name="jpegs", dtype=Types.UINT8, ndim=1, no_copy=True)
+        heights = fn.external_source(name="heights", dtype=Types.INT32, ndim=0)
+        # With a lower hardware load, a picture's pixels depend on its place in the batch.
+        options = {"device": "mixed", "hw_decoder_load": 1.0, "affine": False} if gpu else {"device": "cpu"}
+        # The caller turns pictures upright, so that both decoders share one reading of EXIF.
+        pictures: Any = fn.decoders.image(jpegs, adjust_orientation=False, jpeg_fancy_upsampling=True, **options)
+        outputs = [fn.slice(pictures[-1], start=[0], shape=[STRIP_WIDTH], axes=[0], out_of_bounds_policy="pad")]
+        first_column, last_column = pictures[:, :1], pictures[:, -1:]
+        linear = dali.types.DALIInterpType.INTERP_LINEAR
+        resize = partial(fn.resize, interp_type=linear, antialias=True, minibatch_size=BATCH)
+        for side in sides:
+            # Across, then down, rounding in between as Pillow does: the networks notice it on flat pictures.
+            narrow: Any = resize(pictures, resize_x=side, mode="stretch")
+            framed: Any = fn.cat(first_column, narrow, last_column, axis=1)
+            framed = framed[:heights]  # drops the extra row, before any filter can reach it
+            outputs += resize(framed, size=[side, side + 2]), framed[0], framed[-1]
+        pipeline.set_outputs(*outputs)
+    return pipeline
 
-        Where the filter overhangs a picture, Pillow drops the taps and DALI repeats the edge. That thickens
-        a screenshot's frame enough to move ResNet's features to a cosine of 0.98.
-        """
-        pictures, side = self.pictures, self.pictures.shape[1]
-        radius = np.maximum(np.transpose(sizes) / side, 1)[..., None]  # 2, n, 1
-        taps = np.arange(np.ceil(2 * radius.max())) + 0.5  # distances from the edge
-        outside, inside = (np.maximum(1 - np.abs(at - radius / 2) / radius, 0).sum(-1) for at in (-taps, taps))
-        excess = torch.tensor((outside / inside)[..., None, None, None], dtype=torch.float32, device=pictures.device)
-        borders = pictures[:, :, :: side - 1], pictures[:, :: side - 1]
-        for border, edge, share in zip(borders, (self.columns, self.rows), excess, strict=True):
-            value = border.float()
-            border.copy_(value.addcmul_(share, value - edge).round_().clamp_(0, 255))
-        return pictures
+
+def feed(pipeline: dali.Pipeline, jpegs: np.ndarray, entries: np.ndarray) -> None:
+    """With no copy, and as DALI's own type: given a list, it would look at each file in Python."""
+    files = map(jpegs.__getitem__, map(slice, entries["start"].tolist(), entries["end"].tolist()))
+    batch = TensorListCPU(list(map(TensorCPU, files)), contiguous=False)  # type: ignore[call-overload]
+    pipeline.feed_input("jpegs", batch)
+    pipeline.feed_input("heights", entries["height"].copy())
 
 
 class Dali:
@@ -50,47 +66,28 @@ class Dali:
     def __init__(self, device: torch.device, sides: Sequence[int], threads: int) -> None:
         self._device, self._sides, self._threads = device, sides, threads
         self._pipeline: dali.Pipeline | None = None
+        self._outputs: Any = None
 
-    def _build(self) -> dali.Pipeline:
-        gpu = self._device.type == "cuda"
-        pipeline = dali.Pipeline(BATCH, self._threads, self._device.index if gpu else None, prefetch_queue_depth=1)
-        with pipeline:
-            # With a lower hardware load, a picture's pixels depend on its place in the batch.
-            options = {"device": "mixed", "hw_decoder_load": 1.0, "affine": False} if gpu else {"device": "cpu"}
-            jpegs = fn.external_source(name="jpegs", dtype=dali.types.DALIDataType.UINT8, ndim=1, no_copy=True)
-            # The caller turns pictures upright, so that both decoders share one reading of EXIF.
-            pictures = fn.decoders.image(jpegs, adjust_orientation=False, jpeg_fancy_upsampling=True, **options)
-            columns = fn.cat(pictures[:, :1], pictures[:, -1:], axis=1)
-            resize = partial(fn.resize, interp_type=dali.types.DALIInterpType.INTERP_LINEAR, antialias=True)
-            outputs: list[Any] = []
-            for side in self._sides:
-                # Across, then down, rounding in between as Pillow does: the networks notice it on flat pictures.
-                narrow: Any = resize(pictures, resize_x=side, mode="stretch")
-                outputs.append(resize(narrow, size=[side, side]))
-                outputs.append(resize(columns, size=[side, 2], minibatch_size=BATCH))
-                outputs.append(fn.cat(narrow[:1], narrow[-1:], axis=0))
-            pipeline.set_outputs(*outputs)
-        pipeline.build()
-        return pipeline
-
-    def __call__(self, jpegs: Sequence[bytes]) -> list[Resized]:
-        """One result for each side, ready on torch's current stream."""
-        pipeline, self._pipeline = self._pipeline, None  # DALI forbids reuse after a failure
+    def __call__(self, jpegs: np.ndarray, entries: np.ndarray) -> list[torch.Tensor]:
+        """The outputs of `define`. Their copies are queued on torch's stream, and must end before the next call."""
+        pipeline, self._pipeline, self._outputs = self._pipeline, None, None  # DALI forbids reuse after a failure
         try:
             pipeline = pipeline or self._build()
-            pipeline.feed_input("jpegs", [np.frombuffer(jpeg, np.uint8) for jpeg in jpegs])
-            outputs: Any = pipeline.run()
+            feed(pipeline, jpegs, entries)
+            self._outputs = pipeline.run()
         except RuntimeError as error:
             if _NO_MEMORY.search(str(error)):
                 raise MemoryError(f"DALI ran out of memory on {self._device}") from error
             if pipeline is None:
-                raise Pool5Error(f"DALI cannot start on {self._device}: {error}") from error
+                raise
             raise BatchFailed(str(error)) from error
-        tensors = [self._copy(output) for output in outputs]
-        if self._device.type == "cuda":  # torch does the waiting, as it lets go of the GIL
-            torch.cuda.current_stream().synchronize()
         self._pipeline = pipeline
-        return [Resized(*tensors[first : first + 3]) for first in range(0, len(tensors), 3)]
+        return [self._copy(output) for output in self._outputs]
+
+    def _build(self) -> dali.Pipeline:
+        pipeline = define(self._device, self._sides, self._threads)
+        pipeline.build()
+        return pipeline
 
     def _copy(self, output: Any) -> torch.Tensor:
         tensor = torch.empty(len(output), *output[0].shape(), dtype=torch.uint8, device=self._device)

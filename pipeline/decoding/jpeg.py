@@ -1,22 +1,29 @@
-"""Screening a JPEG from its markers, since the GPU's decoder accepts broken ones without a word."""
+"""A JPEG's structure, read from its markers, since the GPU's decoder accepts broken ones without a word."""
 
-import re
 import struct
-import threading
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 
 from pipeline.decoding import colour, exif
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
 
-SOS, EOI, APP1, APP2, APP14 = 0xDA, 0xD9, 0xE1, 0xE2, 0xEE
-FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
-HUFFMAN_FRAMES, PROGRESSIVE_FRAMES = {0xC0, 0xC1, 0xC2}, {0xC2, 0xC6, 0xCA, 0xCE}
-BETWEEN_SCANS = {SOS, 0xC4, 0xCC, 0xDB, 0xDC, 0xDD, 0xFE, *range(0xE0, 0xF0)}
+START, END = b"\xff\xd8", b"\xff\xd9"
+HUFFMAN_TABLES, ARITHMETIC_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL = 0xC4, 0xCC, 0xDB, 0xDD
+SCAN, END_OF_IMAGE, LINE_COUNT, COMMENT = 0xDA, 0xD9, 0xDC, 0xFE
+JFIF, EXIF, ICC, ADOBE = 0xE0, 0xE1, 0xE2, 0xEE
+TABLES = {HUFFMAN_TABLES, ARITHMETIC_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL}
+FRAMES = {*range(0xC0, 0xD0)} - {HUFFMAN_TABLES, 0xC8, ARITHMETIC_TABLES}
+HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}
+SEQUENTIAL_FRAMES = {0xC0, 0xC1, 0xC9}
+PROGRESSIVE_FRAMES = {0xC2, 0xC6, 0xCA, 0xCE}
+BETWEEN_SCANS = {SCAN, *TABLES, LINE_COUNT, COMMENT, *range(0xE0, 0xF0)}
+NO_SEGMENT = {0x00, 0x01, 0xFF, *range(0xD0, 0xD8)}  # an FF with one of these after it is filler
+PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
+
+NO_END = "truncated: it has no end marker"
 MAX_SEGMENTS = 10_000
 MAX_SCANS = 500  # real files have about ten; each costs a pass over the whole picture
 HOLE = 256  # this many zero bytes in a row may be a part that was never downloaded
@@ -25,153 +32,233 @@ HOLE = 256  # this many zero bytes in a row may be a part that was never downloa
 PLAIN_SAMPLING = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
 PLAIN_SIDES = range(16, 16_385)  # the hardware decoder's largest side
 PLAIN_PIXELS = 64_000_000  # larger ones stay out of GPU memory
-
-SLACK = 32  # encoders often leave a few spare bytes
-SCRATCH_BYTES = 8 << 20
-_local = threading.local()
-_IN_HEADER = "truncated: it ends inside its header"
+PLAIN_BYTES = 48 << 20
 
 
-def _scratch(size: int) -> np.ndarray:
-    """Two rows of bytes. Each thread keeps its own, as fresh memory costs more in page faults than the search does."""
-    if size > SCRATCH_BYTES:
-        return np.empty((2, size), np.uint8)
-    if not hasattr(_local, "scratch"):
-        _local.scratch = np.empty((2, SCRATCH_BYTES), np.uint8)
-    return _local.scratch[:, :size]
+class Scan(NamedTuple):
+    """One pass over the picture."""
+
+    header: bytes  # a count, each component with its tables, the first and last coefficient, two bit positions
+    start: int  # where its coded data lies in the file
+    end: int
 
 
-def markers(files: Sequence[bytes]) -> list[np.ndarray]:
-    """Where each file has an FF that is not an escaped data byte (FF 00).
+@dataclass(slots=True)
+class Jpeg:
+    """A file that has been taken apart."""
 
-    Many files go through numpy at once, as each call hands the GIL to another reading thread.
-    """
-    starts = list(accumulate((len(data) + 1 for data in files), initial=0))
-    joined, flags = _scratch(starts[-1])
-    view = joined.data
-    for data, start in zip(files, starts, strict=False):
-        view[start : start + len(data)], view[start + len(data)] = data, 0
-    flags = np.equal(joined[:-1], 0xFF, out=flags[:-1].view(bool))
-    found = np.logical_and(flags, joined[1:], out=flags).nonzero()[0]
-    codes = joined[found + 1]
-    found = found[(codes & 0xF8 != 0xD0) & (codes != 0xFF)]  # restart markers and filler say nothing
-    cuts = np.searchsorted(found, starts)
-    found -= np.repeat(np.array(starts[:-1], np.intp), np.diff(cuts))
-    return [found[first:last] for first, last in pairwise(cuts.tolist())]
+    data: bytes
+    # A copy in pieces, with only what a decoder needs and no end marker. It has none of the quirks that
+    # libjpeg warns of, so that its one warning is left for damage.
+    tidy: list[bytes | memoryview] = field(default_factory=list)
+    frame_place: int = 0  # of the frame header in `tidy`
+    kind: int = 0  # the frame's marker
+    bits: int = 0
+    width: int = 0
+    height: int = 0
+    components: bytes = b""  # for each: its name, sampling factors and quantisation table
+    scans: list[Scan] = field(default_factory=list)
+    huffman_tables: bytes = b""
+    quantisation_tables: bytes = b""
+    restart_interval: int = 0
+    restarts: bytes = b""  # the second byte of each restart marker
+    last_restart: int = 0  # where the last of them is
+    orientation: int = 0
+    profile_parts: list[bytes] = field(default_factory=list)  # each begins with its number and their count
+    adobe_transform: bytes = b""  # 1 is YCbCr
+
+    @property
+    def progressive(self) -> bool:
+        return self.kind in PROGRESSIVE_FRAMES
+
+    @property
+    def profile(self) -> bytes:
+        return b"".join(part[2:] for part in sorted(self.profile_parts))
+
+    def tidy_copy(self, tail: bytes = b"") -> bytes:
+        return b"".join([*self.tidy, tail, END])
+
+    def resized_frame(self, width: int, height: int) -> bytes:
+        frame = self.tidy[self.frame_place]
+        return b"".join([frame[:5], struct.pack(">HH", height, width), frame[9:]])
+
+    def may_have_a_hole(self) -> bool:
+        first, last = self.scans[0].start, self.scans[-1].end
+        return bytes(HOLE // 32) in self.data[first:last:32]
 
 
-def screen(data: bytes, marks: np.ndarray) -> Header:
-    frame, kind, orientation, profile, adobe, tidy = b"", 0, 0, b"", b"", True
-    at = 2
+def screen(data: bytes) -> Header:
+    jpeg = parse(data)
+    plain = jpeg if _is_plain(jpeg) else None
+    return Header("JPEG", jpeg.width, jpeg.height, jpeg.orientation or 1, jpeg.progressive, plain)
+
+
+def parse(data: bytes) -> Jpeg:
+    """Raises Refusal unless the file has a frame, every scan of it, and an end."""
+    data = _without_trailer(data)
+    jpeg = Jpeg(data, [START])
+    marks: np.ndarray | None = None
+    at = len(START)
     for _ in range(MAX_SEGMENTS):
-        if at + 4 > len(data):
-            raise Refusal(_IN_HEADER)
+        if at + 2 > len(data):
+            raise _truncated(jpeg)
         marker = data[at + 1]
-        if data[at] != 0xFF or marker in (0, 0xFF):  # filler, which libjpeg skips
-            at, tidy = data.find(b"\xff", at + 1) % (len(data) + 1), False
+        if data[at] != 0xFF or marker in NO_SEGMENT:
+            at = data.find(b"\xff", at + 1) % (len(data) + 1)
             continue
-        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if end > len(data):
-            raise Refusal(_IN_HEADER)
-        if marker == SOS:
-            break
-        if marker in FRAMES:
-            tidy = tidy and not frame
-            frame, kind = data[at + 4 : end], marker
-        elif marker == APP1 and not orientation and data.startswith(b"Exif\0\0", at + 4):
-            orientation = exif.orientation(data[at + 4 : end])
-        elif marker == APP2 and data.startswith(b"ICC_PROFILE\0", at + 4):
-            tidy = tidy and (bool(profile) or data[at + 16 : at + 17] == b"\1")
-            profile += data[at + 18 : end]
-        elif marker == APP14 and data.startswith(b"Adobe", at + 4):
-            adobe = data[at + 15 : at + 16]  # its colour transform: 1 is YCbCr
-        at = end
-    else:
-        raise Refusal("corrupt: no picture follows its header")
-    if len(frame) < 9:
-        raise Refusal("corrupt: it has no frame header")
-    bits, height, width, components = struct.unpack_from(">BHHB", frame)
-    if not width or not height:
-        raise Refusal("corrupt: its header gives it no size")
-    formats.check_pixels(width, height)
-    if components == 4 and not adobe:
-        raise Refusal("unsupported format: CMYK that does not say whether its inks are inverted")
-
-    scans, last = _scans(data, marks, at)
-    # Too little data for so many pixels is suspect too: each 8x8 block takes at least one bit.
-    if bytes(HOLE // 32) in data[end:last:32] or (last - end) * 8 < width * height // 64:
-        check_data(data)
-    plain = (
-        tidy
-        and kind in HUFFMAN_FRAMES
-        and (kind not in PROGRESSIVE_FRAMES or _is_finished(scans, frame[6::3]))
-        and bits == 8
-        and frame[7::3] in PLAIN_SAMPLING
-        and (components == 1 or (frame[6::3] in (b"\1\2\3", b"\0\1\2") and adobe in (b"", b"\1")))
-        and width in PLAIN_SIDES
-        and height in PLAIN_SIDES
-        and width * height <= PLAIN_PIXELS
-        and not (profile and colour.to_srgb(profile, "L" if components == 1 else "RGB"))
-    )
-    return Header("JPEG", width, height, orientation or 1, kind in PROGRESSIVE_FRAMES, plain)
-
-
-def _scans(data: bytes, marks: np.ndarray, start: int) -> tuple[list[bytes], int]:
-    """The header of each scan from `start` on, and where the end marker is. Thumbnails and trailers are no part."""
-    resume, scans = start, list[bytes]()
-    for at in marks.data:
-        if at < resume:
-            continue
-        marker = data[at + 1]
-        if marker == EOI:
-            return scans, at
-        if marker not in BETWEEN_SCANS:
+        if marker == END_OF_IMAGE:
+            _check_scans(jpeg)
+            return jpeg
+        if jpeg.scans and marker not in BETWEEN_SCANS:
             raise Refusal("corrupt: other data interrupts the picture")
-        resume = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-        if marker == SOS:
-            scans.append(data[at + 4 : resume])
-            if len(scans) > MAX_SCANS:
-                raise Refusal(f"too large: more than {MAX_SCANS} scans")
-    raise Refusal("truncated: it has no end marker")
+        end = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+        if max(end, at + 4) > len(data):
+            raise _truncated(jpeg)
+        if marker == SCAN:
+            marks = _find_markers(jpeg, end) if marks is None else marks
+            place = marks.searchsorted(end)
+            if place == len(marks):
+                raise Refusal(NO_END)
+            following = int(marks[place])
+            _add_scan(jpeg, data[at:end], end, following)
+            at = following
+        else:
+            _add_segment(jpeg, marker, at, end)
+            at = end
+    raise Refusal("corrupt: no picture follows its header")
 
 
-def _is_finished(scans: list[bytes], components: bytes) -> bool:
-    """Whether progressive scans bring every coefficient to its last bit, and the last of them adds only detail.
-
-    A file that was cut and given an end marker fails this, unless the cut is in that last scan. Counting
-    the blocks would find that too, but costs as much as decoding.
-    """
-    if any(len(scan) < 6 for scan in scans):
-        return False
-    # A header is: a count, that many components with their tables, the first and last coefficient, two bit positions.
-    finished = sum(scan[0] * (scan[-2] - scan[-3] + 1) for scan in scans if scan[-1] & 0x0F == 0)
-    component, first, refines = scans[-1][1], scans[-1][-3], scans[-1][-1] >> 4
-    return finished == 64 * len(components) and (refines > 0 or first > (component == components[0]))
+def _truncated(jpeg: Jpeg) -> Refusal:
+    return Refusal(NO_END if jpeg.scans else "truncated: it ends inside its header")
 
 
-def check_data(data: bytes, plain: bool = False) -> None:
-    """Decode every block, at an eighth of the size, and refuse the file if libjpeg finds data missing or wrong."""
-    try:
-        inks = not plain and simplejpeg.decode_jpeg_header(data, strict=False)[2] in ("CMYK", "YCCK")
-        simplejpeg.decode_jpeg(data, "CMYK" if inks else "GRAY", min_height=1, min_width=1, strict=True)
-    except (ValueError, KeyError) as error:
-        message = str(error)
-        if "nsufficient memory" in message:
-            raise MemoryError(message) from None
-        if "remature end" in message:
-            raise Refusal("truncated: its data ends before the picture does") from None
-        # Errors other than "Corrupt" are for the decoder to meet.
-        if message.startswith("Corrupt") and "ICC" not in message and not _is_padding(data, message):
-            raise Refusal(f"corrupt: {message.partition(': ')[2]}") from None
+def _without_trailer(data: bytes) -> bytes:
+    """Some Samsung panoramas have no end marker. The index at the end of their trailer says where it belongs."""
+    index = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    if not data.endswith(b"SEFT") or index < 0 or not data.startswith(b"SEFH", index):
+        return data
+    entries = data[index + 12 : -8]
+    distances = [distance for _, distance, _ in struct.iter_unpack("<III", entries[: len(entries) // 12 * 12])]
+    trailer = max(0, index - max(distances, default=0))
+    return data if data.endswith(END, 0, trailer) else data[:trailer] + END
 
 
-def _is_padding(data: bytes, message: str) -> bool:
-    """Whether bytes that libjpeg did not need are an encoder's filler, and no sign that decoding went astray."""
-    if not (spare := re.search(r"(\d+) extraneous bytes before marker 0x(..)", message)):
-        return False
-    count, marker = int(spare[1]), int(spare[2], 16)
-    if count < SLACK or marker in FRAMES or marker >= 0xDB:  # those markers belong to the header
-        return True
-    # Cameras pad with zeros up to the end marker. Had the decoder used the zeros, they would be missing data.
-    body = data[: data.rfind(bytes([0xFF, marker]))]
-    return abs(len(body) - len(body.rstrip(b"\0")) - count) < SLACK
+def _find_markers(jpeg: Jpeg, start: int) -> np.ndarray:
+    """Where the markers are from `start` on. Those for restarts are not given, but noted in `jpeg`."""
+    coded = np.frombuffer(jpeg.data, np.uint8, offset=start)
+    is_marker = coded[:-1] == 0xFF
+    is_marker &= coded[1:] != 0  # FF 00 is how coded data writes the byte FF
+    first = start + int(is_marker.argmax()) if len(is_marker) else start
+    if jpeg.data.startswith(END, first):  # most files, for which listing every marker would take five times as long
+        return np.array([first])
+    places = is_marker.nonzero()[0]
+    codes = coded[places + 1]
+    places += start
+    is_restart = codes & 0xF8 == 0xD0
+    others = places[~is_restart & (codes != 0xFF)]
+    in_first_scan = is_restart & (places < others[:1].sum())
+    jpeg.restarts = codes[in_first_scan].tobytes()
+    jpeg.last_restart = int(places[in_first_scan].max(initial=0))
+    return others
+
+
+def _add_segment(jpeg: Jpeg, marker: int, start: int, end: int) -> None:
+    data, body = jpeg.data, start + 4
+    if marker in TABLES:
+        jpeg.tidy.append(data[start:end])
+        if marker == HUFFMAN_TABLES:
+            jpeg.huffman_tables += data[body:end]
+        elif marker == QUANTISATION_TABLES:
+            jpeg.quantisation_tables += data[body:end]
+        elif marker == RESTART_INTERVAL:
+            jpeg.restart_interval = int.from_bytes(data[body:end], "big")
+    elif jpeg.scans:  # decoders take metadata from the header alone
+        return
+    elif marker in FRAMES:
+        _add_frame(jpeg, marker, data[start:end])
+    elif marker == JFIF and data.startswith(b"JFIF\0", body):
+        jpeg.tidy.append(PLAIN_JFIF)
+    elif marker == EXIF and not jpeg.orientation and data.startswith(b"Exif\0\0", body):
+        jpeg.orientation = exif.orientation(data[body:end])
+    elif marker == ICC and data.startswith(b"ICC_PROFILE\0", body):
+        jpeg.profile_parts.append(data[body + 12 : end])
+    elif marker == ADOBE and data.startswith(b"Adobe", body):
+        jpeg.tidy.append(data[start:end])
+        jpeg.adobe_transform = data[body + 11 : min(end, body + 12)]
+
+
+def _add_frame(jpeg: Jpeg, marker: int, segment: bytes) -> None:
+    if jpeg.kind:
+        raise Refusal("corrupt: it has two frame headers")
+    if len(segment) < 13 or len(segment) != 10 + 3 * segment[9]:
+        raise Refusal("corrupt: its frame header is unreadable")
+    jpeg.kind = marker
+    jpeg.bits, jpeg.height, jpeg.width = struct.unpack_from(">BHH", segment, 4)
+    jpeg.components = segment[10:]
+    jpeg.frame_place = len(jpeg.tidy)
+    jpeg.tidy.append(segment)
+    if not jpeg.width or not jpeg.height:
+        raise Refusal("corrupt: its header gives it no size")
+    formats.check_pixels(jpeg.width, jpeg.height)
+
+
+def _add_scan(jpeg: Jpeg, segment: bytes, start: int, end: int) -> None:
+    if not jpeg.kind:
+        raise Refusal("corrupt: it has no frame header")
+    if len(segment) < 10 or len(segment) != 8 + 2 * segment[4]:
+        raise Refusal("corrupt: a scan's header is unreadable")
+    if len(jpeg.scans) == MAX_SCANS:
+        raise Refusal(f"too large: more than {MAX_SCANS} scans")
+    if jpeg.kind in SEQUENTIAL_FRAMES:  # all coefficients and all bits, whatever the file says
+        segment = segment[:-3] + b"\0\x3f\0"
+    if jpeg.data[end - 1] == 0xFF:  # filler before the marker
+        end = start + len(jpeg.data[start:end].rstrip(b"\xff"))
+    jpeg.scans.append(Scan(segment[4:], start, end))
+    jpeg.tidy += segment, memoryview(jpeg.data)[start:end]
+
+
+def _check_scans(jpeg: Jpeg) -> None:
+    if not jpeg.scans:
+        raise _truncated(jpeg)
+    count = len(jpeg.components) // 3
+    if count == 4 and not jpeg.adobe_transform:
+        raise Refusal("unsupported format: CMYK that does not say whether its inks are inverted")
+    if jpeg.progressive:
+        # libjpeg says nothing of a file that was cut between two scans.
+        to_last_bit = [scan.header for scan in jpeg.scans if scan.header[-1] & 0x0F == 0]
+        finished = sum(header[0] * (header[-2] - header[-3] + 1) for header in to_last_bit) >= 64 * count
+    else:
+        finished = sum(scan.header[0] for scan in jpeg.scans) >= count
+    if not finished:
+        raise Refusal("truncated: its last scans are missing")
+
+
+def _is_plain(jpeg: Jpeg) -> bool:
+    """Whether DALI decodes it as Pillow would."""
+    names, sampling = jpeg.components[0::3], jpeg.components[1::3]
+    gray = len(names) == 1
+    return (
+        jpeg.kind in HUFFMAN_FRAMES
+        and jpeg.bits == 8
+        and bool(jpeg.huffman_tables)
+        and (_ends_with_detail(jpeg) if jpeg.progressive else len(jpeg.scans) == 1)
+        and sampling in PLAIN_SAMPLING
+        and (gray or (names in (b"\1\2\3", b"\0\1\2") and jpeg.adobe_transform in (b"", b"\1")))
+        and jpeg.width in PLAIN_SIDES
+        and jpeg.height in PLAIN_SIDES
+        and jpeg.width * jpeg.height <= PLAIN_PIXELS
+        and len(jpeg.data) <= PLAIN_BYTES
+        and not _needs_colour_conversion(jpeg, "L" if gray else "RGB")
+    )
+
+
+def _ends_with_detail(jpeg: Jpeg) -> bool:
+    """Whether a progressive file's last scan adds only fine detail. On a GPU nothing can tell that it was cut."""
+    header = jpeg.scans[-1].header
+    refines, first_coefficient = header[-1] >> 4, header[-3]
+    is_brightness = header[1] == jpeg.components[0]
+    return refines > 0 or first_coefficient > (1 if is_brightness else 0)
+
+
+def _needs_colour_conversion(jpeg: Jpeg, mode: str) -> bool:
+    return bool(jpeg.profile_parts and colour.to_srgb(jpeg.profile, mode))

@@ -1,16 +1,22 @@
-"""The Pillow path, for every picture that is not a plain JPEG. It defines what the right pixels are."""
+"""Decoding on the CPU, for every picture that DALI does not take. It defines what the right pixels are."""
 
 import io
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import compress
 
+import imagecodecs
 import numpy as np
+from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image, ImageFile, PngImagePlugin
 
-from pipeline.decoding import colour, exif, jpeg
+from pipeline.decoding import colour, exif, jpeg, libjpeg
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
+
+BAND_PIXELS = 8_000_000
+BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
 
 
 @contextmanager
@@ -27,14 +33,19 @@ def settings() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = before
 
 
-@contextmanager
-def _opened(data: bytes, kind: str) -> Iterator[Image.Image]:
+def _open(data: bytes, kind: str) -> Image.Image:
     if kind == "HEIF":
         import pillow_heif
 
         pillow_heif.register_heif_opener()
+    return Image.open(io.BytesIO(data), formats=[kind])
+
+
+@contextmanager
+def _as_refusals(kind: str) -> Iterator[None]:
+    """Turn a decoder's complaints into reasons."""
     try:
-        yield Image.open(io.BytesIO(data), formats=[kind])
+        yield
     except (Refusal, MemoryError, ImportError):
         raise
     except Image.DecompressionBombError:
@@ -49,7 +60,8 @@ def _opened(data: bytes, kind: str) -> Iterator[Image.Image]:
 
 
 def header(data: bytes, kind: str) -> Header:
-    with _opened(data, kind) as image:
+    with _as_refusals(kind):
+        image = _open(data, kind)
         formats.check_pixels(*image.size)
         return Header(kind, *image.size, _orientation(image))
 
@@ -61,13 +73,52 @@ def _orientation(image: Image.Image) -> int:
     return exif.orientation(data) if isinstance(data, bytes) else 1
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep gray, which `convert` would clip."""
-    values = np.asarray(image)
+def _load(data: bytes, header: Header) -> tuple[Image.Image, int]:
+    """The first frame as it is stored, and its orientation."""
+    if header.format == "JPEG":
+        parsed = jpeg.parse(data)
+        pixels = libjpeg.pixels(parsed)
+        image = Image.open(io.BytesIO(parsed.tidy_copy()), formats=["JPEG"]) if pixels is None else _image_of(pixels)
+        image.info["icc_profile"] = parsed.profile
+        return image, header.orientation
+    image = _open(data, header.format)
+    if (pixels := _quickly_decoded(image, data)) is None:
+        image.load()
+        return image, _orientation(image)  # a PNG's may come after its pixels
+    quick = _image_of(pixels)
+    quick.info = image.info
+    return quick, header.orientation
+
+
+def _image_of(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _quickly_decoded(image: Image.Image, data: bytes) -> np.ndarray | None:
+    """Ordinary PNG and WebP pictures, in two thirds of Pillow's time. Pillow has the last word on all that fail."""
+    if image.mode not in ("RGB", "RGBA") or getattr(image, "is_animated", False):
+        return None
+    is_plain_png = image.format == "PNG" and data[24] == 8 and "transparency" not in image.info  # 8 bits a sample
+    with suppress(imagecodecs.SpngError, imagecodecs.WebpError):
+        if is_plain_png and ("exif" in image.info or b"eXIf" not in data):
+            return imagecodecs.spng_decode(data)
+        if image.format == "WEBP":
+            return imagecodecs.webp_decode(data)
+    return None
+
+
+def _white_level(image: Image.Image) -> float | None:
+    """For deep gray, which `convert` would clip."""
+    if not image.mode.startswith(("I", "F")):
+        return None
+    brightest = max(np.asarray(band).max() for _, band in _bands(image))
     if image.mode == "F":
-        white = 1.0 if values.max() <= 1 else 255.0
-    else:
-        white = 255.0 if image.mode == "I" and image.format == "TIFF" and values.max() <= 255 else 65535.0
+        return 1.0 if brightest <= 1 else 255.0
+    return 255.0 if image.mode == "I" and image.format == "TIFF" and brightest <= 255 else 65535.0
+
+
+def _eight_bit(image: Image.Image, white: float) -> Image.Image:
+    values = np.asarray(image)
     if not 0 <= values.min() <= values.max() <= white:
         raise Refusal("unsupported format: its values have no standard range")
     gray = np.rint(values * np.float32(255 / white)).astype(np.uint8)
@@ -76,16 +127,16 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(gray)
 
 
-def _srgb_over_white(image: Image.Image) -> Image.Image:
+def _srgb_over_white(image: Image.Image, white: float | None) -> Image.Image:
     profile, alpha = image.info.get("icc_profile"), None
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
+    if white is not None:
+        image = _eight_bit(image, white)
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
         alpha = image.getchannel("A")
     image = image if image.mode == mode else image.convert(mode)
-    if isinstance(profile, bytes) and (transform := colour.to_srgb(profile, mode)):
+    if profile and isinstance(profile, bytes) and (transform := colour.to_srgb(profile, mode)):
         image = transform.apply(image)
     image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha is None or alpha.getextrema()[0] == 255:
@@ -95,25 +146,43 @@ def _srgb_over_white(image: Image.Image) -> Image.Image:
     return page
 
 
-def picture(data: bytes, header: Header) -> Image.Image:
-    """The first frame at full size: upright, sRGB, over white. Raises Refusal if it cannot be decoded."""
-    if header.format == "JPEG":
-        jpeg.check_data(data)  # Pillow paints missing blocks gray and says nothing
-    with _opened(data, header.format) as image:
-        image.load()
-        orientation = header.orientation if header.format == "JPEG" else _orientation(image)  # a PNG's may come last
-        image = _srgb_over_white(image)
-    swap, upside_down, mirrored = exif.UPRIGHT.get(orientation, (False, False, False))
-    turns = Image.Transpose
-    for wanted, turn in (
-        (swap, turns.TRANSPOSE),
-        (upside_down, turns.FLIP_TOP_BOTTOM),
-        (mirrored, turns.FLIP_LEFT_RIGHT),
-    ):
-        image = image.transpose(turn) if wanted else image
+def _bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """The top and the pixels of each band of rows. Converting a huge picture whole would take several copies of it."""
+    rows = max(1, BAND_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        bottom = min(top + rows, image.height)
+        yield top, image if rows >= image.height else image.crop((0, top, image.width, bottom))
+
+
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
+    turns = (Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.FLIP_LEFT_RIGHT)
+    for turn in compress(turns, exif.UPRIGHT.get(orientation, ())):
+        image = image.transpose(turn)
     return image
 
 
-def resized(data: bytes, header: Header, sides: list[int]) -> list[np.ndarray]:
-    image = picture(data, header)
-    return [np.array(image.resize((side, side), Image.Resampling.BILINEAR)) for side in sides]
+def _resize(image: Image.Image, width: int, height: int) -> Image.Image:
+    """Pillow's bilinear filter, with vector instructions."""
+    result = Image.new("RGB", (width, height))
+    Resizer().resize_pil(image, result, BILINEAR)
+    return result
+
+
+def picture(data: bytes, header: Header) -> Image.Image:
+    """The first frame at full size: upright, sRGB, over white. Raises Refusal if it cannot be decoded."""
+    with _as_refusals(header.format):
+        image, orientation = _load(data, header)
+        return _upright(_srgb_over_white(image, _white_level(image)), orientation)
+
+
+def resized(data: bytes, header: Header, sides: Sequence[int]) -> list[np.ndarray]:
+    """That picture as squares. They are resized across and then down, as Pillow does it."""
+    with _as_refusals(header.format):
+        image, orientation = _load(data, header)
+        white = _white_level(image)
+        narrow = {side: Image.new("RGB", (side, image.height)) for side in sides}
+        for top, band in _bands(image):
+            band = _srgb_over_white(band, white)
+            for side in sides:
+                narrow[side].paste(_resize(band, side, band.height), (0, top))
+    return [np.array(_upright(_resize(narrow[side], side, side), orientation)) for side in sides]

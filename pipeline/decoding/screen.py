@@ -1,35 +1,19 @@
 """The cheap look at every image, which refuses broken ones and picks the decoder."""
 
 import struct
-from collections.abc import Iterable, Iterator
-
-import numpy as np
 
 from pipeline.decoding import jpeg, pillow
 from pipeline.inputs import formats
-from pipeline.items import Header, Item, Refusal, grouped
+from pipeline.items import Header, Refusal
 
 
-def screened(items: Iterable[Item]) -> Iterator[Item]:
-    """The same items, each image with its header or refused."""
-    for group in grouped(items, 2 << 20):  # small enough to stay in the CPU's cache
-        images = [item for item in group if item.data]
-        jpegs = [item.data if item.data.startswith(b"\xff") else b"" for item in images]
-        for item, marks in zip(images, jpeg.markers(jpegs), strict=True):
-            try:
-                item.header = screen(item.data, marks)
-            except Refusal as refusal:
-                item.refuse(refusal)
-        yield from group
-
-
-def screen(data: bytes, marks: np.ndarray | None = None) -> Header:
+def screen(data: bytes) -> Header:
     """Raises Refusal for a file that gets no features."""
     kind = formats.image_format(data)
     if kind is None:
         raise Refusal("not an image")
     if kind == "JPEG":
-        return jpeg.screen(data, jpeg.markers([data])[0] if marks is None else marks)
+        return jpeg.screen(data)
     if kind == "PNG":
         _check_png(data)
     elif kind == "WEBP":

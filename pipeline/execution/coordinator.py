@@ -1,7 +1,7 @@
 """What the process that holds the store's lock does for its workers, be they threads or a cluster."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -35,9 +35,11 @@ class Coordinator:
         summary.load_seconds = round(summary.load_seconds + time.monotonic() - started, 3)
         self.progress.restart_clock()
 
-    def announce(self, computed_with: dict[str, str]) -> None:
+    def announce(self, computed_with: dict[str, str], notes: Iterable[str]) -> None:
+        for note in notes:
+            self.progress.say(note)
         self.progress.say("Device: {device}, {precision}. Decoder: {decoder}.".format(**computed_with))
 
     def done(self, task: Task, rows: pa.Table) -> None:
-        self.ledger.add(task.id, rows)
+        self.ledger.add(task, rows)
         self.progress.finish(task, len(rows))

@@ -8,9 +8,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -19,9 +19,11 @@ from distributed import Client, Future, KilledWorker, LocalCluster
 
 from pipeline.execution import dask_worker
 from pipeline.execution.coordinator import Coordinator
+from pipeline.execution.cores import own_cores
 from pipeline.execution.plan import TASK_IMAGES
-from pipeline.execution.worker import TASKS_AT_ONCE
-from pipeline.items import Job, Task
+from pipeline.execution.split import spread
+from pipeline.execution.worker import tasks_at_once
+from pipeline.items import Task
 from pipeline.tags import tagging
 from stores import FeatureStore
 from stores.errors import InputError, Pool5Error
@@ -36,9 +38,10 @@ def run(coordinator: Coordinator, workers: int | None, scheduler: str | None) ->
     with ExitStack() as stack:
         with coordinator.loading():
             client = stack.enter_context(_connect(scheduler) if scheduler else _local_cluster(workers or 1, job.device))
-            stack.callback(_dismiss_workers, client, job)
+            stack.callback(_dismiss_workers, client, coordinator)
             threads = _admit_workers(coordinator, client)
-        _run_tasks(coordinator, client, threads)
+        tasks = stack.enter_context(closing(_tasks(coordinator, threads)))
+        _run_tasks(coordinator, client, threads, tasks)
     # A worker may have died between two writes, and a killed run's workers may have finished what they held.
     store = FeatureStore(job.store)
     for name in store.recipes:
@@ -60,9 +63,9 @@ def _devices(count: int, device: str | None) -> list[str]:
     """CUDA_VISIBLE_DEVICES for each worker."""
     if device == "cpu":
         return [""] * count
-    import torch
+    from pipeline.networks.device import usable_gpus
 
-    gpus = torch.cuda.device_count()  # asks NVML, and starts no CUDA context
+    gpus = usable_gpus()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = (visible.split(",") if visible else list(map(str, range(gpus))))[:gpus] or [""]
     return [names[number % len(names)] for number in range(count)]
@@ -85,12 +88,14 @@ def _local_cluster(count: int, device: str | None) -> Iterator[Client]:
         log = stack.enter_context(Path(scratch, "log").open("w+"))
         command = [sys.executable, "-P", "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
         command += ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
-        command += ["--nthreads", str(TASKS_AT_ONCE), "--memory-limit", "0", "--death-timeout", "30"]
+        devices = _devices(count, device)
+        threads = tasks_at_once(on_gpu=any(devices), cores=max(1, own_cores() // count))
+        command += ["--nthreads", str(threads), "--memory-limit", "0", "--death-timeout", "30"]
         command += ["--local-directory", scratch]
         path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         processes: list[subprocess.Popen] = []
         stack.callback(_end, processes)
-        for visible in _devices(count, device):
+        for visible in devices:
             environment = {**os.environ, "CUDA_VISIBLE_DEVICES": visible, "PYTHONPATH": path}
             processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True))
         client = stack.enter_context(Client(cluster, set_as_default=False))
@@ -125,37 +130,46 @@ def _admit_workers(coordinator: Coordinator, client: Client) -> dict[str, int]:
         client.run_on_scheduler(dask_worker.forget_claims, str(job.store))
     except ImportError as error:
         raise InputError(f"The Dask scheduler needs pool5 installed too: {error}") from None
-    answer = None
+    answer, notes = None, dict[str, None]()
     for address, future in loads.items():
         while not future.done() and address in client.nthreads():
             time.sleep(0.05)
         try:
             if future.done():
-                coordinator.admit(*(answer := future.result()))
+                answer = future.result()
+                coordinator.admit(answer.recipes, answer.computed_with)
+                notes |= dict.fromkeys(answer.notes)
         except (Pool5Error, ImportError) as error:
             raise InputError(f"The worker at {address} is refused. {error}") from None
     if answer is None:
         raise Pool5Error("Every Dask worker died while loading the networks. Check their logs and memory.")
-    few = "" if min(threads.values()) >= 4 else f" Start them with --nthreads {TASKS_AT_ONCE} to keep a GPU busy."
+    few = "" if min(threads.values()) > 1 else " With one thread each, their devices wait for reading and writing."
     coordinator.progress.say(f"Dask workers: {len(threads)}.{few}")
-    coordinator.announce(answer[1])
+    coordinator.announce(answer.computed_with, notes)
     return threads
 
 
-def _dismiss_workers(client: Client, job: Job) -> None:
+def _dismiss_workers(client: Client, coordinator: Coordinator) -> None:
+    job, unfinished = coordinator.job, dict[int, pa.Table]()
     shutil.rmtree(job.folder, ignore_errors=True)  # queued tasks now fail before they load anything
     with suppress(Exception):  # the cluster may be what failed
         if client.status == "running":
             client.run_on_scheduler(dask_worker.forget_claims, str(job.store))
-            client.run(dask_worker.close, job.id, on_error="ignore")
+            for rows in client.run(dask_worker.close, job.id, on_error="ignore").values():
+                unfinished |= rows
+    coordinator.ledger.add_unfinished(unfinished)
 
 
-def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int]) -> None:
-    job = coordinator.job
+def _tasks(coordinator: Coordinator, threads: dict[str, int]) -> Generator[Task, None, None]:
     # A small job must reach every worker. A large one gets several shards a task, which spares the scheduler.
     images = coordinator.plan.total("images")
     shards = min(4, max(1, images // (4 * TASK_IMAGES * sum(threads.values()))))
-    tasks = coordinator.plan.tasks(min(shards * TASK_IMAGES, images // (4 * len(threads)) + 1))
+    images_each = min(shards * TASK_IMAGES, images // (4 * len(threads)) + 1)
+    return spread(coordinator.plan, images_each, sum(threads.values()))
+
+
+def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int], tasks: Iterator[Task]) -> None:
+    job = coordinator.job
     running: dict[Future, Task] = {}
     finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
     deaths: Counter[int] = Counter()

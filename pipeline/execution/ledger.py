@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.execution import members
 from pipeline.execution.plan import Plan
 from pipeline.execution.summary import Summary
-from pipeline.items import RESULT
+from pipeline.items import RESULT, WHOLE, Task
 from stores import catalog
 from stores.keys import KeyIndex, as_keys
 
@@ -19,26 +20,32 @@ FLUSH_SECONDS = 10
 
 
 class Ledger:
+    """A row reaches the catalog only when the features that it promises are written."""
+
     def __init__(self, root: Path, plan: Plan, summary: Summary) -> None:
         self._root, self._plan, self.summary = root, plan, summary
         self._statuses, self._reasons = Counter(plan.unchanged), Counter[str]()
         self._stored: dict[int, KeyIndex] = {}  # by finished task, the hashes whose features it vouches for
         self._refused: dict[str, dict] = {}  # by hash, what became of content that could not be computed
+        self._parts: dict[int, dict[int, pa.Table]] = defaultdict(dict)  # of unfinished archives, by first part
+        self._last_parts: dict[int, int] = {}
         self._waiting: list[tuple[set[int], pa.Table]] = []
         self._ready: list[pa.Table] = []
         self._failing: set[tuple[str, str]] = set()
         self._flushed = time.monotonic()
 
-    def add(self, task: int, rows: pa.Table) -> None:
+    def add(self, task: Task, rows: pa.Table) -> None:
         own = rows.filter(pc.and_(pc.is_null(rows["owner"]), pc.is_valid(rows["content_hash"])))
         stored = pc.equal(own["status"], catalog.STORED)
-        self._stored[task] = KeyIndex(as_keys(own["content_hash"].filter(stored)))
+        self._stored[task.id] = KeyIndex(as_keys(own["content_hash"].filter(stored)))
         if not pc.all(stored, min_count=0).as_py():
             for row in own.filter(pc.invert(stored)).select(["content_hash", "status", "reason", "retry"]).to_pylist():
                 self._refused[row["content_hash"]] = row
 
         # A copy's row says what became of its original. The whole task waits, as an archive's rows go in together.
-        waiting, self._waiting = [*self._waiting, ({*rows["owner"].drop_null().unique().to_pylist()}, rows)], []
+        if (whole := self._with_other_parts(task, rows)) is not None:
+            self._waiting.append(({*whole["owner"].drop_null().unique().to_pylist()}, members.settle(whole)))
+        waiting, self._waiting = self._waiting, []
         for owners, table in waiting:
             if owners <= self._stored.keys():
                 self._ready.append(self._settle_copies(table) if owners else table)
@@ -46,6 +53,33 @@ class Ledger:
                 self._waiting.append((owners, table))
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self.flush()
+
+    def _with_other_parts(self, task: Task, rows: pa.Table) -> pa.Table | None:
+        """All the rows of the task's archive, in order, or None while a part of it is still to come."""
+        if task.span == WHOLE:
+            return rows
+        parts = self._parts[task.first_part]
+        parts[task.id] = rows
+        if task.span.stop is None:
+            self._last_parts[task.first_part] = task.id
+        if task.first_part + len(parts) - 1 != self._last_parts.get(task.first_part):
+            return None
+        del self._parts[task.first_part]
+        return pa.concat_tables(parts[number] for number in sorted(parts))
+
+    def add_unfinished(self, by_task: dict[int, pa.Table]) -> None:
+        """When a run is cut short: keep the rows of the pictures that it computed, wherever they are held up."""
+        for parts in self._parts.values():
+            by_task = by_task | parts
+        rows = members.settle(pa.concat_tables([RESULT.empty_table(), *(by_task[task] for task in sorted(by_task))]))
+        rows = pa.concat_tables([rows, *(table for _, table in self._waiting)])
+        self._parts.clear()
+        self._waiting.clear()
+        in_archive = pc.field("archive").is_valid()
+        computed = pc.field("computed") & (pc.field("status") == catalog.STORED)
+        rows = rows.filter(computed & (pc.field("fresh") | ~in_archive))
+        # With its real stamp, one member would make the next run take the whole archive for done.
+        self._ready.append(catalog.with_values(rows, pc.is_valid(rows["archive"]), stamp=0))
 
     def _settle_copies(self, table: pa.Table) -> pa.Table:
         copies = defaultdict(list)

@@ -5,11 +5,15 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
 
-from pipeline.decoding import pillow
 from pipeline.execution.coordinator import Coordinator
-from pipeline.execution.worker import TASKS_AT_ONCE, Claims, Worker
+from pipeline.execution.cores import own_cores
+from pipeline.execution.plan import TASK_IMAGES
+from pipeline.execution.split import spread
+from pipeline.execution.worker import Claims, Worker, tasks_at_once
 from pipeline.items import Job, Task
 from stores import FeatureStore
+
+FEWEST_TASK_IMAGES = 128  # a small job is cut finer, for the sake of the cores, but not into tiny shards
 
 
 def gpus_at_most(job: Job) -> int:
@@ -18,34 +22,50 @@ def gpus_at_most(job: Job) -> int:
 
 
 def run(coordinator: Coordinator, store: FeatureStore) -> None:
-    tasks, likely_gpu = coordinator.plan.tasks(), gpus_at_most(coordinator.job) > 0
+    job, cores = coordinator.job, own_cores()
+    slots = tasks_at_once(gpus_at_most(job) > 0, cores)
+    images_each = min(TASK_IMAGES, max(FEWEST_TASK_IMAGES, job.images // slots + 1))
     running: dict[Future, Task] = {}
-    worker = Worker(coordinator.job, store, Claims())
-    worker.on_progress = coordinator.progress.advance
-    with pillow.settings(), closing(worker), ThreadPoolExecutor(TASKS_AT_ONCE, "task") as pool:
+    with (
+        closing(Worker(job, store, Claims(), cores)) as worker,
+        closing(spread(coordinator.plan, images_each, slots)) as tasks,
+    ):
+        worker.on_progress = coordinator.progress.advance
+        pool = ThreadPoolExecutor(tasks_at_once(True, cores), "task")
         try:
             while True:
-                on_gpu = worker.engine.on_gpu if worker.engine else likely_gpu
-                # Two tasks keep a CPU fed, and more would only hold files in memory.
-                room = max(0, (TASKS_AT_ONCE if on_gpu else 2) - len(running))
-                running |= {pool.submit(worker.run, task): task for task in islice(tasks, room)}
+                for task in islice(tasks, max(0, slots - len(running))):
+                    running[pool.submit(worker.run, task)] = task
                 if not running:
                     return
                 if worker.engine is None and worker.wants_engine.is_set():
-                    _load(coordinator, worker)  # in this thread, where Ctrl-C can interrupt a download
+                    on_gpu = _load(coordinator, worker, cores)  # in this thread, where Ctrl-C can interrupt a download
+                    slots = tasks_at_once(on_gpu, cores)
                 for future in wait(running, 0.2 if worker.engine else 0.01, FIRST_COMPLETED).done:
-                    coordinator.done(running.pop(future), future.result())
+                    coordinator.done(running[future], future.result())
+                    del running[future]
                 coordinator.progress.show()
         except BaseException as error:
             worker.stop(error)
+            pool.shutdown()
+            finished = {task.id: future.result() for future, task in running.items() if not future.exception()}
+            coordinator.ledger.add_unfinished(worker.unfinished_rows() | finished)
             raise
+        finally:
+            pool.shutdown()
 
 
-def _load(coordinator: Coordinator, worker: Worker) -> None:
+def _load(coordinator: Coordinator, worker: Worker, cores: int) -> bool:
+    """Load the networks while the worker processes read. Returns whether they are on a GPU."""
     with coordinator.loading():
         from pipeline.networks.engine import Engine
 
-        engine = Engine(coordinator.job)
-        coordinator.admit(engine.recipes, engine.computed_with)
-    coordinator.announce(engine.computed_with)
+        engine = Engine(coordinator.job, cores)
+        try:
+            coordinator.admit(engine.recipes, engine.computed_with)
+        except BaseException:
+            engine.close()
+            raise
+    coordinator.announce(engine.computed_with, engine.notes)
     worker.start(engine)
+    return engine.on_gpu

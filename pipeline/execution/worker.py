@@ -1,203 +1,239 @@
-"""One task, from files to shards. A single process and every Dask worker run this same code.
+"""A device and the worker processes that keep it fed. A single process and every Dask worker run this same code.
 
-Tasks run in several threads and hand full shards to several more, so reading, decoding, networks,
-copying back and writing all overlap. The number of each in flight is bounded.
+Each task has a process, which reads, decodes and writes (`task.py`), and a thread here, which answers its requests.
+So all stages overlap, and the number of tasks at once bounds the memory.
 """
 
+import queue
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from itertools import compress, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.decoding.screen import screened
-from pipeline.execution.plan import TASK_BYTES, TASK_IMAGES
-from pipeline.inputs.read import read
-from pipeline.items import Item, Job, Refusal, Task, grouped, to_table
-from pipeline.tags import tagging
-from stores import FeatureStore, catalog, manifest, removals
+from pipeline.decoding.shared import Setup
+from pipeline.execution.budget import Budget
+from pipeline.execution.crash_log import CrashLog
+from pipeline.execution.guard import Suspects
+from pipeline.execution.processes import Child, Died, Processes
+from pipeline.execution.task import Attempt, run_task
+from pipeline.inputs.formats import MAX_PIXELS
+from pipeline.items import RESULT, Job, Task
+from stores import FeatureStore, removals
 from stores.errors import Pool5Error
-from stores.shards import NonFinite, write_shard
+from stores.keys import KeyIndex, as_keys
 
 if TYPE_CHECKING:
     from pipeline.networks.engine import Engine
+    from pipeline.networks.lane import Lane
 
-TASKS_AT_ONCE = 8
-GROUP_BYTES = 16 << 20  # looked up and claimed together
 Claim = Callable[[int, list[str]], list[int]]  # (task, hashes) -> the task that computes each hash
+
+
+def tasks_at_once(on_gpu: bool, cores: int) -> int:
+    """On a GPU, enough to use every core while a few wait for the networks or the disk. A CPU needs few to stay fed."""
+    return min(32, cores + 4, 2 * cores) if on_gpu else min(16, 2 + cores // 4)
 
 
 class Claims(dict[str, int]):
     """Gives each content to the first task that meets it. A task that runs again gets the same answers."""
 
     def __call__(self, task: int, hashes: list[str]) -> list[int]:
-        return [self.setdefault(value, task) for value in hashes]
+        return list(map(self.setdefault, hashes, repeat(task)))
+
+
+class Contents:
+    """Which contents the store had when the run began, which were removed from it, and who computes the others."""
+
+    def __init__(self, job: Job, store: FeatureStore, claim: Claim) -> None:
+        self._claim, self._wanted = claim, set(job.specs)
+        arrays = [name for name, recipe in store.recipes.items() if recipe["kind"] == "array"]
+        self._held = {name: store.feature_set(name).index for name in arrays}
+        self._removed = KeyIndex(as_keys(list(removals.read(job.store))))
+
+    def look_up(self, task: int, hashes: list[str], sound: np.ndarray) -> tuple[np.ndarray, list, list]:
+        """For each hash: whether it was removed, the sets that hold it, and the task to compute it, or None."""
+        keys = as_keys(hashes)
+        removed = self._removed.has(keys)
+        patterns = np.zeros(len(keys), np.int64)  # a bit for each set
+        for bit, index in enumerate(self._held.values()):
+            patterns |= index.has(keys).astype(np.int64) << bit
+        names = {
+            pattern: tuple(name for bit, name in enumerate(self._held) if pattern >> bit & 1)
+            for pattern in set(patterns.tolist())
+        }
+        lacking = [pattern for pattern, has in names.items() if not self._wanted <= set(has)]
+        wanted = sound & ~removed & np.isin(patterns, lacking)
+        owners = np.full(len(keys), None)
+        if wanted.any():
+            owners[wanted] = self._claim(task, list(compress(hashes, wanted.tolist())))
+        return removed, list(map(names.get, patterns.tolist())), owners.tolist()
+
+
+class Seat:
+    """A worker process and, from its first new content on, its lane to the device."""
+
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        self.lane: Lane | None = None
 
 
 class Worker:
-    def __init__(self, job: Job, store: FeatureStore, claim: Claim) -> None:
-        self.job, self._claim = job, claim
+    """Runs tasks, each in the thread that calls `run`. The first error stops them all."""
+
+    def __init__(self, job: Job, store: FeatureStore, claim: Claim, cores: int) -> None:
+        self.job, self.contents = job, Contents(job, store, claim)
+        self.large_pictures = Budget(MAX_PIXELS * max(1, cores // 8))
         self.on_progress: Callable[[int, float, float], None] = lambda task, files, size: None
-        arrays = [name for name, recipe in store.recipes.items() if recipe["kind"] == "array"]
-        self._held = {name: store.feature_set(name).index for name in arrays}
-        self._removed = removals.read(job.store)
-        self._error: BaseException | None = None
-        self.wants_engine, self._can_go_on = threading.Event(), threading.Event()
         self.engine: Engine | None = None
+        self.wants_engine, self._can_go_on = threading.Event(), threading.Event()
+        self._error: BaseException | None = None
+        self._processes = Processes()
+        self._idle: queue.LifoQueue[Seat] = queue.LifoQueue()
+        self._reported: dict[int, list[pa.Table]] = {}  # by unfinished task
 
     def start(self, engine: "Engine") -> None:
         """Tasks wait for this when they first meet new content, so a run with none loads no network."""
         self.engine = engine
-        self._shards = ThreadPoolExecutor(engine.shards_at_once, "shard")
-        self._room = threading.Semaphore(engine.shards_at_once)
+        engine.open_lanes(self._processes.common_memory)
         self._can_go_on.set()
 
     def stop(self, error: BaseException) -> None:
         """Make every task raise the first error soon."""
         self._error = self._error or error
-        if self.engine is not None:
-            self.engine.abort()
+        self._processes.abort()
         self._can_go_on.set()
 
     def close(self) -> None:
         self.stop(Pool5Error("The run has ended."))
+        self._processes.close()
+        with suppress(queue.Empty):
+            while True:
+                self._idle.get_nowait().child.close()
         if self.engine is not None:
-            self._shards.shutdown()
             self.engine.close()
 
     def check(self) -> None:
         if self._error is not None:
             raise self._error
 
-    def run(self, task: Task, look: Callable[[Item], None] | None = None) -> pa.Table:
-        """Write the task's shards, then return its rows. `look` sees each image first, and may refuse it."""
-        items: dict[tuple[str, str], Item] = {}
-        mine: set[str] = set()
-        pending: list[Item] = []
-        shards: list[Future] = []
-        try:
-            for group in grouped(screened(self._read(task, look)), GROUP_BYTES):
-                self.check()
-                items.update(((item.file.source, item.path), item) for item in group)
-                pending += self._new_content(task, group, mine)
-                if pending:
-                    self.wants_engine.set()
-                while _bytes(pending) >= TASK_BYTES or len(pending) >= (
-                    self.engine.shard_rows if self.engine else TASK_IMAGES
-                ):
-                    shards.append(self._submit(task, pending))
-            while pending:
-                shards.append(self._submit(task, pending))
-            for shard in shards:
-                shard.result()
-        except BaseException as error:
-            self.stop(error)
-            raise
-        for key, item in items.items():
-            if item.link and (target := items.get((item.file.source, item.link))):
-                items[key] = replace(target, path=item.path, computed=False)
-        return to_table(list(items.values()))
-
-    def _read(self, task: Task, look: Callable[[Item], None] | None) -> Iterator[Item]:
-        for item in read(task.files):
-            try:
-                if item.content_hash in self._removed:
-                    raise Refusal(catalog.REMOVED, catalog.IGNORED)
-                if look is not None and item.data:
-                    look(item)
-            except Refusal as refusal:
-                item.refuse(refusal)
-            yield item
-
-    def _new_content(self, task: Task, group: list[Item], mine: set[str]) -> list[Item]:
-        """The items that this task must compute. The others let go of their bytes."""
-        images = [item for item in group if item.data]
-        hashes = [str(item.content_hash) for item in images]
-        held = {name: index.has(hashes).tolist() for name, index in self._held.items()}
-        kinds: dict[tuple[bool, ...], tuple[tuple[str, ...], str]] = {}
-        for item, pattern in zip(images, zip(*held.values(), strict=True) if held else [()] * len(images), strict=True):
-            if pattern not in kinds:
-                has = {name for name, yes in zip(held, pattern, strict=True) if yes}
-                needs = tuple(name for name in self.job.specs if name not in has)
-                kinds[pattern] = needs, ",".join(sorted({*has, *needs}))
-            item.needs, item.features = kinds[pattern]
-        wanted = {place: hashes[place] for place, item in enumerate(images) if item.needs}
-        owners = self._claim(task.id, list(wanted.values())) if wanted else []
-        for (place, value), owner in zip(wanted.items(), owners, strict=True):
-            if owner == task.id and value not in mine:
-                mine.add(value)
-                images[place].computed = True
-            else:
-                images[place].owner = owner
-        for item in images:
-            item.data = item.data if item.computed else b""
-        return [item for item in images if item.computed]
-
-    def _engine(self) -> "Engine":
+    def loaded_engine(self) -> "Engine":
+        self.wants_engine.set()
         self._can_go_on.wait()
         self.check()
         assert self.engine is not None
         return self.engine
 
-    def _submit(self, task: Task, pending: list[Item]) -> Future:
-        """Take one shard's items from the front of `pending`."""
-        items = pending[: self._engine().shard_rows]
-        del pending[: len(items)]
-        while not self._room.acquire(timeout=0.2):
-            self.check()
-        return self._shards.submit(self._shard, task, items)
+    def unfinished_rows(self) -> dict[int, pa.Table]:
+        """The first rows of each task that was cut short. Their shards are written."""
+        return {task: _joined(tables) for task, tables in list(self._reported.items())}
 
-    def _shard(self, task: Task, items: list[Item]) -> None:
-        size = _bytes(items)
-
-        def advance(share: float) -> None:
-            self.check()
-            self.on_progress(task.id, share * len(items), share * size)
-
+    def run(self, task: Task, crash_log: CrashLog | None = None) -> pa.Table:
+        """Write the task's shards, then return its rows."""
+        reported = self._reported[task.id] = []
+        suspects = Suspects()
         try:
-            features = self._engine()(items, advance)
-            for item in items:
-                item.data = b""
-            for name, (some, arrays) in features.items():
-                self._write(name, some, arrays)
+            while not self._attempt(task, reported, suspects, crash_log):
+                pass
         except BaseException as error:
             self.stop(error)
             self.check()  # this error may only be a result of the first
-        finally:
-            self._room.release()
+        del self._reported[task.id]
+        return _joined(reported)
 
-    @cached_property
-    def _vocabularies(self) -> tagging.Vocabularies:
-        return tagging.vocabularies(self.job.store)
-
-    def _write(self, name: str, items: list[Item], arrays: list[np.ndarray]) -> None:
-        check_run(self.job)
-        hashes = [str(item.content_hash) for item in items]
+    def _attempt(self, task: Task, reported: list[pa.Table], suspects: Suspects, crash_log: CrashLog | None) -> bool:
+        """False if a file killed the worker process. The next attempt goes on after the rows that were reported."""
+        done = _joined(reported)
+        computed = set(done["content_hash"].filter(done["computed"]).to_pylist())
+        attempt = Attempt(len(done), computed, suspects.culprits, one_by_one=crash_log is not None)
         try:
-            write_shard(self.job.store / name, hashes, *arrays)
-        except NonFinite as error:
-            for place in np.flatnonzero(error.bad):
-                items[place].refuse(Refusal(f"features not finite: {name} overflowed", retry=True))
-            if not error.bad.all():
-                self._write(
-                    name, [items[place] for place in np.flatnonzero(~error.bad)], [a[~error.bad] for a in arrays]
-                )
-            return
-        if name == manifest.EMBEDDING:
-            tagging.write(self.job.store, self._vocabularies, hashes, arrays[0])
+            seat = self._idle.get_nowait()
+        except queue.Empty:
+            seat = Seat(self._processes.start())
+        with ExitStack() as on_failure, Services(self, seat, task.id, reported, crash_log) as services:
+            on_failure.callback(seat.child.close)
+            try:
+                seat.child.call(run_task, self.job, task, attempt, services=services)
+            except Died as death:
+                suspects.blame(death, seat.child.memory)
+                return False
+            on_failure.pop_all()
+        self._idle.put(seat)
+        return True
 
 
-def _bytes(items: list[Item]) -> int:
-    return sum(item.size for item in items)
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables([RESULT.empty_table(), *tables])
 
 
-def check_run(job: Job) -> None:
-    """Fail unless this process sees the store, and the run is still the store's writer."""
-    if not job.folder.is_dir():
-        raise Pool5Error(
-            f"A worker cannot see this run in {job.store}. Every worker needs the store mounted at that same path."
-        )
+class Services:
+    """What a worker process may ask for during one task."""
+
+    def __init__(
+        self, worker: Worker, seat: Seat, task: int, reported: list[pa.Table], crash_log: CrashLog | None
+    ) -> None:
+        self._worker, self._seat, self._task, self._crash_log = worker, seat, task, crash_log
+        self._reported = reported
+        self._shard_files = self._shard_bytes = 0
+        self._reservation, self._trial = ExitStack(), ExitStack()
+
+    def __enter__(self) -> "Services":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._reservation.close()
+        self._trial.close()
+        self._release_lane()
+
+    def look_up(self, hashes: list[str], sound: np.ndarray) -> tuple[np.ndarray, list, list]:
+        return self._worker.contents.look_up(self._task, hashes, sound)
+
+    def setup(self) -> Setup:
+        return self._worker.loaded_engine().setup
+
+    def decode(self, entries: np.ndarray) -> np.ndarray:
+        return self._lane().decode(entries)
+
+    def expect(self, files: int, size: int) -> None:
+        """How much of the task's progress the next shard is."""
+        self._shard_files, self._shard_bytes = files, size
+
+    def compute(self, decoded_here: np.ndarray, rows: dict[str, np.ndarray]) -> int:
+        def advance(share: float) -> None:
+            self._worker.check()
+            self._worker.on_progress(self._task, share * self._shard_files, share * self._shard_bytes)
+
+        return self._lane().compute(decoded_here, rows, advance)
+
+    def report(self, rows: pa.Table) -> None:
+        """The task's next rows, whose features are written."""
+        self._reported.append(rows)
+        self._release_lane()
+
+    def reserve(self, pixels: int) -> None:
+        """Wait until a picture this large may be decoded, in place of the one before."""
+        self._reservation.close()
+        self._reservation.enter_context(self._worker.large_pictures.share(pixels))
+
+    def begin_trial(self, content: str) -> str | None:
+        """The reason to refuse this content. Without one, it is noted as the suspect until `end_trial`."""
+        assert self._crash_log is not None
+        if reason := self._crash_log.verdict(content):
+            return reason
+        self._trial.enter_context(self._crash_log.trial(content))
+        return None
+
+    def end_trial(self) -> None:
+        self._trial.close()
+
+    def _lane(self) -> "Lane":
+        engine = self._worker.loaded_engine()
+        self._seat.lane = self._seat.lane or engine.lane(self._seat.child.memory)
+        return self._seat.lane
+
+    def _release_lane(self) -> None:
+        if self._seat.lane is not None:
+            self._seat.lane.release()

@@ -6,8 +6,8 @@ import os
 import posixpath
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -15,11 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.inputs import formats, tar
-from pipeline.items import File, Item, Refusal, unreadable
+from pipeline.items import WHOLE, File, Item, Refusal, Span, unreadable
 from stores.catalog import IGNORED
 from stores.names import escape
 
 IMAGE_COLUMNS = ("jpg", "jpeg", "png", "webp", "image", "img", "image_bytes", "bytes")
+PIECES_OF_A_GROUP = 4  # a span that begins inside a Parquet row group must read the rows before it too
 _DAMAGE = (
     NotImplementedError,
     OSError,
@@ -35,18 +36,14 @@ _DAMAGE = (
 def members(file: File, stream: BinaryIO) -> Iterator[Item]:
     """Whole members count even if the archive is damaged. The damage is one more item, named as the archive is."""
     try:
-        stream.seek(0)
-        kind = formats.archive_format(stream.read(formats.HEAD_BYTES), file.path) or "tar"
-        stream.seek(0)
+        kind = _kind(file, stream)
         if kind not in _READERS:
             stream, kind = importlib.import_module(kind).open(stream), "tar"
-        names = Counter[str]()
+        is_empty = file.span == WHOLE
         for item in _READERS[kind](file, stream):
-            names[item.path] += 1
-            if (count := names[item.path]) > 1:  # its own row, and the bare name becomes an ambiguous reference
-                item.path = f"{file.path}/#{count}{item.path.removeprefix(file.path)}"
+            is_empty = False
             yield item
-        if names:
+        if not is_empty:
             return
         refusal = Refusal("empty archive", IGNORED)
     except Refusal as error:
@@ -54,6 +51,25 @@ def members(file: File, stream: BinaryIO) -> Iterator[Item]:
     except _DAMAGE as error:
         refusal = _refusal(error)
     yield Item(file, file.path, file.size, in_archive=True).refuse(refusal)
+
+
+def cuts(file: File, stream: BinaryIO, part_bytes: int) -> Iterator[int]:
+    """Where spans of about this size begin. A compressed tar has none, and damage is for the last span to report."""
+    with suppress(Refusal, *_DAMAGE):
+        if (kind := _kind(file, stream)) in _PLACES:
+            total = 0
+            for place, size in _PLACES[kind](stream):
+                total += size
+                if total >= part_bytes:
+                    yield place
+                    total = 0
+
+
+def _kind(file: File, stream: BinaryIO) -> str:
+    stream.seek(0)
+    kind = formats.archive_format(stream.read(formats.HEAD_BYTES), file.path) or "tar"
+    stream.seek(0)
+    return kind
 
 
 def _refusal(error: Exception) -> Refusal:
@@ -87,7 +103,7 @@ def _member(file: File, name: str, size: int, read: Callable[[int], bytes]) -> I
 
 
 def _tar(file: File, stream: BinaryIO) -> Iterator[Item]:
-    for member in tar.members(stream):
+    for member in tar.members(stream, file.span):
         name = os.fsdecode(member.name)
         if member.kind in b"0\x007":
             yield _member(file, name, member.size, stream.read)
@@ -102,9 +118,26 @@ def _tar(file: File, stream: BinaryIO) -> Iterator[Item]:
             )
 
 
+def _tar_places(stream: BinaryIO) -> Iterator[tuple[int, int]]:
+    """Each place where a span may begin, and the bytes since the one before. So it is for the other kinds."""
+    start = 0
+    for member in tar.members(stream):
+        yield member.end, member.end - start
+        start = member.end
+
+
+def _in_order(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    return sorted(archive.infolist(), key=lambda info: info.header_offset)
+
+
+def _zip_places(stream: BinaryIO) -> Iterator[tuple[int, int]]:
+    with zipfile.ZipFile(stream) as archive:
+        yield from enumerate((info.compress_size for info in _in_order(archive)[:-1]), 1)
+
+
 def _zip(file: File, stream: BinaryIO) -> Iterator[Item]:
     with zipfile.ZipFile(stream) as archive:
-        for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
+        for info in _in_order(archive)[slice(*file.span)]:
             if info.is_dir():
                 continue
             try:
@@ -143,12 +176,39 @@ def _image_column(table: pq.ParquetFile) -> str:
     return likely[0]
 
 
+def _row_groups(table: pq.ParquetFile) -> Iterator[tuple[int, pq.RowGroupMetaData]]:
+    """Each group, after the number of its first row."""
+    first = 0
+    for group in map(table.metadata.row_group, range(table.num_row_groups)):
+        yield first, group
+        first += group.num_rows
+
+
+def _parquet_places(stream: BinaryIO) -> Iterator[tuple[int, int]]:
+    table = pq.ParquetFile(stream)
+    for first, group in _row_groups(table):
+        for piece in range(1, PIECES_OF_A_GROUP + 1):
+            if 0 < (place := first + group.num_rows * piece // PIECES_OF_A_GROUP) < table.metadata.num_rows:
+                yield place, group.total_byte_size // PIECES_OF_A_GROUP
+
+
+def _rows(table: pq.ParquetFile, columns: list[str], span: Span) -> Iterator[dict[str, Any]]:
+    for number, (first, group) in enumerate(_row_groups(table)):
+        if first + group.num_rows <= span.start:
+            continue
+        for batch in table.iter_batches(32, [number], columns, use_threads=False):
+            if span.stop is not None and first >= span.stop:
+                return
+            stop = None if span.stop is None else span.stop - first
+            yield from batch[max(0, span.start - first) : stop].to_pylist()
+            first += len(batch)
+
+
 def _parquet(file: File, stream: BinaryIO) -> Iterator[Item]:
     table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     image = _image_column(table)
     columns = [name for name in (image, "key", "error_message") if name in table.schema_arrow.names]
-    rows = (row for batch in table.iter_batches(32, columns=columns, use_threads=False) for row in batch.to_pylist())
-    for number, row in enumerate(rows):
+    for number, row in enumerate(_rows(table, columns, file.span), file.span.start):
         name = str(number if row.get("key") is None else row["key"])
         data = _bytes_of(row[image])
         if data is None:
@@ -159,3 +219,4 @@ def _parquet(file: File, stream: BinaryIO) -> Iterator[Item]:
 
 
 _READERS = {"tar": _tar, "zip": _zip, "parquet": _parquet}
+_PLACES = {"tar": _tar_places, "zip": _zip_places, "parquet": _parquet_places}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from pipeline.inputs import archives, formats, remote
@@ -87,6 +88,15 @@ def _content(file: File, stream: BinaryIO) -> bytes | BinaryIO:
         formats.check_size(file.size)
         stream.seek(0)
         return stream.read(file.size + 1)
+
+
+def cuts(file: File, part_bytes: int) -> Iterator[int]:
+    """Where to cut an archive into spans of about this size. Any other file has no such places."""
+    with suppress(OSError, Refusal):  # reading it will meet the same fault, and report it
+        _, content = _open(file)
+        if not isinstance(content, bytes):
+            with content:
+                yield from archives.cuts(file, content, part_bytes)
 
 
 def originals(rows: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:

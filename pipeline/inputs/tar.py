@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from pipeline.items import Refusal
+from pipeline.items import WHOLE, Refusal, Span
 
 BLOCK = 512
 _EMPTY = bytes(BLOCK)
@@ -19,10 +19,15 @@ class Member(NamedTuple):
     size: int
     kind: bytes  # the type flag
     link: bytes
+    end: int = 0  # where the next member's headers begin
 
 
 def _number(field: bytes) -> int:
     return int.from_bytes(field[1:], "big") if field[0] == 0x80 else int(field.partition(b"\0")[0].strip() or b"0", 8)
+
+
+def _padded(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
 
 
 def _parse(header: bytes) -> Member:
@@ -40,9 +45,10 @@ def _parse(header: bytes) -> Member:
     return Member(name, size, header[156:157], header[157:257].partition(b"\0")[0] if header[157] else b"")
 
 
-def members(stream: BinaryIO) -> Iterator[Member]:
+def members(stream: BinaryIO, span: Span = WHOLE) -> Iterator[Member]:
     """The caller may read each member's data, or some of it, from `stream`. Raises Refusal where the archive breaks."""
-    at, ended, extra = 0, False, {}
+    at, ended, extra = span.start, False, {}
+    stream.seek(min(at, 2**62))
     while len(header := stream.read(BLOCK)) == BLOCK:
         at += BLOCK
         if ended := header == _EMPTY:  # read on: archives get concatenated
@@ -59,8 +65,10 @@ def members(stream: BinaryIO) -> Iterator[Member]:
                 size = int(extra[b"size"]) if extra.get(b"size", b"").isdigit() else member.size
                 member = Member(extra.get(b"path", member.name), size, member.kind, extra.get(b"linkpath", member.link))
                 extra = {}
-            yield member
-        at += -(-member.size // BLOCK) * BLOCK
+            yield member._replace(end=at + _padded(member.size))
+        at += _padded(member.size)
+        if span.stop is not None and at >= span.stop:
+            return
         stream.seek(min(at, 2**62))
     if not ended:
         raise Refusal(CUT_OFF)

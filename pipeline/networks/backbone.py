@@ -40,26 +40,32 @@ class Backbone:
         return (features / scales.clamp_min(1e-30)).round_().to(torch.uint8), scales.flatten()
 
     @torch.inference_mode()
-    def capture(self, pool: Any) -> None:
-        """Record a full batch as a CUDA graph.
-
-        A batch is then one call from Python, which the reading threads' hold on the GIL cannot stall,
-        and every picture meets the same kernels whatever the size of its batch.
-        """
+    def tune(self) -> None:
+        """Let cuDNN time its kernels on a full batch, and Triton compile its own."""
         side = self.spec.side
         self._input = torch.zeros(self.batch, side, side, 3, dtype=torch.uint8, device=self.ops.device)
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            self._forward(self._input)  # cuDNN chooses its kernels and Triton compiles
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                self._outputs = self._forward(self._input)
+            self._forward(self._input)
+
+    @torch.inference_mode()
+    def capture(self, pool: Any) -> None:
+        """After `tune`, and in the same thread, record a full batch as a CUDA graph.
+
+        A batch is then one call from Python, and every picture meets the same kernels whatever its batch's size.
+        """
+        graph = torch.cuda.CUDAGraph()
+        with (
+            torch.backends.cudnn.flags(enabled=True, benchmark=True),
+            torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        ):
+            self._outputs = self._forward(self._input)
         self._graph = graph
 
     @torch.inference_mode()
     def __call__(self, pictures: Tensor) -> Outputs:
-        """At most `batch` pictures (n, side, side, 3). On a GPU the result lasts until any backbone's next call."""
+        """At most `batch` pictures (n, side, side, 3)."""
         if self._graph is None:
             return self._forward(pictures)
         self._input[: len(pictures)] = pictures
         self._graph.replay()
-        return tuple(output[: len(pictures)] for output in self._outputs)
+        return tuple(output[: len(pictures)].clone() for output in self._outputs)  # the next graph reuses the memory

@@ -17,6 +17,9 @@ class Ops:
     """Plain torch, for any device."""
 
     input_channels = 3
+    name = "plain torch"
+    suits_graphs = False
+    precision = property(lambda self: str(self.dtype).removeprefix("torch."))
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -119,3 +122,11 @@ def ops_for(device: torch.device) -> Ops:
         return Ops(device, torch.float32)
     native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return OneDnnOps(device, torch.bfloat16 if native else torch.float32)
+
+
+def cpu_ops() -> list[Ops]:
+    return [ops_for(torch.device("cpu")), Ops(torch.device("cpu"), torch.float32)]
+
+
+def gpu_ops(device: torch.device) -> list[Ops]:
+    return [TritonOps(device, torch.float16), CudnnOps(device, torch.float16), Ops(device, torch.float32)]

@@ -1,8 +1,10 @@
 import functools
+import textwrap
 
 import pytest
 
 import pipeline
+from pipeline.execution import processes
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 
@@ -26,3 +28,10 @@ def extract(tmp_path, tiny_weights):
     """`pipeline.extract` with tiny networks, into tmp_path/store."""
     options = {"store": tmp_path / "store", "features": "resnet50", "weights": tiny_weights, "device": "cpu"}
     return functools.partial(pipeline.extract, quiet=True, **options)
+
+
+@pytest.fixture
+def in_workers(monkeypatch):
+    """Give it code for the worker processes to run first, as no patch made here reaches them. "" undoes it."""
+    program = processes.PROGRAM
+    return lambda code: monkeypatch.setattr(processes, "PROGRAM", f"{textwrap.dedent(code)}\n{program}")

@@ -3,7 +3,6 @@
 Runs are forked from this process once it has imported everything, so that kills land in the work.
 """
 
-import itertools
 import os
 import random
 import shutil
@@ -20,27 +19,33 @@ import numpy as np
 import pipeline
 import pipeline.decoding.dali
 import pipeline.execution.local
-from pipeline.execution import ledger, plan
-from pipeline.networks import engine
+import pipeline.networks.engine
+from pipeline.execution import ledger, plan, processes
 from stores import FeatureStore, manifest
 from stores.upkeep.compact import compact
 from stores.upkeep.verify import verify
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 SETS = ("vgg16", "resnet50", "siglip")
+# For the run's own process and for its worker processes, each of which counts for itself.
+DEADLY = """
+import itertools, os, time
+calls = itertools.count()
+def deadly(call):
+    return lambda *a, **k: (os.kill({run}, {sign}), time.sleep(9)) if next(calls) == {call} else call(*a, **k)
+os.fsync, os.replace, os.unlink = map(deadly, (os.fsync, os.replace, os.unlink))
+"""
 
 
 def forked(job, kill_after=None, kill_at_call=None, sign=signal.SIGKILL):
-    """Whether the job ran to its end. It is stopped after some seconds, or just before its nth change to the disk."""
+    """Whether the job ended. It is stopped after some seconds, or at a process's nth change to the disk."""
     if not (child := os.fork()):
-        calls = itertools.count()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
-        def deadly(call):
-            return lambda *a, **k: os.kill(os.getpid(), sign) if next(calls) == kill_at_call else call(*a, **k)
-
         if kill_at_call is not None:
-            os.fsync, os.replace, os.unlink = map(deadly, (os.fsync, os.replace, os.unlink))
+            code = DEADLY.format(run=os.getpid(), sign=int(sign), call=kill_at_call)
+            exec(code, {})
+            processes.PROGRAM = code + processes.PROGRAM
         try:
             job()
         except KeyboardInterrupt:
@@ -79,8 +84,8 @@ def main(kills, folder):
     chance, root = random.Random(0), folder / "store"
     files = {f"{n:02d}.jpg": jpeg(n % 40) for n in range(46)} | {"cut.jpg": jpeg(0)[:999], "a.json": b"{}"}
     crawl, weights = write(folder / "crawl", files), write_tiny_weights(folder / "weights")
-    tasks, ledger.FLUSH_SECONDS, engine.CPU_COUNT = plan.Plan.tasks, 0, 1
-    plan.Plan.tasks = lambda self: tasks(self, 8)  # many shards and catalog parts from few images
+    tasks, ledger.FLUSH_SECONDS = plan.Plan.tasks, 0
+    plan.Plan.tasks = lambda self, *_: tasks(self, 8)  # many shards and catalog parts from few images
 
     def extract():
         pipeline.extract(crawl, root, "vgg16,resnet50,tags", weights=weights, device="cpu", quiet=True)
@@ -99,7 +104,7 @@ def main(kills, folder):
                 else:
                     sign, ended = (
                         signal.SIGKILL,
-                        forked(job, kill_at_call=chance.randrange(70 if job is extract else 36)),
+                        forked(job, kill_at_call=chance.randrange(45 if job is extract else 36)),
                     )
                 if ended and job is extract:
                     shutil.rmtree(root)

@@ -37,6 +37,12 @@ def with_thumbnail(data):
     return data[:20] + b"\xff\xe0" + struct.pack(">H", len(payload) + 2) + payload + data[20:]
 
 
+def with_samsung_trailer(data):
+    block = struct.pack("<HHI", 0, 0x8E1, 4) + b"name" + np.random.default_rng(0).bytes(3000)
+    index = b"SEFH" + struct.pack("<IIHHII", 101, 1, 0, 0x8E1, len(block), len(block))
+    return data + block + index + struct.pack("<I", len(index)) + b"SEFT"
+
+
 def plain_jpegs():
     """These must stay on the fast path."""
     plain = encode(PHOTO)
@@ -51,6 +57,9 @@ def plain_jpegs():
         "second picture": encode(PHOTO, "MPO", quality=95, save_all=True, append_images=[scene(2)]),
         "trailer": plain + b"<!-- cached -->\xff\xc0" + bytes(600),
         "thumbnail": with_thumbnail(plain),
+        "filler between segments": plain[:20] + bytes(100) + b"\xff" + plain[20:],
+        "a phone's trailer": with_samsung_trailer(plain),
+        "a panorama, with a trailer and no end marker": with_samsung_trailer(plain[:-2]),
         "padded before its end marker": plain[:-2] + bytes(3000) + plain[-2:],
     }
     flat = Image.new("RGB", (1024, 768), (128, 128, 128))
@@ -70,7 +79,7 @@ def other_pictures():
     palette = PHOTO.quantize(255)
     keyed = Image.fromarray(np.where((np.asarray(palette) == 3)[..., None], np.uint8(255), palette.convert("RGB")))
     red_for_blue = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
-    cmyk, plain = encode(PHOTO.convert("CMYK")), encode(PHOTO)
+    cmyk = encode(PHOTO.convert("CMYK"))
     ycck = np.dstack([np.asarray(Image.fromarray(255 - RGB).convert("YCbCr")), np.full(alpha.shape, 255, np.uint8)])
     ycck = encode(Image.frombytes("CMYK", PHOTO.size, (255 - ycck).tobytes()))
     flag = ycck.index(b"Adobe") + 11
@@ -89,7 +98,6 @@ def other_pictures():
         "RGB-coded": encode(PHOTO, keep_rgb=True, subsampling=0),
         "CMYK": cmyk,
         "YCCK": ycck[:flag] + b"\2" + ycck[flag + 1 :],
-        "filler between segments": plain[:20] + bytes(100) + b"\xff" + plain[20:],
         "opaque alpha": encode(PHOTO.convert("RGBA"), "PNG"),
         "junk exif PNG": encode(PHOTO, "PNG", exif=b"Exif\0\0junk"),
         "long history": encode(PHOTO, "PNG", pnginfo=history),
@@ -127,8 +135,6 @@ def refused_by_the_screen():
         "cut after the thumbnail": (with_thumbnail(plain)[: with_thumbnail(plain).index(b"\xff\xd9") + 2], "truncated"),
         "cut, then an error page": (plain[:half] + b"<html>504</html>", "truncated"),
         "cut, then begun again": (plain[:half] + plain, "corrupt"),
-        "a hole of zeros": (plain[:half] + bytes(2048) + plain[half + 2048 :], ("corrupt", "truncated")),
-        "half zeros, then an end marker": (plain[:half] + bytes(30 * half) + plain[-2:], "corrupt"),
         "CMYK of unknown polarity": (cmyk[:adobe] + cmyk[adobe + 16 :], "unsupported"),
         "huge JPEG": (plain[:frame] + struct.pack(">HH", 20_000, 20_000) + plain[frame + 4 :], "too large"),
         "huge PNG": (encode(Image.new("1", (17_000, 17_000)), "PNG"), "too large"),
@@ -138,9 +144,15 @@ def refused_by_the_screen():
 
 def refused_by_the_decoder():
     plain, progressive = encode(NOISY), encode(NOISY, progressive=True)
-    table = plain.index(b"\xff\xc4") + 5
+    table, half = plain.index(b"\xff\xc4") + 5, len(plain) // 2
+    holed = {"baseline": plain, "progressive": progressive, "restarting": encode(NOISY, restart_marker_rows=2)}
     files = {f"cut {kind}": (encode(NOISY, kind)[:9000], ("truncated", "corrupt")) for kind in ("GIF", "BMP", "TIFF")}
+    for name, data in holed.items():
+        at = len(data) * 3 // 4
+        files[f"a hole of zeros, {name}"] = data[:at] + bytes(600) + data[at + 600 :], ("corrupt", "truncated")
     return files | {
+        "half zeros, then an end marker": (plain[:half] + bytes(30 * half) + plain[-2:], "corrupt"),
+        "a panorama, cut": (with_samsung_trailer(plain[:half]), "truncated"),
         "cut, then given an end marker": (plain[: len(plain) // 2] + b"\xff\xd9", "truncated"),
         "progressive, cut, then given an end marker": (progressive[: len(progressive) // 3] + b"\xff\xd9", "truncated"),
         "bad Huffman table": (plain[:table] + b"\xff" * 16 + plain[table + 16 :], "corrupt"),

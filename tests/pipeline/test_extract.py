@@ -18,8 +18,7 @@ from click.testing import CliRunner
 import cli
 from pipeline import TooManySetAside
 from pipeline.execution import plan
-from pipeline.inputs import read
-from pipeline.networks import engine
+from pipeline.execution.worker import Services, Worker
 from stores import AmbiguousReference, FeatureStore, InputError, Pool5Error, manifest
 from stores.upkeep.remove import remove
 from stores.upkeep.verify import verify
@@ -130,8 +129,8 @@ def test_a_rerun_reads_only_what_is_new_or_changed(extract, crawl, monkeypatch):
     extract(crawl)
     write(crawl, {"0.jpg": jpeg(10).ljust(size, b" "), "new.jpg": jpeg(11), "repost.jpg": jpeg(1)})
     os.utime(crawl / "0.jpg", ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and mtime
-    opened, real = [], read._open
-    monkeypatch.setattr(read, "_open", lambda file: opened.append(file.path) or real(file))
+    opened, real = [], Worker.run
+    monkeypatch.setattr(Worker, "run", lambda self, task: opened.extend(f.path for f in task.files) or real(self, task))
     summary = extract(crawl)
     assert sorted(opened) == ["0.jpg", "new.jpg", "repost.jpg"]
     assert (summary.seen, summary.unchanged, summary.new, summary.computed) == (8, 5, 3, 2)
@@ -143,7 +142,7 @@ def test_copies_are_computed_once_and_share_their_originals_fate(extract, tmp_pa
     bad = encode(scene(0), "GIF")[:3000]  # passes the screen
     crawl = write(tmp_path / "crawl", {f"{n:02d}.jpg": bad if n % 10 == 0 else jpeg(n % 3) for n in range(40)})
     real = plan.Plan.tasks
-    monkeypatch.setattr(plan.Plan, "tasks", lambda self: real(self, 4))
+    monkeypatch.setattr(plan.Plan, "tasks", lambda self, *_: real(self, 4))
     summary = extract(crawl)
     assert (summary.computed, summary.stored, summary.set_aside) == (3, 36, 4)
     assert len(FeatureStore(summary.store).arrays("resnet50")) == 3
@@ -202,44 +201,47 @@ def test_eight_bit_maps_are_half_the_size_and_within_half_a_step(extract, crawl,
     assert FeatureStore(half.store).recipes["vgg16"]["dtype"] == "uint8"
 
 
-def failing_open(monkeypatch, name, code):
-    real = os.open
+@pytest.fixture
+def failing_open(in_workers):
+    def fail(name, code):
+        in_workers(f"""
+            import os
+            def fake(path, *arguments, real=os.open, **options):
+                if str(path).endswith({name!r}):
+                    raise OSError({code}, os.strerror({code}))
+                return real(path, *arguments, **options)
+            os.open = fake
+        """)
 
-    def fake(path, *arguments, **options):
-        if str(path).endswith(name):
-            raise OSError(code, os.strerror(code))
-        return real(path, *arguments, **options)
-
-    monkeypatch.setattr(os, "open", fake)
+    return fail
 
 
-def test_an_unreadable_file_is_tried_again_and_keeps_the_row_it_had(extract, crawl, monkeypatch):
-    with monkeypatch.context() as patch:
-        failing_open(patch, "3.jpg", errno.EACCES)
-        summary = extract(crawl)
-        assert outcomes(summary.store)["3.jpg"] == ("set_aside", "could not be read")
-        assert extract(crawl).to_retry == 1
+def test_an_unreadable_file_is_tried_again_and_keeps_the_row_it_had(extract, crawl, failing_open):
+    failing_open("3.jpg", errno.EACCES)
+    summary = extract(crawl)
+    assert outcomes(summary.store)["3.jpg"] == ("set_aside", "could not be read")
+    assert extract(crawl).to_retry == 1
+    failing_open("no file", errno.EACCES)
     assert extract(crawl).computed == 1
-    failing_open(monkeypatch, "3.jpg", errno.EIO)
+    failing_open("3.jpg", errno.EIO)
     assert extract(crawl, features="vgg16").to_retry == 1
     assert outcomes(summary.store)["3.jpg"] == ("stored", "")
 
 
-def test_what_a_path_once_held_can_be_removed_after_the_path_has_gone(extract, crawl, monkeypatch):
+def test_what_a_path_once_held_can_be_removed_after_the_path_has_gone(extract, crawl, failing_open):
     store = extract(crawl).store
     for content in (b"broken", b"broken again"):
         write(crawl, {"3.jpg": content})
-        with monkeypatch.context() as patch:
-            failing_open(patch, "3.jpg" if b"again" in content else "no file", errno.EIO)
-            extract(crawl, max_set_aside=1)
+        failing_open("3.jpg" if b"again" in content else "no file", errno.EIO)
+        extract(crawl, max_set_aside=1)
     (crawl / "3.jpg").unlink()
     assert extract(crawl).to_retry == 0
     remove(["3.jpg"], store)
     assert len(FeatureStore(store).arrays("resnet50")) == 5
 
 
-def test_a_fault_of_the_machine_is_not_blamed_on_a_file(extract, crawl, tmp_path, monkeypatch):
-    failing_open(monkeypatch, "3.jpg", errno.EMFILE)
+def test_a_fault_of_the_machine_is_not_blamed_on_a_file(extract, crawl, tmp_path, failing_open):
+    failing_open("3.jpg", errno.EMFILE)
     with pytest.raises(OSError, match="Too many open files"):
         extract(crawl)
     assert "3.jpg" not in outcomes(tmp_path / "store")
@@ -259,14 +261,14 @@ def test_files_that_change_or_vanish_after_the_listing(extract, crawl, monkeypat
 
 
 def test_features_that_are_not_finite_are_never_stored(extract, crawl, monkeypatch):
-    real = engine.Engine.__call__
+    real = Services.compute
 
-    def overflow(self, items, advance):
-        features = real(self, items, advance)
-        features["resnet50"][1][0][2, 0, 0, 5] = np.inf
-        return features
+    def overflow(self, *arguments):
+        slot = real(self, *arguments)
+        self._seat.lane._lanes.slots[slot]["resnet50"][0][2, 0, 0, 5] = np.inf
+        return slot
 
-    monkeypatch.setattr(engine.Engine, "__call__", overflow)
+    monkeypatch.setattr(Services, "compute", overflow)
     store = FeatureStore(extract(crawl).store)
     assert outcomes(store.root)["2.jpg"] == ("set_aside", "features not finite")
     assert np.isfinite(store.features("resnet50", ["1.jpg", "3.jpg"])).all() and len(store.arrays("resnet50")) == 5

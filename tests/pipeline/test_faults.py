@@ -1,10 +1,10 @@
-import errno
-import itertools
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.timeout(180)
 @pytest.fixture
 def small_tasks(monkeypatch):
     real = plan.Plan.tasks
-    monkeypatch.setattr(plan.Plan, "tasks", lambda self: real(self, 2))
+    monkeypatch.setattr(plan.Plan, "tasks", lambda self, *_: real(self, 2))
     monkeypatch.setattr(ledger, "FLUSH_SECONDS", 0)
 
 
@@ -33,47 +33,56 @@ def test_kills_lose_nothing():
     assert done.returncode == 0 and "nothing lost" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("room", range(0, 15, 2))
-def test_a_disk_that_fills_up_loses_nothing(room, extract, crawl, tmp_path, small_tasks, monkeypatch):
+FULL_DISK = """
+import itertools, os
+def fsync(descriptor, real=os.fsync, calls=itertools.count()):
+    if next(calls) >= {}:
+        raise OSError(28, "No space left on device")
+    real(descriptor)
+os.fsync = fsync
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "room"), [*(("here", n) for n in (6, 8, 10, 12)), *(("workers", n) for n in range(3))]
+)
+def test_a_disk_that_fills_up_loses_nothing(
+    where, room, extract, crawl, tmp_path, small_tasks, monkeypatch, in_workers
+):
     expected = FeatureStore(extract(crawl, store=tmp_path / "clean").store).features("resnet50", NAMES)
-    real, calls = os.fsync, itertools.count()
-
-    def fsync(descriptor):
-        if next(calls) > room + 5:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real(descriptor)
-
     with monkeypatch.context() as patch, pytest.raises(Pool5Error, match="is full"):
-        patch.setattr(os, "fsync", fsync)
+        patch.setattr(os, "fsync", os.fsync)  # so that it is put back
+        (exec if where == "here" else in_workers)(FULL_DISK.format(room))
         extract(crawl)
+    in_workers("")
     assert verify(tmp_path / "store").problems == []
     np.testing.assert_array_equal(FeatureStore(extract(crawl).store).features("resnet50", NAMES), expected)
 
 
 @pytest.mark.parametrize(
-    ("stage", "error", "message"),
+    ("where", "stage", "error", "message"),
     [
-        ("pipeline.decoding.screen.screen", MemoryError(), "Out of memory"),
-        ("pipeline.decoding.pillow._orientation", OSError("out of memory when reading image file"), "Out of memory"),
-        ("pipeline.decoding.dali.Dali._build", RuntimeError("no driver"), "no driver"),
-        ("pipeline.networks.backbone.Backbone.__call__", torch.OutOfMemoryError(), "GPU ran out of memory"),
-        ("pipeline.execution.worker.write_shard", OSError(errno.EIO, "Input/output error"), "Input/output"),
-        ("pipeline.tags.tagging.write", ValueError("tagging"), "tagging"),
-        ("stores.catalog.append", OSError(errno.EROFS, "Read-only"), "Read-only"),
+        ("workers", "pipeline.execution.task.read", "MemoryError()", "Out of memory"),
+        ("workers", "pipeline.execution.task.write_shard", "OSError(5, 'Input/output error')", "Input/output"),
+        ("workers", "pipeline.tags.tagging.write", "ValueError('tagging')", "tagging"),
+        ("here", "pipeline.decoding.dali.Dali._build", "MemoryError()", "Out of memory"),
+        ("here", "pipeline.networks.backbone.Backbone.__call__", "RuntimeError('out of memory')", "GPU ran out of"),
+        ("here", "pipeline.execution.worker.Services.compute", "ValueError('computing')", "computing"),
+        ("here", "stores.catalog.append", "OSError(30, 'Read-only')", "Read-only"),
     ],
 )
 def test_a_failure_in_any_stage_ends_the_run_and_blames_no_file(
-    stage, error, message, extract, crawl, small_tasks, monkeypatch
+    where, stage, error, message, extract, crawl, small_tasks, in_workers
 ):
-    def fail(*arguments):
-        raise error
-
-    write(crawl, {f"{number}.png": encode(scene(number), "PNG") for number in range(30)})
-    with monkeypatch.context() as patch, pytest.raises(Exception, match=message):
-        patch.setattr(stage, fail)
+    write(crawl, {f"{number}.png": encode(scene(number), "PNG") for number in range(10)})
+    code = f"from unittest import mock; mock.patch({stage!r}, side_effect={error}).start()"
+    with ExitStack() as stack, pytest.raises(Exception, match=message):
+        stack.callback(mock.patch.stopall)
+        (exec if where == "here" else in_workers)(code)
         extract(crawl, features="tags")
+    in_workers("")
     summary = extract(crawl, features="tags")
-    assert (summary.stored, summary.set_aside) == (36, 0)
+    assert (summary.stored, summary.set_aside) == (16, 0)
     assert verify(summary.store).problems == []
 
 

@@ -1,15 +1,16 @@
+import io
 import random
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageFile, ImageOps
 
-from pipeline.decoding import decoder, pillow
+from pipeline.decoding import batch, pillow, proof
 from pipeline.decoding.screen import screen
-from pipeline.items import Item, Refusal
+from pipeline.items import Refusal
 from tests.pipeline import oddities
+from tests.pipeline.decoding.shards import decoded
 from tests.pipeline.pictures import encode, jpeg, scene
 
 PLAIN, OTHER = oddities.plain_jpegs(), oddities.other_pictures()
@@ -22,12 +23,8 @@ def pillow_settings():
         yield
 
 
-def decoded(device, files, side=224):
-    items = [Item(None, "", len(data), data, header=screen(data)) for data in files]
-    with closing(
-        decoder.Decoder(torch.device(device, 0) if device == "cuda" else torch.device(device), [side], 2)
-    ) as decode:
-        return items, decode(items)[side].cpu().numpy()
+def pillows_own(data, side):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
 
 
 def error(pixels, image):
@@ -38,14 +35,13 @@ def error(pixels, image):
 
 @pytest.mark.parametrize("name", [*PLAIN, *OTHER])
 def test_the_screen_sends_only_plain_jpegs_to_dali(name):
-    assert screen((PLAIN | OTHER)[name][0]).plain == (name in PLAIN)
+    assert bool(screen((PLAIN | OTHER)[name][0]).plain) == (name in PLAIN)
 
 
-@pytest.mark.parametrize("with_dali", [True, False])
-def test_every_odd_picture_is_decoded_right_in_one_batch(device, with_dali, monkeypatch):
-    monkeypatch.setattr(decoder, "has_dali", lambda: with_dali)
+@pytest.mark.parametrize("dali", [True, False])
+def test_every_odd_picture_is_decoded_right_in_one_batch(device, dali):
     cases = PLAIN | OTHER
-    items, pixels = decoded(device, [data for data, _ in cases.values()])
+    items, pixels, _ = decoded(device, [data for data, _ in cases.values()], dali=dali)
     assert {name: item.reason for name, item in zip(cases, items, strict=True) if item.reason} == {}
     errors = {name: error(row, image) for (name, (_, image)), row in zip(cases.items(), pixels, strict=True)}
     assert {name: value for name, value in errors.items() if value > 2.5} == {}
@@ -58,15 +54,41 @@ def test_a_framed_picture_has_pillows_pixels_up_to_its_border(device, side):
     pages = [ImageOps.expand(scene(n, *size).convert("L"), 1 + n % 3, 255 * (n % 2)) for n, size in enumerate(sizes)]
     files = [encode(page) for page in pages]
     for data, pixels in zip(files, decoded(device, files, side)[1], strict=True):
-        (expected,) = pillow.resized(data, screen(data), [side])
+        expected = pillows_own(data, side)
         assert np.abs(pixels.astype(int) - expected).max() <= 2
 
 
 def test_a_resize_is_rounded_as_pillow_rounds_it():
     sizes = [(500, 333), (333, 500), (1280, 720), (640, 480), (1024, 768)]
     files = [encode(scene(n, *size)) for n, size in enumerate(sizes)]
-    expected = [pillow.resized(data, screen(data), [224])[0] for data in files]
+    expected = [pillows_own(data, 224) for data in files]
     assert (decoded("cpu", files)[1] != expected).mean() < 0.05  # near-ties remain; one pass differs in over a tenth
+
+
+@pytest.mark.parametrize("band_pixels", [pillow.BAND_PIXELS, 20_000])
+def test_the_quick_decoders_and_resize_give_pillows_pixels(band_pixels, monkeypatch):
+    monkeypatch.setattr(pillow, "BAND_PIXELS", band_pixels)
+    chance = random.Random(0)
+    for number, kind in enumerate(["PNG", "WEBP", "JPEG", "GIF"] * 3):
+        data = encode(scene(number, chance.randint(1, 900), chance.randint(1, 900)), kind)
+        (found,) = pillow.resized(data, screen(data), [224])
+        difference = np.abs(found.astype(int) - pillows_own(data, 224))
+        assert difference.max() <= 1 and difference.mean() < 0.05
+
+
+@pytest.mark.parametrize("height", [16, 224, 256, 432])
+def test_the_extra_row_leaves_no_colour_in_the_picture(device, height):
+    picture = Image.new("RGB", (256, height), "blue")
+    picture.paste("yellow", (216, 0, 256, height))
+    data = encode(picture)
+    assert np.abs(decoded(device, [data]).pixels[0].astype(int) - pillows_own(data, 224)).max() <= 3
+
+
+def test_a_batch_of_strips_is_cut_by_the_memory_that_resizing_them_takes():
+    strip = screen(encode(scene(0, 16, 16_384))).plain
+    batches = list(batch.batches([batch.Candidate(0, strip, proof.as_it_is(strip))] * 256, [224]))
+    assert sum(map(len, batches)) == 256
+    assert max(map(len, batches)) * 16_384 * 224 * 3 * 4 <= batch.BATCH_DECODED_BYTES
 
 
 @pytest.mark.parametrize("name", SCREENED)
@@ -81,11 +103,7 @@ def test_the_screen_refuses_with_no_help_from_a_decoder(name):
 def test_a_file_that_fails_in_the_decoder_costs_its_neighbours_nothing(name, device):
     data, reason = UNDECODABLE[name]
     good = [jpeg(number) for number in range(4)]
-    try:
-        items, pixels = decoded(device, [*good[:3], data, good[3]])
-    except Refusal as refusal:
-        assert str(refusal).startswith(reason)
-        return
+    items, pixels, _ = decoded(device, [*good[:3], data, good[3]])
     assert [item.status for item in items] == ["stored"] * 3 + ["set_aside", "stored"]
     assert items[3].reason.startswith(reason)
     np.testing.assert_array_equal(pixels[[0, 1, 2, 4]], decoded(device, good)[1])
@@ -94,7 +112,7 @@ def test_a_file_that_fails_in_the_decoder_costs_its_neighbours_nothing(name, dev
 def test_pixels_do_not_depend_on_the_batch(device, monkeypatch):
     files = [encode(scene(n, 90 + 37 * n, 400 - 11 * n), progressive=n % 3 == 0) for n in range(20)]
     whole = decoded(device, files)[1]
-    monkeypatch.setattr(decoder, "BATCH_PIXELS", 400_000)
+    monkeypatch.setattr(batch, "BATCH_DECODED_BYTES", 4_000_000)
     np.testing.assert_array_equal(decoded(device, files[::-1])[1], whole[::-1])
 
 
@@ -113,12 +131,12 @@ def test_no_prefix_of_a_jpeg_passes_the_screen():
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_a_progressive_jpeg_that_ends_before_its_last_scan_never_takes_the_fast_path(mode):
+def test_a_progressive_jpeg_that_ends_before_its_last_scan_is_refused(mode):
     data = encode(scene(0).convert(mode), progressive=True)
     assert screen(data).plain
     for length in range(data.rindex(b"\xff\xda")):
-        with suppress(Refusal):
-            assert not screen(data[:length] + b"\xff\xd9").plain
+        with pytest.raises(Refusal):
+            screen(data[:length] + b"\xff\xd9")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +145,6 @@ def test_a_progressive_jpeg_that_ends_before_its_last_scan_never_takes_the_fast_
         ([(1, 1, 5), (2, 1, 63), (3, 1, 63), (1, 6, 63)], True),
         ([(1, 1, 63), (2, 1, 63), (3, 1, 63)], True),
         ([(2, 1, 63), (3, 1, 63), (1, 1, 63)], False),  # a cut in the last scan would leave flat blocks
-        ([(1, 1, 5), (2, 1, 63), (3, 1, 63)], False),
     ],
 )
 def test_progressive_scans_with_no_refinement(bands, plain):
@@ -136,7 +153,7 @@ def test_progressive_scans_with_no_refinement(bands, plain):
     body = b"".join(
         b"\xff\xda\0\x08" + bytes([1, part, 0, first, last, 0]) + b"data" * 9 for part, first, last in scans
     )
-    assert screen(data[: data.index(b"\xff\xda")] + body + b"\xff\xd9").plain == plain
+    assert bool(screen(data[: data.index(b"\xff\xda")] + body + b"\xff\xd9").plain) == plain
 
 
 @pytest.mark.timeout(120)
@@ -153,5 +170,8 @@ def test_mangled_files_are_screened_or_refused_and_nothing_else():
         with suppress(Refusal):
             header = screen(bytes(data))
             assert header.width > 0 and header.height > 0
+            if header.plain and not header.progressive:
+                proof.with_extra_row(header.plain, "0" * 32)
+                assert not header.plain.restart_interval or proof.has_every_interval(header.plain) in (True, False)
             passed += 1
     assert 0 < passed < 5000

@@ -13,24 +13,28 @@ import pytest
 
 from pipeline.execution import dask_client
 from stores import FeatureStore, InputError
-from stores.keys import content_hash
 from stores.upkeep.verify import verify
-from tests.pipeline.pictures import assert_same, jpeg, write, write_tiny_weights
+from tests.pipeline.pictures import assert_same, encode, jpeg, scene, write, write_tiny_weights
 
 ROOT = Path(__file__).parents[3]
-POISON = jpeg(999)
+POISON_WIDTH = 199
+POISON = encode(scene(999, POISON_WIDTH))
 # Loaded by each worker: shards take a while, and one picture kills the process that decodes it.
 PRELOAD = f"""
 import os, time
 from pipeline.decoding import decoder
+from pipeline.networks import runner
 
-def call(self, items, real=decoder.Decoder.__call__):
-    from stores.keys import content_hash
-    if any(content_hash(item.data) == {content_hash(POISON)!r} for item in items):
+def decode(self, jpegs, entries, *outputs, real=decoder.Decoder.__call__):
+    if {POISON_WIDTH} in entries["width"]:
         os.kill(os.getpid(), 9)
-    time.sleep(0.3 * (len(items) > 1))
-    return real(self, items)
-decoder.Decoder.__call__ = call
+    return real(self, jpegs, entries, *outputs)
+decoder.Decoder.__call__ = decode
+
+def compute(self, *arguments, real=runner.Runner.__call__):
+    time.sleep(0.3)
+    return real(self, *arguments)
+runner.Runner.__call__ = compute
 """
 pytestmark = pytest.mark.timeout(400)
 
@@ -117,7 +121,7 @@ def test_local_workers_listen_on_loopback_only_and_end_with_the_run():
 
 
 def test_each_worker_is_pinned_to_its_own_gpu(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("pipeline.networks.device.usable_gpus", lambda: 2)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert dask_client._devices(3, None) == ["0", "1", "0"] and dask_client._devices(2, "cpu") == ["", ""]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")

@@ -1,44 +1,47 @@
 import os
-import random
-import resource
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from pipeline.decoding import pillow
-from pipeline.execution.processes import Processes
-from pipeline.items import Refusal
+from pipeline.execution import cores
+from pipeline.execution.processes import Died, Processes
 from stores import FeatureStore, Pool5Error
-from tests.pipeline.pictures import encode, scene, write
+from stores.upkeep.verify import verify
+from tests.pipeline.pictures import encode, jpeg, scene, write
 
 pytestmark = pytest.mark.timeout(120)
-POISON = encode(scene(0), "PNG")
+POISON = encode(scene(0, 77), "PNG")
+# What a decoder does when it meets that picture.
+MEETS_POISON = """
+import os, resource, signal
+from pipeline.decoding import pillow
+from pipeline.execution import guard
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+guard.SECONDS, guard.MEMORY_BYTES = 3, 200_000_000
+def resized(data, header, sides, real=pillow.resized):
+    if header.width == 77:
+        {}
+    return real(data, header, sides)
+pillow.resized = resized
+"""
 
 
-def obey(data, suffix=b""):
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if data.startswith(b"SIG"):
-        os.kill(os.getpid(), signal.Signals[data.decode()])
-    if data == b"refuse":
-        raise Refusal("no", "ignored", retry=True)
-    if data == b"memory":
-        raise MemoryError("none left")
-    return data + suffix
+def add_up(parent, count):
+    os.pwrite(parent.memory, b"%d" % count, 0)
+    return sum(parent.double(number) for number in range(count))
 
 
-def resized_or_crash(data, *arguments):
-    return obey(b"SIGSEGV") if data == POISON else pillow.resized(data, *arguments)
-
-
-def interrupt_and_hang(*arguments):
-    os.kill(os.getppid(), signal.SIGINT)
-    signal.pause()
+def fail(parent, how):
+    if how == "raise":
+        raise ValueError("no")
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.fixture
@@ -47,49 +50,57 @@ def processes():
         yield processes
 
 
-def test_each_thread_gets_its_own_answers(processes):
-    chance = random.Random(0)
-    calls = [[chance.randbytes(chance.choice([0, 9, 70_000, 1_500_000])) for _ in range(n % 5)] for n in range(30)]
+def test_each_child_has_its_own_answers_and_memory(processes):
+    def ask(count):
+        with closing(processes.start()) as child:
+            total = child.call(add_up, count, services=SimpleNamespace(double=lambda number: 2 * number))
+            return total, os.pread(child.memory, 9, 0)
+
     with ThreadPoolExecutor(3) as pool:
-        answers = list(pool.map(lambda files: processes.map(obey, files, b"!"), calls))
-    assert answers == [[file + b"!" for file in files] for files in calls]
+        assert list(pool.map(ask, range(9))) == [(n * (n - 1), b"%d" % n) for n in range(9)]
 
 
-def test_a_send_that_is_cut_short_is_completed(processes, monkeypatch):
-    monkeypatch.setattr("socket.socket.sendmsg", lambda self, parts: self.send(b"".join(parts)[:-5]))
-    assert processes.map(obey, [b"first", b"second"]) == [b"first", b"second"]
-
-
-def test_a_refusal_or_a_crash_costs_only_its_file(processes):
-    first, refused, crashed, last = processes.map(obey, [b"a", b"refuse", b"SIGSEGV", b"b"])
-    assert (first, last) == (b"a", b"b")
-    assert (str(refused), refused.status, refused.retry) == ("no", "ignored", True)
-    assert (str(crashed), crashed.retry) == ("crashed the decoder: SIGSEGV", True)
+def test_a_childs_error_is_raised_and_its_death_is_named(processes):
+    with closing(processes.start()) as child:
+        with pytest.raises(ValueError, match="no"):
+            child.call(fail, "raise")
+        with pytest.raises(Died, match="SIGKILL"):
+            child.call(fail, "die")
 
 
 @pytest.mark.parametrize(
-    ("data", "error"), [(b"memory", MemoryError), (b"SIGKILL", MemoryError), (b"SIGTERM", Pool5Error)]
+    ("deed", "reason"),
+    [
+        ("os.kill(os.getpid(), signal.SIGSEGV)", "crashed the decoder: SIGSEGV"),
+        ("signal.pause()", "crashed the decoder: it was still at work"),
+        ("bytearray(300_000_000)", "too large: its decoder ran out of memory"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "too large: this machine ran out of memory"),
+    ],
 )
-def test_a_fault_of_the_machine_blames_no_file(data, error, processes):
-    with pytest.raises(error):
-        processes.map(obey, [data])
-    assert processes.map(obey, [b"a"]) == [b"a"]
-
-
-def test_a_run_survives_a_crashing_decoder_and_leaves_no_process(extract, crawl, monkeypatch):
-    write(crawl, {"poison.png": POISON, "sound.png": encode(scene(1), "PNG")})
-    before = psutil.Process().children()
-    with monkeypatch.context() as patch:
-        patch.setattr(pillow, "resized", resized_or_crash)
-        summary = extract(crawl)
-    assert (summary.stored, summary.reasons) == (7, {"crashed the decoder": 1})
+def test_a_decoder_that_crashes_hangs_or_swells_costs_only_its_file(deed, reason, extract, tmp_path, in_workers):
+    # Shards are written before the poison is met, and a copy of one of their pictures comes after it.
+    files = {f"{number:03d}.jpg": jpeg(number) for number in range(70)} | {"poison.png": POISON, "z.jpg": jpeg(0)}
+    crawl, before = write(tmp_path / "crawl", files), psutil.Process().children()
+    in_workers(MEETS_POISON.format(deed))
+    summary = extract(crawl)
+    store = FeatureStore(summary.store)
+    assert (summary.seen, summary.stored, summary.computed, summary.to_retry) == (72, 71, 70, 1)
+    assert store.catalog()["reason"].drop_null()[0].as_py().startswith(reason)
+    assert len(store.arrays("resnet50")) == 70 and verify(store.root).problems == []
     assert set(psutil.Process().children()) <= set(before)
-    assert len(FeatureStore(extract(crawl).store).arrays("resnet50")) == 8
+    in_workers("")
+    assert extract(crawl).computed == 1
 
 
-def test_ctrl_c_ends_a_run_whose_decoder_is_stuck(extract, crawl, monkeypatch):
+def test_a_process_that_is_killed_between_decoders_blames_no_file(extract, crawl, in_workers):
+    in_workers("import os, pipeline.execution.task as task; task.write_shard = lambda *_: os.kill(os.getpid(), 9)")
+    with pytest.raises(Pool5Error, match="Out of memory"):
+        extract(crawl)
+
+
+def test_ctrl_c_ends_a_run_whose_decoder_is_stuck(extract, crawl, in_workers):
     write(crawl, {"poison.png": POISON})
-    monkeypatch.setattr(pillow, "resized", interrupt_and_hang)
+    in_workers(MEETS_POISON.format(f"signal.alarm(0); os.kill({os.getpid()}, signal.SIGINT); signal.pause()"))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -98,17 +109,39 @@ def test_ctrl_c_ends_a_run_whose_decoder_is_stuck(extract, crawl, monkeypatch):
         signal.signal(signal.SIGINT, before)
 
 
+def test_nothing_goes_through_dev_shm(processes):
+    with closing(processes.start()) as child:
+        for descriptor in (child.memory, processes.common_memory):
+            assert os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:")
+
+
 def test_children_leave_the_users_script_and_folder_alone_and_end_with_a_killed_parent(tmp_path):
     script = """
 import os, socket
 from pipeline.execution.processes import Processes
 socket.setdefaulttimeout(0.001)
 processes = Processes()
-print("started", processes.map(len, [b"abc"]), flush=True)
+child = processes.start()
+print("started", child.call(callable), flush=True)
 os.kill(os.getpid(), 9)
 """
     write(tmp_path, {"scripts/mine.py": script.encode(), "pickle.py": b"raise SystemExit(3)"})
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     # The children share stderr, so this returns only once they have ended.
     done = subprocess.run([sys.executable, "scripts/mine.py"], cwd=tmp_path, env=environment, capture_output=True)
-    assert (done.returncode, done.stdout, done.stderr) == (-9, b"started [3]\n", b"")
+    assert (done.returncode, done.stdout, done.stderr) == (-9, b"started False\n", b"")
+
+
+@pytest.mark.parametrize(
+    ("neighbours", "quota", "share"),
+    [
+        ([], 16, 16),
+        ([range(16)] * 3, 16, 4),  # four workers on the same cores
+        ([range(16, 32), range(32, 48), range(48, 64)], 16, 16),  # Slurm has given each its own
+        ([range(16)], 4, 2),  # in a container
+    ],
+)
+def test_cores_are_divided_once(neighbours, quota, share, monkeypatch):
+    monkeypatch.setattr(cores, "allowed_cores", lambda: list(range(16)))
+    monkeypatch.setattr("dask.system.cpu_count", lambda: quota)
+    assert cores.own_cores(neighbours) == share

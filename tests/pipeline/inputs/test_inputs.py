@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.execution.worker import Worker
 from pipeline.inputs import formats, read, remote
 from pipeline.inputs.find import find
 from pipeline.items import File
@@ -42,8 +43,8 @@ def zipped(files):
     return buffer.getvalue()
 
 
-def parquet(**columns):
-    pq.write_table(pa.table(columns), buffer := io.BytesIO(), row_group_size=2)
+def parquet(row_group_size=2, **columns):
+    pq.write_table(pa.table(columns), buffer := io.BytesIO(), row_group_size=row_group_size)
     return buffer.getvalue()
 
 
@@ -73,7 +74,7 @@ def test_an_archive_gives_the_features_of_its_loose_files_and_is_opened_once(nam
     np.testing.assert_array_equal(store.features("resnet50", members), loose.features("resnet50", list(PHOTOS)))
     assert list(read.originals(store.catalog().to_pylist()[1:2]).values()) == [jpeg(1)]
     assert extract(archive, features="vgg16").computed == 5
-    monkeypatch.setattr(read, "_open", None)
+    monkeypatch.setattr(Worker, "run", None)
     assert extract(archive.parent).unchanged == 5
 
 
@@ -125,7 +126,7 @@ def test_odd_members(tmp_path, monkeypatch):
         "a.parquet": parquet(key=["a", "b"], jpg=[jpeg(0), None], error_message=[None, "HTTP 404"]),
         "b.parquet": parquet(image=[{"bytes": jpeg(2), "path": "x"}]),
         "c.parquet": parquet(left=[jpeg(2)], right=[jpeg(3)]),
-        "d.parquet": parquet(key=[0, 0], picture=[jpeg(2), jpeg(3)], phash=[b"1", b"2"]),
+        "d.parquet": parquet(key=[0], picture=[jpeg(2)], phash=[b"1"]),
         "e.parquet": parquet(url=["u"], phash=[b"1"]),
         "new.zip": zipped(PHOTOS).replace(b"PK\1\2\x14\3\x14", b"PK\1\2\x14\3\x86"),
         "big.jpg": odd["bomb.jpg"] * 5,
@@ -142,7 +143,6 @@ def test_odd_members(tmp_path, monkeypatch):
         "b.parquet/0": jpeg(2),
         "c.parquet": "unsupported format",
         "d.parquet/0": jpeg(2),
-        "d.parquet/#2/0": jpeg(3),
         "e.parquet": "sidecar",
         "new.zip": "corrupt",
         "big.jpg": "too large",

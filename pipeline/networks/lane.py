@@ -1,0 +1,92 @@
+"""A worker process's way to the device."""
+
+import queue
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from pipeline.decoding.shared import Inputs, Setup, feature_slots
+from pipeline.networks.runner import Runner, out_of_memory_in_words
+from pipeline.networks.streams import Pinned, Stream, upload
+
+if TYPE_CHECKING:
+    from pipeline.decoding.decoder import Decoder
+
+
+class Lanes:
+    """What all lanes share: the decoder, the networks, and the slots that features come back in."""
+
+    def __init__(
+        self, device: torch.device, setup: Setup, memory: int, decoder: "Decoder | None", networks: Runner | None
+    ) -> None:
+        self.device, self.setup, self.decoder, self.networks = device, setup, decoder, networks
+        self.slots = feature_slots(memory, setup)
+        self._pinned: dict[int, Pinned] = {}
+        self._free: queue.LifoQueue[int] = queue.LifoQueue()  # so that a slot is touched only when it is needed
+        for slot in range(len(self.slots)):
+            self._free.put(slot)
+        self.give_back = self._free.put
+
+    def take_slot(self) -> int:
+        slot = self._free.get()
+        if slot not in self._pinned:
+            self._pinned[slot] = Pinned(list(chain(*self.slots[slot].values())), self.device)
+        return slot
+
+    def close(self) -> None:
+        while self._pinned:
+            self._pinned.popitem()[1].close()
+
+
+class Lane:
+    """Holds one shard's pictures on the device, from their decoding until the networks have seen them."""
+
+    def __init__(self, lanes: Lanes, memory: int) -> None:
+        self.inputs = Inputs(memory, lanes.setup)
+        self._lanes, self._device = lanes, lanes.device
+        self._stream = Stream(lanes.device)  # its own, so that its copies overlap the other lanes' work
+        self._slot: int | None = None
+
+    @cached_property
+    def pictures(self) -> dict[int, torch.Tensor]:
+        """By side: uint8 (rows, side, side, 3)."""
+        shapes = {side: array.shape for side, array in self.inputs.pictures.items()}
+        return {side: torch.empty(shape, dtype=torch.uint8, device=self._device) for side, shape in shapes.items()}
+
+    def decode(self, entries: np.ndarray) -> np.ndarray:
+        """Decode the JPEGs in shared memory. Returns whether each was decoded, and leaves its strip there."""
+        assert self._lanes.decoder is not None
+        with self._on_device():
+            return self._lanes.decoder(self.inputs.jpegs, entries, self.pictures, self.inputs.strips)
+
+    def compute(
+        self,
+        decoded_here: np.ndarray,
+        rows: dict[str, np.ndarray],
+        advance: Callable[[float], None] = lambda share: None,
+    ) -> int:
+        """Add the pictures that the worker process decoded, and compute each set's rows. Returns their slot."""
+        assert self._lanes.networks is not None
+        with self._on_device():
+            for side, pictures in self.pictures.items() if len(decoded_here) else ():
+                theirs = torch.from_numpy(self.inputs.pictures[side][: len(decoded_here)])
+                pictures.index_copy_(0, upload(decoded_here, self._device), theirs.to(self._device, non_blocking=True))
+            self._slot = self._lanes.take_slot()
+            self._lanes.networks(self.pictures, rows, self._lanes.slots[self._slot], advance)
+        return self._slot
+
+    def release(self) -> None:
+        """The features are written, or will never be."""
+        if self._slot is not None:
+            self._lanes.give_back(self._slot)
+            self._slot = None
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with out_of_memory_in_words(), self._stream.current():
+            yield

@@ -1,0 +1,48 @@
+"""The built-in pictures. They are drawn anew each time, and are the same on every machine."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipeline.decoding import jpeg, proof
+
+
+def scene(seed: int, width: int, height: int) -> Image.Image:
+    """Clouds of colour at several scales, which have a photo's mix of flat parts and detail."""
+    chance = np.random.RandomState(seed)  # numpy promises never to change this one's numbers
+    total = np.zeros((height, width, 3))
+    for cells, weight in ((3, 0.6), (9, 0.3), (27, 0.15), (81, 0.08)):
+        coarse = Image.fromarray(chance.randint(256, size=(cells, cells, 3)).astype(np.uint8))
+        total += weight * np.asarray(coarse.resize((width, height), Image.Resampling.BILINEAR))
+    return Image.fromarray(total.clip(0, 255).astype(np.uint8))
+
+
+def _encode(image: Image.Image, kind: str, **options: Any) -> bytes:
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def for_networks() -> list[bytes]:
+    return [_encode(scene(seed, 224, 224), "BMP") for seed in (0, 1)]
+
+
+def whole_jpegs() -> dict[str, bytes]:
+    """One of each kind that DALI is given."""
+    picture, turned = scene(2, 322, 243), Image.Exif()
+    turned[0x0112] = 6
+    return {
+        "4:2:0": _encode(picture, "JPEG", quality=90),
+        "turned 4:4:4": _encode(picture, "JPEG", quality=90, subsampling=0, exif=turned),
+        "optimised 4:2:2": _encode(picture, "JPEG", quality=90, subsampling=1, optimize=True),
+        "gray": _encode(picture.convert("L"), "JPEG", quality=80),
+        "restarting": _encode(picture, "JPEG", quality=90, restart_marker_rows=1),
+        "progressive": _encode(picture, "JPEG", quality=90, progressive=True),
+    }
+
+
+def cut_jpeg(whole: bytes) -> bytes:
+    """Half of the file and an end marker, cut where nothing but decoding it can tell."""
+    cuts = (whole[:length] + jpeg.END for length in range(len(whole) // 2, len(whole)))
+    return next(cut for cut in cuts if proof.with_extra_row(jpeg.parse(cut), "0" * 32))

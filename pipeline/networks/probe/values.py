@@ -1,0 +1,58 @@
+"""What the float32 networks make of the built-in pictures. `python -m pipeline.networks.probe.values` writes them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from pipeline.decoding import pillow
+from pipeline.decoding.screen import screen
+from pipeline.networks.backbone import Backbone
+from pipeline.networks.ops import Ops
+from pipeline.networks.probe import pictures
+from pipeline.specs import SPECS, Spec
+from stores import hub
+from stores.files import StrPath
+
+FILE = Path(__file__).with_name("values.safetensors")
+LENGTH = 256  # it divides the size of every set's rows
+
+
+def sketch(features: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+    """Each row folded into a few numbers with random signs, which keeps lengths and distances to about 5%."""
+    rows = features.reshape(len(features), -1).astype(np.float32)
+    if scales is not None:
+        rows *= scales[:, None]
+    signs = np.random.RandomState(0).choice([-1, 1], rows.shape[1]).astype(np.float32)
+    return (rows * signs).reshape(len(rows), -1, LENGTH).sum(1)
+
+
+def expected(backbone: Backbone, weights: StrPath | None) -> np.ndarray:
+    """The stored sketches. For weights that have none, plain torch works them out on the CPU."""
+    stored = safetensors.numpy.load_file(FILE)
+    return stored[_key(backbone)] if _key(backbone) in stored else _compute(_plain(backbone.spec, weights))
+
+
+def _key(backbone: Backbone) -> str:
+    return backbone.recipe["weights_hash"] + ("-flip" if backbone.spec.flip else "")
+
+
+def _plain(spec: Spec, weights: StrPath | None) -> Backbone:
+    return Backbone(replace(spec, dtype="float16"), Ops(torch.device("cpu"), torch.float32), weights, batch=2)
+
+
+def _compute(backbone: Backbone) -> np.ndarray:
+    squares = [pillow.resized(data, screen(data), [backbone.spec.side])[0] for data in pictures.for_networks()]
+    (features,) = backbone(torch.from_numpy(np.stack(squares)))
+    return sketch(features.numpy())
+
+
+def main() -> None:
+    backbones = (_plain(spec, None) for spec in SPECS.values() if hub.PINNED[spec.repo].revision != "main")
+    safetensors.numpy.save_file({_key(backbone): _compute(backbone) for backbone in backbones}, FILE)
+
+
+if __name__ == "__main__":
+    main()
