@@ -1,29 +1,31 @@
 """Where a model runs, and at what precision."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from models.triton_trial import try_triton
+from pipeline.networks import device as hardware
+from pipeline.networks.device import has_bfloat16
 from stores.errors import InputError
+
+log = logging.getLogger("pool5")
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if str(name).partition(":")[0] not in ("cpu", "cuda"):
+    """The device that `extract` would choose, ready for training and prediction."""
+    kind = None if name is None else str(name).partition(":")[0]
+    if kind not in (None, "cpu", "cuda"):
         raise InputError(f"There is no device named {name!r}. Use cpu or cuda.")
-    if str(name) != "cpu" and not torch.cuda.is_available():
-        raise InputError("PyTorch finds no CUDA GPU on this machine. Use --device cpu.")
-    return torch.device(name)
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware has it: emulated, it is slower than float32."""
+    chosen, words = hardware.choose_device(kind)
+    device = torch.device(name or chosen.type)
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
-    return native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        try_triton(device)
+    elif name is None and torch.cuda.device_count():  # there is a GPU, and it will be left idle
+        log.warning(f"Device: {words}.")
+    return device
 
 
 def uses_bfloat16(device: torch.device, precision: str) -> bool:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from pipeline.networks.backbone import Backbone
+from pipeline.networks.device import choose_device
 from pipeline.networks.ops import Ops, ops_for
 from pipeline.networks.siglip import Encoder, affine
 from pipeline.networks.weights import Weights
@@ -49,9 +50,7 @@ class TextTower:
         """Unit-length float32 embeddings, one row per text."""
         tokens = self._tokens(texts)
         if ops is None:
-            ops = (
-                PLAIN if len(texts) <= BATCH else ops_for(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-            )
+            ops = PLAIN if len(texts) <= BATCH else ops_for(choose_device(None)[0])
         network = text_network(Weights(self._folder / hub.WEIGHTS), ops)
         batches = tqdm(tokens.split(BATCH), "Encoding labels", unit=" batches", delay=2, disable=None)
         return np.concatenate([network(batch).cpu().numpy() for batch in batches])
