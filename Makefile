@@ -4,6 +4,10 @@ SAMPLES := demo/photos
 IMAGES ?= $(SAMPLES)
 DEMO_STORE := --store demo/store --images-root $(SAMPLES)
 
+# CUDA=12 is for a driver older than 580, or a GPU older than Turing, such as a V100. .venv remembers the choice.
+CUDA ?= $(if $(wildcard .venv/cuda12),12,13)
+CUDA12_TORCH ?= https://download.pytorch.org/whl/cu126
+
 .PHONY: install demo test gpu
 
 install: .venv/installed-s3
@@ -34,9 +38,34 @@ gpu: .venv/installed-dev
 	$(BIN)/python -m benchmarks.extract "$(IMAGES)"
 	$(BIN)/python -m benchmarks.training epoch
 
+ifeq ($(CUDA),13)
+ifneq ($(wildcard .venv/cuda12),)
+$(error .venv is for CUDA 12. Remove it first)
+endif
+
 .venv/installed-%: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
+else ifeq ($(CUDA),12)
+# No extra can take a requirement away, so pip gets setup.cfg's list with the other DALI in it.
+REQUIREMENTS = import configparser; setup = configparser.ConfigParser(); setup.read("setup.cfg"); \
+	print(setup["options"]["install_requires"].replace("cuda130", "cuda120"), setup["options.extras_require"]["$*"])
+
+.venv/installed-%: setup.cfg .venv/cuda12
+	$(BIN)/python -c '$(REQUIREMENTS)' > .venv/requirements.txt
+	grep ^torch .venv/requirements.txt > .venv/torch.txt
+	$(BIN)/pip install -q -r .venv/torch.txt --index-url $(CUDA12_TORCH)
+	$(BIN)/pip install -q -r .venv/requirements.txt
+	$(BIN)/pip install -q --no-deps -e .
+	touch $@
+
+# The two CUDAs' packages overwrite each other's files, so they cannot share an environment.
+.venv/cuda12: | $(BIN)/python
+	@if $(BIN)/pip show -q torch 2>/dev/null; then echo ".venv has another torch. Remove .venv first."; exit 1; fi
+	touch $@
+else
+$(error CUDA must be 12 or 13)
+endif
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
