@@ -50,7 +50,7 @@ def main() -> None:
     log.propagate = False
 
 
-@main.command()
+@main.command(context_settings={"allow_extra_args": True})
 @click.option(
     "--images",
     multiple=True,
@@ -85,6 +85,11 @@ def main() -> None:
 @json_option
 def extract(as_json: bool, **options: Any) -> None:
     """Compute the features of every new or changed image."""
+    if extra := click.get_current_context().args:  # most often a pattern that the shell has expanded
+        raise click.UsageError(
+            f"Unexpected argument {extra[0]}. To name several files, repeat --images, or put a pattern in quotes: "
+            "--images 'crawl/{00000..00009}.tar' or --images 'crawl/*.tar'."
+        )
     import pipeline
 
     def show(summary: pipeline.Summary) -> None:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.inputs import formats, tar
+from pipeline.inputs import formats, system_folders, tar
 from pipeline.items import File, Item, Refusal, unreadable
 from stores.catalog import IGNORED
 from stores.names import escape
@@ -72,6 +72,8 @@ def _path(file: File, name: str) -> str:
 
 def _member(file: File, name: str, size: int, read: Callable[[int], bytes]) -> Item:
     item = Item(file, _path(file, name), size, in_archive=True)
+    if system_folders.holds(name):
+        return item.refuse(Refusal(system_folders.REASON, IGNORED))
     wanted = size if size <= formats.MAX_BYTES else formats.HEAD_BYTES
     data = read(wanted)
     try:

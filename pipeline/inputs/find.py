@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 import stat
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -10,12 +9,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from pipeline.inputs import formats, remote
+from pipeline.inputs import formats, patterns, remote, system_folders
 from pipeline.items import stamp_of, unreadable
 from stores import manifest
 from stores.errors import InputError
 from stores.files import StrPath
-from stores.names import escape
+from stores.names import escape, full_path
 
 SCHEMA = pa.schema(
     [
@@ -26,7 +25,6 @@ SCHEMA = pa.schema(
         ("problem", pa.string()),
     ]
 )
-_MAGIC = re.compile(r"[*?[]")
 
 
 class Listing:
@@ -49,6 +47,8 @@ class Listing:
 
 
 class Finder:
+    """Takes each `--images` in turn, then lists every file once."""
+
     def __init__(self, store: Path) -> None:
         self.listings: dict[str, Listing] = defaultdict(Listing)
         self._store = os.path.realpath(store)
@@ -56,28 +56,30 @@ class Finder:
         self._named: set[str] = set()  # files that were named one by one
         self._folders: list[tuple[str, str]] = []  # (source, path), walked before single files are added
         self._files: list[tuple[str, str]] = []
+        self._asked_for: set[str] = set()  # full paths in system folders that `--images` spelled out
 
     def add(self, given: str) -> None:
         if "://" in given:
-            return self._add_remote(remote.listing(given))
+            rows = remote.listing(given)
+            self._asked_for.update(system_folders.spelled_out(given, (full_path(base, row[0]) for base, row in rows)))
+            return self._add_remote(rows)
         given = os.path.expanduser(given)
         if os.path.isdir(given):
-            if (os.path.realpath(given) + "/").startswith(self._store + "/"):
+            real = os.path.realpath(given)
+            if (real + "/").startswith(self._store + "/"):
                 raise InputError(f"{given} is the store, or is inside it. Give --store another folder.")
-            self._folders.append((os.path.realpath(given), os.path.realpath(given)))
+            self._folders.append((real, real))
+            if system_folders.holds(real):
+                self._asked_for.add(escape(real))
         elif _is_list(given):
             self._add_list(given)
-        elif os.path.lexists(given):
-            self._add_under(os.path.realpath(os.path.dirname(given)), os.path.basename(given))
-        elif magic := _MAGIC.search(given):
-            base = os.path.dirname(given[: magic.start()])
-            matches = glob.glob(given[len(base) :].lstrip("/"), root_dir=base or ".", recursive=True)
-            if not matches:
-                raise InputError(f"No file matches {given}.")
-            for match in sorted(matches):
-                self._add_under(os.path.realpath(base), match)
         else:
-            raise InputError(f"{given} does not exist. Check --images, and that its disk is mounted.")
+            folder, names = _matches(given)
+            source = os.path.realpath(folder)
+            for name in names:
+                self._add_under(source, name)
+            for name in system_folders.spelled_out(given, names):
+                self._asked_for.add(escape(os.path.normpath(os.path.join(source, name))))
 
     def _add_under(self, source: str, relative: str) -> None:
         path = os.path.normpath(os.path.join(source, relative))
@@ -91,7 +93,10 @@ class Finder:
                 self.listings[source].add(row)
 
     def _add_list(self, file: str) -> None:
-        text = Path(file).read_text("utf-8-sig", "surrogateescape")
+        with open(file, encoding="utf-8-sig", errors="surrogateescape") as stream:
+            text = stream.read(formats.HEAD_BYTES)
+            if "\0" not in text:  # an archive in a pipe is refused before it fills the memory
+                text += stream.read()
         if "\0" in text:
             raise InputError(f"{file} is not a list of paths in UTF-8.")
         lines = [line.strip().strip('"') for line in text.split("\n")]
@@ -117,7 +122,8 @@ class Finder:
             if path not in self._named and os.path.dirname(path) not in self._walked and not inside_store:
                 self._named.add(path)
                 self._add_file(self.listings[escape(source)], path[len(os.path.join(source, "")) :], path)
-        return {source: table for source, listing in self.listings.items() if len(table := listing.table())}
+        tables = {source: table for source, listing in self.listings.items() if len(table := listing.table())}
+        return {source: system_folders.mark(source, table, self._asked_for) for source, table in tables.items()}
 
     def _note(self, source: str, path: str, problem: str) -> None:
         self.listings[escape(source)].add((escape(os.path.relpath(path, source)), 0, 0, 0, problem))
@@ -161,9 +167,31 @@ def _is_store(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, manifest.FILE)) and os.path.isdir(os.path.join(folder, "catalog"))
 
 
+def _matches(given: str) -> tuple[str, list[str]]:
+    """The folder that a file or a pattern starts from, and the paths that it names there."""
+    if os.path.lexists(given):
+        return os.path.dirname(given), [os.path.basename(given)]
+    if not patterns.is_pattern(given):
+        raise InputError(f"{given} does not exist. Check --images, and that its disk is mounted.")
+    folder, choices = patterns.split(given, os.path.isdir)
+    names = []
+    for choice in choices:
+        if os.path.lexists(folder + choice):
+            names.append(choice)
+        elif patterns.has_wildcard(choice):
+            names += sorted(glob.glob(choice.lstrip("/"), root_dir=folder or ".", recursive=True))
+        else:
+            raise InputError(f"{folder}{choice} does not exist, and {given} names it.")
+    if not names:
+        raise InputError(f"No file matches {given}.")
+    return folder, names
+
+
 def _is_list(path: str) -> bool:
-    if not os.path.isfile(path) or Path(path).suffix.lower() not in ("", ".txt", ".lst", ".list"):
+    if Path(path).suffix.lower() not in ("", ".txt", ".lst", ".list"):
         return False
+    if not os.path.isfile(path):
+        return os.path.exists(path) and Path(path).is_fifo()  # such as <(ls), which can be read only once
     with open(path, "rb") as file:
         head = file.read(formats.HEAD_BYTES)
     return not (formats.image_format(head) or formats.archive_format(head, path))
@@ -171,6 +199,8 @@ def _is_list(path: str) -> bool:
 
 def _base_of_list(file: str, relative: list[str]) -> str:
     """Relative paths start from the list's folder or from the current one: whichever has the files."""
+    if not os.path.isfile(file):  # a pipe has no folder
+        return os.getcwd()
     bases = list(dict.fromkeys([os.path.realpath(os.path.dirname(file)), os.getcwd()]))
     for line in relative:
         found = {os.path.realpath(path): base for base in bases if os.path.exists(path := os.path.join(base, line))}

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import closing
 from typing import Any, BinaryIO
 
 from pipeline.inputs import archives, formats, remote
@@ -16,24 +17,20 @@ SMALL_BYTES = 4 << 20  # read whole, with no look at the start first
 
 def read(files: Sequence[File]) -> Iterator[Item]:
     """One item for each file, or for each member if it is an archive."""
-    # An object store answers slowly, but many requests at once. A task's bytes are bounded, so these are too.
-    with ThreadPoolExecutor(16, "fetch") as pool:
-        fetched = {file: pool.submit(_open, file) for file in files if "://" in file.source}
-        try:
-            for file in files:
-                try:
-                    file, content = fetched.pop(file).result() if "://" in file.source else _open(file)
-                    items = [_item(file, content)] if isinstance(content, bytes) else _stream(file, content)
-                except OSError as error:
-                    items = [Item(file, file.path, file.size).refuse(unreadable(error))]
-                except Refusal as refusal:
-                    items = [Item(file, file.path, file.size).refuse(refusal)]
-                for item in items:
-                    if item.data:
-                        item.content_hash = content_hash(item.data)
-                    yield item
-        finally:
-            pool.shutdown(cancel_futures=True)
+    objects = [file for file in files if "://" in file.source and not file.problem]
+    with closing(remote.prefetch(objects)) as fetched:
+        for file in files:
+            try:
+                file, content = _open(file, fetched)
+                items = [_item(file, content)] if isinstance(content, bytes) else _stream(file, content)
+            except OSError as error:
+                items = [Item(file, file.path, file.size).refuse(unreadable(error))]
+            except Refusal as refusal:
+                items = [Item(file, file.path, file.size).refuse(refusal)]
+            for item in items:
+                if item.data:
+                    item.content_hash = content_hash(item.data)
+                yield item
 
 
 def _item(file: File, data: bytes) -> Item:
@@ -50,14 +47,14 @@ def _stream(file: File, stream: BinaryIO) -> Iterator[Item]:
         yield from archives.members(file, stream)
 
 
-def _open(file: File) -> tuple[File, bytes | BinaryIO]:
+def _open(file: File, fetched: Iterator[Future[BinaryIO]]) -> tuple[File, bytes | BinaryIO]:
     """The bytes of a file (only the first of a large non-image), or an archive's stream."""
     if file.problem:
         retry = file.problem.startswith("could not be read")
         raise Refusal(file.problem, retry=True) if retry else Refusal(file.problem, IGNORED)
-    location = unescape(full_path(file.source, file.path))
     if "://" in file.source:
-        return file, _content(file, remote.open_object(location, file.size))
+        return file, _content(file, next(fetched).result())
+    location = unescape(full_path(file.source, file.path))
     for _ in range(2):
         descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
         try:

@@ -1,29 +1,58 @@
 """Object stores, through fsspec."""
 
+import asyncio
 import datetime
+import functools
+import glob
 import io
-import re
+import os
+import threading
 import zlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from pipeline.items import stamp_of, unreadable
+from pipeline.inputs import patterns
+from pipeline.inputs.retries import StoreDown
+from pipeline.items import File, stamp_of, unreadable
 from stores.errors import InputError, Pool5Error
-from stores.names import escape
+from stores.names import escape, full_path, unescape
 
 WHOLE_BYTES = 16 << 20  # smaller objects come in one request, larger ones in blocks of this size
+REQUESTS_AT_ONCE = 128  # an object store answers slowly, but many requests at once
+AHEAD_BYTES = 64 << 20  # of objects that are on their way, or waiting for their turn
+AHEAD_OBJECTS = 512
+
+Found = dict[str, dict[str, Any]]  # what fsspec knows of each path
+_connecting = threading.Lock()
+
+
+@functools.cache
+def _file_system(root: str, process: int) -> Any:
+    """All the threads of a process share its connections. A forked process needs its own."""
+    if root == "s3://":
+        from pipeline.inputs.s3 import S3
+
+        return S3(REQUESTS_AT_ONCE, use_listings_cache=False)
+    import fsspec
+
+    return fsspec.core.url_to_fs(root, use_listings_cache=False)[0]
 
 
 def _locate(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    if url.startswith(("http://", "https://")):
+    protocol, _, rest = url.partition("://")
+    if protocol in ("http", "https"):
         raise InputError(f"pool5 does not download from the web ({url}). Fetch the crawl first, as with img2dataset.")
+    # fsspec sees no more than the host, as it would take a `::` in a key for a chain of URLs.
+    root = "s3://" if protocol in ("s3", "s3a") else f"{protocol}://{rest.partition('/')[0]}"
     try:
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+        with _connecting:
+            system = _file_system(root, os.getpid())
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {url}: {error}. For s3://, install pool5 with its [s3] extra.") from None
+    return system, system._strip_protocol(f"{protocol.rpartition('::')[2]}://{rest}")
 
 
 def _row(name: str, info: dict[str, Any]) -> tuple:
@@ -35,24 +64,43 @@ def _row(name: str, info: dict[str, Any]) -> tuple:
 
 
 def listing(url: str) -> list[tuple[str, tuple]]:
-    """The source and the find.SCHEMA row of each object under a prefix or glob."""
+    """The source and the find.SCHEMA row of each object that a key, a prefix or a pattern names."""
     system, path = _locate(url)
+    protocol = url.partition("://")[0]
     path = path.rstrip("/")
     try:
-        if magic := re.search(r"[*?[]", path):
-            base, found = path[: magic.start()].rpartition("/")[0], system.glob(path, detail=True)
-            for folder in [name for name, info in found.items() if info["type"] == "directory"]:
-                found |= system.find(folder, detail=True)
-        else:
-            found = system.find(path, detail=True)
-            base = path.rpartition("/")[0] if found.get(path, {}).get("type") == "file" else path
+        found = system.find(path, detail=True)  # first as it is written: a name may hold brackets
+        base = path.rpartition("/")[0] if found.get(path, {}).get("type") == "file" else path
+        if not found and patterns.is_pattern(path):
+            base, found = _matches(system, protocol, path)
+    except Pool5Error:
+        raise
     except Exception as error:  # each store's client has its own errors
         raise Pool5Error(f"Cannot list {url}: {error}. Check the address and your credentials.") from error
     files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
     if not files:
         raise InputError(f"There is nothing at {url}.")
-    source = escape(f"{url.partition('://')[0]}://{base}")
-    return [(source, _row(name[len(base) + 1 :], info)) for name, info in files.items()]
+    source = escape(f"{protocol}://{base}")
+    return [(source, _row(name[len(base) :].removeprefix("/"), info)) for name, info in files.items()]
+
+
+def _matches(system: Any, protocol: str, pattern: str) -> tuple[str, Found]:
+    """The folder that a pattern starts from, and all that it matches."""
+    folder, choices = patterns.split(pattern, system.isdir)
+
+    def match(choice: str) -> Found:
+        if not patterns.has_wildcard(choice):
+            if found := system.find(folder + choice, detail=True):
+                return found
+            raise InputError(f"There is nothing at {protocol}://{folder}{choice}, which the braces name.")
+        found = system.glob(glob.escape(folder) + choice, detail=True)
+        for name in [name for name, info in found.items() if info["type"] == "directory"]:
+            found |= system.find(name, detail=True)
+        return found
+
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE, "list") as pool:
+        matches = {name: info for found in pool.map(match, choices) for name, info in found.items()}
+    return folder.removesuffix("/"), matches
 
 
 def objects(urls: list[str]) -> Iterator[tuple[str, tuple]]:
@@ -63,12 +111,13 @@ def objects(urls: list[str]) -> Iterator[tuple[str, tuple]]:
         bucket, _, name = rest.partition("/")
         system, path = _locate(url)
         try:
-            row = _row(name, _fetch(system.info, path))
+            with _connection_errors():
+                row = _row(name, system.info(path))
         except OSError as error:
             row = escape(name), 0, 0, 0, str(unreadable(error))
         return escape(f"{protocol}://{bucket}"), row
 
-    with ThreadPoolExecutor(32, "list") as pool:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE, "list") as pool:
         for start in range(0, len(urls), 4096):
             yield from pool.map(look_up, urls[start : start + 4096])
 
@@ -86,20 +135,60 @@ class _Reads(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return _fetch(self._file.readinto, buffer)
+        with _connection_errors():
+            return self._file.readinto(buffer)
 
 
-def _fetch(call: Any, *args: Any, **options: Any) -> Any:
+@contextmanager
+def _connection_errors() -> Iterator[None]:
     try:
-        return call(*args, **options)
-    except (FileNotFoundError, MemoryError):
+        yield
+    except (FileNotFoundError, MemoryError, StoreDown):
         raise
-    except Exception as error:
+    except Exception as error:  # each store's client has its own errors
         raise ConnectionError(str(error) or type(error).__name__) from error
 
 
 def open_object(url: str, size: int) -> BinaryIO:
     system, path = _locate(url)
-    if size <= WHOLE_BYTES:
-        return io.BytesIO(_fetch(system.cat_file, path))
-    return io.BufferedReader(_Reads(_fetch(system.open, path, block_size=WHOLE_BYTES)))
+    with _connection_errors():
+        if size <= WHOLE_BYTES:
+            return io.BytesIO(system.cat_file(path))
+        return io.BufferedReader(_Reads(system.open(path, block_size=WHOLE_BYTES)))
+
+
+async def _whole(system: Any, path: str) -> BinaryIO:
+    with _connection_errors():
+        return io.BytesIO(await system._cat_file(path))  # fsspec's coroutines all begin with an underscore
+
+
+def _start(file: File, threads: ThreadPoolExecutor) -> Future[BinaryIO]:
+    url = unescape(full_path(file.source, file.path))
+    system, path = _locate(url)
+    if file.size <= WHOLE_BYTES and system.async_impl:  # a thread for each would only add fights over the GIL
+        return asyncio.run_coroutine_threadsafe(_whole(system, path), system.loop)
+    return threads.submit(open_object, url, file.size)
+
+
+def prefetch(files: Sequence[File]) -> Generator[Future[BinaryIO], None, None]:
+    """Each object's stream, in order, while those after it are fetched."""
+    waiting = deque(files)
+    ahead: deque[tuple[Future[BinaryIO], int]] = deque()
+    ahead_bytes = 0
+    threads = ThreadPoolExecutor(32, "fetch")
+    try:
+        while waiting or ahead:
+            while waiting and len(ahead) < AHEAD_OBJECTS:
+                size = min(waiting[0].size, WHOLE_BYTES)
+                if ahead and ahead_bytes + size > AHEAD_BYTES:
+                    break
+                ahead.append((_start(waiting.popleft(), threads), size))
+                ahead_bytes += size
+            stream, size = ahead[0]
+            yield stream
+            ahead.popleft()
+            ahead_bytes -= size
+    finally:
+        for stream, _ in ahead:
+            stream.cancel()
+        threads.shutdown(wait=False)

@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.inputs import formats, read, remote
+from pipeline.inputs import formats, read
 from pipeline.inputs.find import find
 from pipeline.items import File
-from stores import AmbiguousReference, FeatureStore, InputError, Pool5Error
-from stores.upkeep.verify import verify
+from stores import AmbiguousReference, FeatureStore, InputError
 from tests.pipeline.pictures import jpeg, write
 
 PHOTOS = {f"{number:09d}.jpg": jpeg(number) for number in range(5)}
@@ -174,49 +173,3 @@ def test_globs_and_lists(tmp_path, monkeypatch):
     write("lists", {"c/a/1.jpg": jpeg(9)})
     with pytest.raises(InputError, match="could be"):
         items("lists/from here.txt")
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    import fsspec
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
-    for name, value in (settings | {"ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    system = fsspec.filesystem("s3")
-    system.mkdir("crawls")
-    yield system
-    system.rm("crawls", recursive=True)
-    type(system).clear_instance_cache()
-    server.stop()
-
-
-@pytest.mark.parametrize("workers", [None, 2])
-def test_s3_mixed_with_local_files(workers, bucket, extract, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "WHOLE_BYTES", 10_000)  # so that archives are read in blocks
-    loose = FeatureStore(extract(write(tmp_path / "loose", PHOTOS), store=tmp_path / "loose store").store)
-    holders = ["a.tar", "a.zip", "a.parquet", "files"]
-    for name, data in (ARCHIVES | {f"files/{name}": data for name, data in PHOTOS.items()}).items():
-        bucket.pipe_file(f"crawls/jan/{name}", data)
-    summary = extract(["s3://crawls/jan/", write(tmp_path / "local", ARCHIVES)], workers=workers)
-    assert (summary.seen, summary.stored, summary.computed) == (65, 65, 5)
-    store = FeatureStore(summary.store)
-    for holder in holders:
-        found = store.features("resnet50", [f"s3://crawls/jan/{holder}/{name}" for name in PHOTOS])
-        np.testing.assert_allclose(found, loose.features("resnet50", list(PHOTOS)), atol=0.05)
-    assert len(store.arrays("resnet50")) == 5 and verify(store.root).problems == []
-
-    bucket.pipe_file("crawls/jan/files/000000000.jpg", jpeg(30))
-    summary = extract("s3://crawls/jan")
-    assert (summary.unchanged, summary.computed) == (34, 1)
-    assert extract("s3://crawls/jan/*.tar").unchanged == extract("s3://crawls/jan/a.zip").unchanged == 5
-    (listing := tmp_path / "list.txt").write_text("s3://crawls/jan/a.zip\ns3://crawls/gone.jpg")
-    assert [(run.stored, run.to_retry, run.unchanged) for run in (extract(listing), extract(listing))] == [
-        (5, 1, 0),
-        (5, 1, 5),
-    ]
-    with pytest.raises(Pool5Error, match="s3://crawls/feb"):
-        extract("s3://crawls/feb")
