@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, BinaryIO
 
@@ -17,11 +16,13 @@ SMALL_BYTES = 4 << 20  # read whole, with no look at the start first
 
 def read(files: Sequence[File]) -> Iterator[Item]:
     """One item for each file, or for each member if it is an archive."""
-    objects = [file for file in files if "://" in file.source and not file.problem]
-    with closing(remote.prefetch(objects)) as fetched:
+    with closing(remote.prefetch(list(filter(_is_object, files)))) as fetched:
         for file in files:
             try:
-                file, content = _open(file, fetched)
+                if _is_object(file):
+                    content = _content(file, next(fetched).result())
+                else:
+                    file, content = _open(file)
                 items = [_item(file, content)] if isinstance(content, bytes) else _stream(file, content)
             except OSError as error:
                 items = [Item(file, file.path, file.size).refuse(unreadable(error))]
@@ -31,6 +32,10 @@ def read(files: Sequence[File]) -> Iterator[Item]:
                 if item.data:
                     item.content_hash = content_hash(item.data)
                 yield item
+
+
+def _is_object(file: File) -> bool:
+    return "://" in file.source and not file.problem
 
 
 def _item(file: File, data: bytes) -> Item:
@@ -47,14 +52,14 @@ def _stream(file: File, stream: BinaryIO) -> Iterator[Item]:
         yield from archives.members(file, stream)
 
 
-def _open(file: File, fetched: Iterator[Future[BinaryIO]]) -> tuple[File, bytes | BinaryIO]:
+def _open(file: File) -> tuple[File, bytes | BinaryIO]:
     """The bytes of a file (only the first of a large non-image), or an archive's stream."""
     if file.problem:
         retry = file.problem.startswith("could not be read")
         raise Refusal(file.problem, retry=True) if retry else Refusal(file.problem, IGNORED)
-    if "://" in file.source:
-        return file, _content(file, next(fetched).result())
     location = unescape(full_path(file.source, file.path))
+    if "://" in file.source:
+        return file, _content(file, remote.open_object(location, file.size))
     for _ in range(2):
         descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
         try:
