@@ -59,9 +59,13 @@ class File(NamedTuple):
     span: Span = WHOLE  # what to read of it, if it is an archive
 
 
+READER_VERSION = 1  # raise it when files that were refused or misread can be read; see `plan._compare_stamps`
+
+
 def stamp_of(size: int, mtime_ns: int, change: int) -> int:
     """`change` is the inode's change time, which catches an overwrite that keeps the size and the mtime."""
-    return (size * 0x9E3779B97F4A7C15 + mtime_ns * 0xC2B2AE3D27D4EB4F + change * 0x165667B19E3779F9) & (2**63 - 1)
+    mixed = size * 0x9E3779B97F4A7C15 + mtime_ns * 0xC2B2AE3D27D4EB4F + change * 0x165667B19E3779F9
+    return (mixed + READER_VERSION) & (2**63 - 1)
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,34 @@
-"""Keeping one file from ending a run: a decoder that crashes, hangs or takes the machine's memory costs that file."""
+"""Keeping one file from ending a run: a library that crashes, hangs or takes the machine's memory costs that file."""
 
 import os
 import resource
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
+from typing import TypeVar
 
 import psutil
 
 from pipeline.execution.processes import Died
-from pipeline.items import Item, Refusal, refusing
+from pipeline.inputs.formats import MAX_PIXELS
+from pipeline.items import File, Item, Refusal, refusing
 from stores.errors import Pool5Error
-from stores.keys import KEY
+from stores.keys import KEY, content_hash
 
 SECONDS = 300  # the slowest decoders take about a minute over the largest pictures
 MEMORY_BYTES = 2_400_000_000
+PARSER_BYTES = 600_000_000  # that an archive's parser may take without asking
+LARGE_PARSER_BYTES = 1_700_000_000  # and for each largest picture that it reserves the memory of
 CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 NO_NOTE = bytes(KEY.itemsize)
+T = TypeVar("T")
 
 
 class Guard:
-    """In a worker process. It notes in shared memory which content a decoder is working on, for `Suspects`."""
+    """In a worker process. It notes in shared memory what a decoder or a parser is working on, for `Suspects`."""
 
     def __init__(self, memory: int, culprits: dict[str, str]) -> None:
         self._memory, self._culprits = memory, culprits
@@ -30,39 +36,83 @@ class Guard:
 
     @contextmanager
     def __call__(self, item: Item) -> Iterator[None]:
-        os.pwrite(self._memory, str(item.content_hash).encode(), 0)
-        signal.alarm(SECONDS)  # with no handler it ends the process, even inside a library's loop
-        try:
-            with refusing(item):
-                try:
-                    with self._memory_limit():
-                        yield
-                except MemoryError:
-                    raise Refusal("too large: its decoder ran out of memory", retry=True) from None
-        finally:
-            signal.alarm(0)
-            os.pwrite(self._memory, NO_NOTE, 0)
+        with refusing(item):
+            try:
+                with self.watching(str(item.content_hash), self.memory_in_use() + MEMORY_BYTES):
+                    yield
+            except MemoryError:
+                raise Refusal("too large: its decoder ran out of memory", retry=True) from None
 
     def refuse_if_culprit(self, item: Item) -> None:
         if reason := self._culprits.get(str(item.content_hash)):
             item.refuse(Refusal(reason, retry=True))
 
+    def memory_in_use(self) -> int:
+        return self._process.memory_info().data if sys.platform == "linux" else 0
+
     @contextmanager
-    def _memory_limit(self) -> Iterator[None]:
+    def watching(self, note: str, most_bytes: int) -> Iterator[None]:
+        """Limit this process's time and memory. Raises Refusal if work under the same note has killed one before."""
+        if reason := self._culprits.get(note):
+            raise Refusal(reason, retry=True)
         limits = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        os.pwrite(self._memory, note.encode(), 0)
+        signal.alarm(SECONDS)  # with no handler it ends the process, even inside a library's loop
         if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_DATA, (self._process.memory_info().data + MEMORY_BYTES, hard))
+            resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, hard))
         try:
             yield
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, limits)
+            signal.alarm(0)
+            os.pwrite(self._memory, NO_NOTE, 0)
+
+
+class ParserGuard:
+    """Guards each step of an archive's parser. One that runs out of memory waits for more, and starts again."""
+
+    def __init__(self, guard: Guard, reserve: Callable[[int], bool] = lambda pixels: False) -> None:
+        self._guard, self._reserve = guard, reserve
+        self.has_reserved = False
+
+    def __call__(self, file: File, parse: Callable[[], Iterator[T]]) -> Iterator[T]:
+        done, shares = 0, 0
+        in_use = self._guard.memory_in_use()
+        try:
+            while True:
+                allowed = shares * LARGE_PARSER_BYTES or PARSER_BYTES
+                results = islice(parse(), done, None)
+                try:
+                    while (result := self._step(file, done, results, in_use + allowed)) is not None:
+                        done += 1
+                        yield result
+                    return
+                except MemoryError:
+                    del results
+                shares = 2 * shares or 1
+                self.has_reserved = True
+                if not self._reserve(shares * MAX_PIXELS):
+                    raise Refusal(
+                        f"too large: reading it takes over {allowed:,} bytes at once. "
+                        "Unless it is damaged, write it with smaller row groups or batches",
+                        retry=True,
+                    )
+        finally:
+            if self.has_reserved:
+                self.has_reserved = False
+                self._reserve(0)
+
+    def _step(self, file: File, done: int, results: Iterator[T], most_bytes: int) -> T | None:
+        # The note names the step, so that a task that is tried again gives the same rows up to it.
+        with self._guard.watching(content_hash(f"{file.source}/{file.path}/{done}".encode()), most_bytes):
+            return next(results, None)
 
 
 class Suspects:
     """In the feeding process. It puts the deaths of one task's worker processes down to files."""
 
     def __init__(self) -> None:
-        self.culprits: dict[str, str] = {}  # reasons, by content hash
+        self.culprits: dict[str, str] = {}  # reasons, by content hash or by the note of a parser's step
         self._killed_during = Counter[str]()
 
     def blame(self, death: Died, memory: int) -> None:

@@ -12,7 +12,9 @@ LONGEST_CHAIN = 8  # of links to links
 
 
 def settle(rows: pa.Table) -> pa.Table:
-    return rows if rows["archive"].null_count == len(rows) else _follow_links(_number_repeats(rows))
+    return (
+        rows if rows["archive"].null_count == len(rows) else _follow_links(_number_repeats(_one_complaint_each(rows)))
+    )
 
 
 def _full_names(rows: pa.Table, column: str) -> pa.ChunkedArray:
@@ -24,18 +26,32 @@ def _with_column(rows: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) 
     return rows.set_column(rows.schema.get_field_index(name), name, values)
 
 
+def _one_complaint_each(rows: pa.Table) -> pa.Table:
+    """An archive may get several rows about itself. Keep the first of the gravest, so that no retry is lost."""
+    places = np.flatnonzero(pc.equal(rows["path"], rows["archive"]).fill_null(False).to_numpy())
+    if len(places) < 2:
+        return rows
+    complaints = rows.select(["source", "path", "retry", "status"]).take(places).to_pylist()
+    for place, row in zip(places, complaints, strict=True):
+        row["place"] = place
+    keep, seen = np.ones(len(rows), bool), set()
+    for row in sorted(complaints, key=lambda row: (not row["retry"], row["status"] == catalog.IGNORED)):
+        keep[row["place"]] = (row["source"], row["path"]) not in seen
+        seen.add((row["source"], row["path"]))
+    return rows.filter(keep)
+
+
 def _number_repeats(rows: pa.Table) -> pa.Table:
     """A second `a.tar/x.jpg` becomes `a.tar/#2/x.jpg`, which makes the bare name an ambiguous reference."""
     names = _full_names(rows, "path")
     if pc.count_distinct(names).as_py() == len(rows):
         return rows
-    paths, counts, keep = rows["path"].to_pylist(), Counter[str](), np.ones(len(rows), bool)
+    paths, counts = rows["path"].to_pylist(), Counter[str]()
     for place, (name, archive) in enumerate(zip(names.to_pylist(), catalog.file_column(rows).to_pylist(), strict=True)):
         counts[name] += 1
         if counts[name] > 1:
-            keep[place] = paths[place] != archive  # several parts may complain of the archive itself
             paths[place] = f"{archive}/#{counts[name]}{paths[place].removeprefix(archive)}"
-    return _with_column(rows, "path", pa.array(paths, pa.string())).filter(keep)
+    return _with_column(rows, "path", pa.array(paths, pa.string()))
 
 
 def _follow_links(rows: pa.Table) -> pa.Table:

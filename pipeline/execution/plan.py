@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from pipeline.inputs import formats
 from pipeline.inputs.read import read
-from pipeline.items import Task
+from pipeline.items import READER_VERSION, Task
 from pipeline.specs import Spec
 from stores import FeatureStore, catalog
 from stores.errors import Pool5Error
@@ -25,6 +25,8 @@ TASK_IMAGES = 512
 TASK_FILES = 8192
 TASK_BYTES = 256 << 20
 ARCHIVED_IMAGE_BYTES = 100_000  # a guess, for estimates only
+# Files whose rows an earlier reader may have got wrong without setting any aside.
+MISREAD_NAME = r"(?i)\.(parquet|arrow|tgz|tar\.(gz|bz2|xz)|np[yz]|h5)$"
 
 
 @dataclass
@@ -76,11 +78,11 @@ def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -
         mine = pc.equal(everything["source"], source)
         rows = everything if pc.all(mine).as_py() else everything.filter(mine)
         at = pc.index_in(catalog.file_column(rows).cast(pa.large_string()), files["path"]).fill_null(-1).to_numpy()
-        same = (at >= 0) & (rows["stamp"].to_numpy() == files["stamp"].to_numpy()[at])
+        same, outdated = _compare_stamps(rows, files, at)
         retry, stored = rows["retry"].to_numpy(), pc.equal(rows["status"], catalog.STORED).to_numpy()
 
         # The shards themselves say what is there, so that lost features are computed again.
-        unfinished, lacking = retry.copy(), {}
+        unfinished, lacking = retry | outdated, {}
         keys = as_keys(rows["content_hash"].filter(same & stored))
         for name in names:
             held = store.feature_set(name).index.has(keys) if name in store.recipes else np.zeros(len(keys), bool)
@@ -107,6 +109,23 @@ def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -
                 {name: old + int(images[files["fresh"].to_numpy()].sum()) for name, old in lacking.items()}
             )
     return result
+
+
+def _compare_stamps(rows: pa.Table, files: pa.Table, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows describe their file as it is now, and which of those this reader might write otherwise.
+
+    `at` is each row's place in `files`, or -1. A stamp counts the reader's version in, so a row tells who wrote it.
+    """
+    versions_behind = np.where(at >= 0, files["stamp"].to_numpy()[at] - rows["stamp"].to_numpy(), -1)
+    current = versions_behind == 0
+    was_read_again = np.zeros(len(files), bool)
+    was_read_again[at[current]] = True
+    earlier = (versions_behind > 0) & (versions_behind <= READER_VERSION) & ~was_read_again[at]
+    if not earlier.any():
+        return current, earlier
+    misread = _named(files, MISREAD_NAME).to_numpy()[at]
+    set_aside = pc.equal(rows["status"], catalog.SET_ASIDE).to_numpy()
+    return current | earlier, earlier & (misread | set_aside)
 
 
 def _is_past(source: str, path: str) -> bool:

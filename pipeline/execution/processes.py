@@ -27,6 +27,7 @@ from stores.errors import Pool5Error
 PROGRAM = f"from {__name__} import serve; serve()"
 ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own takes a gigabyte ahead, which defeats the guard's limits
     # Keep freed memory for the next batch of files: faulting in fresh pages costs more than reading them.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),

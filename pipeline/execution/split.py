@@ -6,8 +6,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 
+from pipeline.execution.guard import Guard, ParserGuard
 from pipeline.execution.plan import ARCHIVED_IMAGE_BYTES, Plan
-from pipeline.execution.processes import Child, Died, Processes
+from pipeline.execution.processes import Child, Died, Parent, Processes
 from pipeline.inputs import read
 from pipeline.items import File, Span, Task
 
@@ -49,8 +50,10 @@ class _Surveyor:
             self._processes.close()
 
 
-_cuts = functools.cache(read.cuts)  # the same iterator for each call
+@functools.cache  # the same iterator for each call
+def _cuts(memory: int, file: File, part_bytes: int) -> Iterator[int]:
+    return read.cuts(file, part_bytes, ParserGuard(Guard(memory, culprits={})))
 
 
-def _next_cut(parent: object, file: File, part_bytes: int) -> int | None:
-    return next(_cuts(file, part_bytes), None)
+def _next_cut(parent: Parent, file: File, part_bytes: int) -> int | None:
+    return next(_cuts(parent.memory, file, part_bytes), None)

@@ -14,7 +14,7 @@ from pipeline.decoding import pillow
 from pipeline.decoding.screen import screen
 from pipeline.decoding.shard import Shard
 from pipeline.decoding.shared import BATCH, JPEG_BYTES, Inputs, Setup, Slot, feature_slots
-from pipeline.execution.guard import Guard
+from pipeline.execution.guard import Guard, ParserGuard
 from pipeline.inputs.read import read
 from pipeline.items import UNKNOWN, Item, Job, Refusal, Task, grouped, refusing, to_table
 from pipeline.tags import tagging
@@ -47,12 +47,13 @@ class TaskRun:
 
     def __init__(self, parent: "Services", job: Job, task: Task, attempt: Attempt, guard: Guard) -> None:
         self._parent, self._job, self._task, self._attempt, self._guard = parent, job, task, attempt, guard
+        self._parser_guard = ParserGuard(guard, parent.reserve)
         self._computed = attempt.computed  # the contents that this task has taken on
         self._unreported: deque[Item] = deque()
         self._shard: Shard | None = None
 
     def run(self) -> None:
-        items = map(self._screened, islice(read(self._task.files), self._attempt.rows_done, None))
+        items = map(self._screened, islice(read(self._task.files, self._parser_guard), self._attempt.rows_done, None))
         pending: list[Item] = []
         for group in grouped(items, JPEG_BYTES // 2, BATCH):
             self._unreported += group
@@ -109,11 +110,12 @@ class TaskRun:
     @contextmanager
     def _guard_decoder(self, item: Item) -> Iterator[None]:
         pixels = item.header.width * item.header.height
-        if pixels > LARGE_PIXELS:
+        must_reserve = pixels > LARGE_PIXELS and not self._parser_guard.has_reserved
+        if must_reserve:
             self._parent.reserve(pixels)
         with self._guard(item):
             yield
-        if pixels > LARGE_PIXELS:
+        if must_reserve:
             self._parent.reserve(0)
 
     def _try_alone(self, item: Item) -> None:

@@ -213,10 +213,11 @@ class Services:
         self._reported.append(rows)
         self._release_lane()
 
-    def reserve(self, pixels: int) -> None:
-        """Wait until a picture this large may be decoded, in place of the one before."""
+    def reserve(self, pixels: int) -> bool:
+        """Wait until a picture this large may be decoded, in place of the one before. False if none ever may."""
         self._reservation.close()
         self._reservation.enter_context(self._worker.large_pictures.share(pixels))
+        return pixels <= self._worker.large_pictures.total
 
     def begin_trial(self, content: str) -> str | None:
         """The reason to refuse this content. Without one, it is noted as the suspect until `end_trial`."""

@@ -1,12 +1,16 @@
 """From listed files to items that hold an image's bytes and hash, or the reason that they do not."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
-from pipeline.inputs import archives, formats, remote
+from pipeline.inputs import formats, remote
+from pipeline.inputs.archives import reader
+from pipeline.inputs.archives.reader import Guard, unguarded
 from pipeline.items import File, Item, Refusal, stamp_of, unreadable
+from stores import pointers
 from stores.catalog import IGNORED
 from stores.keys import content_hash
 from stores.names import full_path, unescape
@@ -14,24 +18,30 @@ from stores.names import full_path, unescape
 SMALL_BYTES = 4 << 20  # read whole, with no look at the start first
 
 
-def read(files: Sequence[File]) -> Iterator[Item]:
-    """One item for each file, or for each member if it is an archive."""
+def read(files: Sequence[File], guard: Guard = unguarded, check_first: bool = True) -> Iterator[Item]:
+    """One item for each file, or for each member if it is an archive.
+
+    A caller that knows the hashes it wants may turn `check_first` off, and save a pass over each compressed tar.
+    """
     with closing(remote.prefetch(list(filter(_is_object, files)))) as fetched:
         for file in files:
-            try:
-                if _is_object(file):
-                    content = _content(file, next(fetched).result())
-                else:
-                    file, content = _open(file)
-                items = [_item(file, content)] if isinstance(content, bytes) else _stream(file, content)
-            except OSError as error:
-                items = [Item(file, file.path, file.size).refuse(unreadable(error))]
-            except Refusal as refusal:
-                items = [Item(file, file.path, file.size).refuse(refusal)]
-            for item in items:
+            for item in _items(file, fetched, guard, check_first):
                 if item.data:
                     item.content_hash = content_hash(item.data)
                 yield item
+
+
+def _items(file: File, fetched: Iterator[Future[BinaryIO]], guard: Guard, check_first: bool) -> Iterable[Item]:
+    try:
+        if _is_object(file):
+            content = _content(file, next(fetched).result())
+        else:
+            file, content = _open(file)
+        return [_item(file, content)] if isinstance(content, bytes) else _stream(file, content, guard, check_first)
+    except OSError as error:
+        return [Item(file, file.path, file.size).refuse(unreadable(error))]
+    except Refusal as refusal:
+        return [Item(file, file.path, file.size).refuse(refusal)]
 
 
 def _is_object(file: File) -> bool:
@@ -40,24 +50,34 @@ def _is_object(file: File) -> bool:
 
 def _item(file: File, data: bytes) -> Item:
     item = Item(file, file.path, len(data), data)
-    return (
-        item
-        if formats.image_format(data)
-        else item.refuse(formats.why_not_an_image(data[: formats.HEAD_BYTES], file.path))
-    )
+    return item if formats.image_format(data) else item.refuse(formats.why_not_an_image(data, file.path))
 
 
-def _stream(file: File, stream: BinaryIO) -> Iterator[Item]:
+def _stream(file: File, stream: BinaryIO, guard: Guard, check_first: bool) -> Iterator[Item]:
     with stream:
-        yield from archives.members(file, stream)
+        yield from reader.members(file, stream, guard, check_first)
+
+
+def _check_fetched(location: str) -> None:
+    """Refuse a git-annex link whose target is missing, and a DVC pointer whose file or folder is."""
+    target = location.removesuffix(".dvc")
+    if os.path.exists(target) or formats.is_sidecar(target):
+        return
+    if target != location:
+        raise Refusal(pointers.DVC, retry=True)
+    if pointer := pointers.describe_link(location):
+        raise Refusal(pointer, retry=True)
 
 
 def _open(file: File) -> tuple[File, bytes | BinaryIO]:
     """The bytes of a file (only the first of a large non-image), or an archive's stream."""
-    if file.problem:
-        retry = file.problem.startswith("could not be read")
-        raise Refusal(file.problem, retry=True) if retry else Refusal(file.problem, IGNORED)
+    if file.problem and not file.problem.startswith("could not be read"):
+        raise Refusal(file.problem, IGNORED)
     location = unescape(full_path(file.source, file.path))
+    if (file.problem or location.endswith(".dvc")) and "://" not in file.source:
+        _check_fetched(location)
+    if file.problem:
+        raise Refusal(file.problem, retry=True)
     if "://" in file.source:
         return file, _content(file, remote.open_object(location, file.size))
     for _ in range(2):
@@ -85,19 +105,19 @@ def _content(file: File, stream: BinaryIO) -> bytes | BinaryIO:
         return stream
     with stream:
         if not is_image:
-            raise formats.why_not_an_image(head, file.path)
+            raise formats.why_not_an_image(head + stream.read(formats.PEEK_BYTES), file.path)
         formats.check_size(file.size)
         stream.seek(0)
         return stream.read(file.size + 1)
 
 
-def cuts(file: File, part_bytes: int) -> Iterator[int]:
+def cuts(file: File, part_bytes: int, guard: Guard = unguarded) -> Iterator[int]:
     """Where to cut an archive into spans of about this size. Any other file has no such places."""
     with suppress(OSError, Refusal):  # reading it will meet the same fault, and report it
         _, content = _open(file)
         if not isinstance(content, bytes):
             with content:
-                yield from archives.cuts(file, content, part_bytes)
+                yield from reader.cuts(file, content, part_bytes, guard)
 
 
 def originals(rows: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
@@ -109,7 +129,7 @@ def originals(rows: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
         wanted.setdefault(file, set()).add(row["content_hash"])
     found: dict[str, bytes] = {}
     for file, hashes in wanted.items():
-        for item in read([file]):
+        for item in read([file], check_first=False):
             if item.content_hash in hashes:
                 found[item.content_hash] = item.data
             if hashes <= found.keys():

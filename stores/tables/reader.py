@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from stores import pointers
 from stores.errors import InputError
 from stores.tables import cells
 from stores.tables.files import Raw, from_arrow, from_records, read_file
@@ -58,6 +59,8 @@ def read_parts(kind: str, source: TableSource, format: str = "table") -> Iterato
     if isinstance(source, Table) and source.kind == kind:
         yield source
         return
+    if isinstance(source, str | os.PathLike):
+        pointers.check(source)
     seen: dict[tuple[Any, ...], int] = {}
     for raw in [_read_raw(kind, source)] if format == "table" else _read_dump(kind, source, format):
         table = _checked(kind, raw)
