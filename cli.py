@@ -56,7 +56,7 @@ def main() -> None:
     multiple=True,
     required=True,
     metavar="PATH",
-    help="A folder, image, tar, zip, Parquet file, text file of paths, glob or s3:// URL. Repeatable.",
+    help="A folder, image, tar, zip, Parquet or Arrow file, text file of paths, glob or s3:// URL. Repeatable.",
 )
 @store_option
 @click.option(

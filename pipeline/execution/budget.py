@@ -9,12 +9,12 @@ class Budget:
     """A semaphore whose takers each name their amount. One that wants more than there is gets it all."""
 
     def __init__(self, total: int) -> None:
-        self.total = self._left = total
+        self._total = self._left = total
         self._changed = threading.Condition()
 
     @contextmanager
     def share(self, amount: int) -> Iterator[None]:
-        amount = min(amount, self.total)
+        amount = min(amount, self._total)
         with self._changed:
             self._changed.wait_for(lambda: self._left >= amount)
             self._left -= amount

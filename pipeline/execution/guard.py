@@ -6,7 +6,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -21,7 +21,7 @@ from stores.keys import KEY, content_hash
 SECONDS = 300  # the slowest decoders take about a minute over the largest pictures
 MEMORY_BYTES = 2_400_000_000
 PARSER_BYTES = 600_000_000  # that an archive's parser may take without asking
-LARGE_PARSER_BYTES = 1_700_000_000  # and for each largest picture that it reserves the memory of
+LARGE_PARSER_BYTES = 1_800_000_000  # for every two cores. It first reserves the memory of a largest picture.
 CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 NO_NOTE = bytes(KEY.itemsize)
 T = TypeVar("T")
@@ -71,36 +71,31 @@ class Guard:
 class ParserGuard:
     """Guards each step of an archive's parser. One that runs out of memory waits for more, and starts again."""
 
-    def __init__(self, guard: Guard, reserve: Callable[[int], bool] = lambda pixels: False) -> None:
+    def __init__(self, guard: Guard, reserve: Callable[[int], None] = lambda pixels: None, cores: int = 0) -> None:
         self._guard, self._reserve = guard, reserve
+        self._shares = sorted({0, min(1, cores), cores // 2})  # of LARGE_PARSER_BYTES, to try in turn
         self.has_reserved = False
 
     def __call__(self, file: File, parse: Callable[[], Iterator[T]]) -> Iterator[T]:
-        done, shares = 0, 0
-        in_use = self._guard.memory_in_use()
+        done, in_use = 0, self._guard.memory_in_use()
         try:
-            while True:
+            for shares in self._shares:
+                if shares:
+                    self.has_reserved = True
+                    self._reserve(shares * MAX_PIXELS)
                 allowed = shares * LARGE_PARSER_BYTES or PARSER_BYTES
                 results = islice(parse(), done, None)
-                try:
+                with suppress(MemoryError):
                     while (result := self._step(file, done, results, in_use + allowed)) is not None:
                         done += 1
                         yield result
                     return
-                except MemoryError:
-                    del results
-                shares = 2 * shares or 1
-                self.has_reserved = True
-                if not self._reserve(shares * MAX_PIXELS):
-                    raise Refusal(
-                        f"too large: reading it takes over {allowed:,} bytes at once. "
-                        "Unless it is damaged, write it with smaller row groups or batches",
-                        retry=True,
-                    )
         finally:
             if self.has_reserved:
                 self.has_reserved = False
                 self._reserve(0)
+        remedy = "unless it is damaged, write it with smaller row groups or batches"
+        raise Refusal(f"too large: reading it takes over {allowed:,} bytes at once; {remedy}", retry=True)
 
     def _step(self, file: File, done: int, results: Iterator[T], most_bytes: int) -> T | None:
         # The note names the step, so that a task that is tried again gives the same rows up to it.

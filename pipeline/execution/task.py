@@ -47,7 +47,7 @@ class TaskRun:
 
     def __init__(self, parent: "Services", job: Job, task: Task, attempt: Attempt, guard: Guard) -> None:
         self._parent, self._job, self._task, self._attempt, self._guard = parent, job, task, attempt, guard
-        self._parser_guard = ParserGuard(guard, parent.reserve)
+        self._parser_guard = ParserGuard(guard, parent.reserve, parent.cores())
         self._computed = attempt.computed  # the contents that this task has taken on
         self._unreported: deque[Item] = deque()
         self._shard: Shard | None = None

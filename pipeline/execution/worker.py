@@ -86,6 +86,7 @@ class Worker:
 
     def __init__(self, job: Job, store: FeatureStore, claim: Claim, cores: int) -> None:
         self.job, self.contents = job, Contents(job, store, claim)
+        self.cores = cores
         self.large_pictures = Budget(MAX_PIXELS * max(1, cores // 8))
         self.on_progress: Callable[[int, float, float], None] = lambda task, files, size: None
         self.engine: Engine | None = None
@@ -213,11 +214,13 @@ class Services:
         self._reported.append(rows)
         self._release_lane()
 
-    def reserve(self, pixels: int) -> bool:
-        """Wait until a picture this large may be decoded, in place of the one before. False if none ever may."""
+    def cores(self) -> int:
+        return self._worker.cores
+
+    def reserve(self, pixels: int) -> None:
+        """Wait until a picture this large may be decoded, in place of the one before."""
         self._reservation.close()
         self._reservation.enter_context(self._worker.large_pictures.share(pixels))
-        return pixels <= self._worker.large_pictures.total
 
     def begin_trial(self, content: str) -> str | None:
         """The reason to refuse this content. Without one, it is noted as the suspect until `end_trial`."""

@@ -107,10 +107,10 @@ def _why_no_sidecar(head: bytes, path: str) -> Refusal | None:
     if name["text"]:
         has_pictures = bool(_BASE64_INSIDE.search(head, 0, PEEK_BYTES))
         return must_be_unpacked(f"a {name[0]} file with pictures as base64 text") if has_pictures else None
-    if pixels.in_npy(head) or has_picture_inside(head):
-        return must_be_unpacked(f"a {name[0]} file with pictures")
     if head.startswith(_HDF5):
         return must_be_unpacked("an HDF5 file inside an archive")
+    if pixels.in_npy(head) or has_picture_inside(head):
+        return must_be_unpacked(f"a {name[0]} file with pictures")
     pointer = pointers.describe(head)
     return Refusal(pointer) if pointer else None
 

@@ -23,6 +23,7 @@ _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType, pa.MapType)
 _DATA_URL = re.compile(rb"data:[\w/+.-]*;base64,")
+_CHAINED_URL = re.compile(r"^\w+://(.*?)::.*")  # zip://name::archive
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _PICTURE_NAME = re.compile(r"(?i)\.(jpe?g|png|webp|gif|avif|hei[cf]|bmp|tiff?)$")
 
@@ -63,7 +64,7 @@ class Field:
         file_name = None
         if self.is_wrapped:
             path = leaf["path"].as_py() if "path" in leaf else None
-            file_name = path.partition("::")[0] if isinstance(path, str) else None  # a `::` leads to its archive
+            file_name = _CHAINED_URL.sub(r"\1", path) if isinstance(path, str) else None
             leaf = _plain(leaf["bytes"])
         if not leaf.is_valid:
             return None, file_name

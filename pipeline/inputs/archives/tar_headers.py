@@ -15,7 +15,7 @@ BLOCK = 512
 END_MARK = 2 * BLOCK  # of zeros. More follow, to fill the last record.
 USUAL_RECORD = 20 * BLOCK
 # The blocking factors that people choose. With any factor allowed, any run of zeros would pass as padding.
-_FACTORS = [*(2**power for power in range(17)), *(n * 10**power for n in (1, 2, 4, 5) for power in range(4)), 126]
+_FACTORS = [1, 20, 40, 100, 126, 200, 400, 500, 1000, 2000, 4000, 10_000, *(2**power for power in range(5, 17))]
 
 # A header's type flag.
 REGULAR_KINDS = b"0\x007"
@@ -67,8 +67,8 @@ def _parse(header: bytes) -> Member:
 class Headers:
     """Walks a tar, or several that were concatenated."""
 
-    def __init__(self, stream: io.BufferedReader, span: Span = WHOLE) -> None:
-        self._stream, self._span = stream, span
+    def __init__(self, stream: io.BufferedReader, span: Span = WHOLE, can_seek_back: bool = True) -> None:
+        self._stream, self._span, self._can_seek_back = stream, span, can_seek_back
         self._tar_start = None if span.start else 0  # where the current one of the concatenated tars began, if known
 
     def __iter__(self) -> Iterator[Member]:
@@ -88,6 +88,7 @@ class Headers:
                 if at % BLOCK:
                     raise Refusal(DAMAGED_HEADER)
                 extra = {}
+                stream.seek(at)
                 continue
             at += BLOCK
             member = _parse(header)
@@ -111,22 +112,28 @@ class Headers:
     def _ends_a_tar(self, start: int, end: int, is_last: bool) -> bool:
         """Whether these zeros are an end mark and its padding, as opposed to members that were never written."""
         zeros = end - start
-        if is_last and zeros < END_MARK + USUAL_RECORD:
+        is_long = zeros >= END_MARK + USUAL_RECORD
+        if is_last and not is_long:
             return True
-        if start == 0 and zeros > USUAL_RECORD:  # preallocated, and never begun
+        if is_long and (start == 0 or self._follows_zeros(start)):  # never begun, or stopped inside a member
             return False
-        if _fills_a_record(zeros, end) or _fills_a_record(zeros, end - self._find_tar_start(end)):
+        if _fills_a_record(zeros, end) or _fills_a_record(zeros, end - self._find_tar_start()):
             self._tar_start = end
             return True
         return False
 
-    def _find_tar_start(self, return_to: int) -> int:
+    def _follows_zeros(self, place: int) -> bool:
+        if not self._can_seek_back:
+            return False
+        self._stream.seek(place - BLOCK)
+        return self._stream.read(BLOCK) == _EMPTY
+
+    def _find_tar_start(self) -> int:
         if self._tar_start is None:  # it lies before this span
             before = Headers(self._stream, Span(0, self._span.start))
             for _ in before:
                 pass
             self._tar_start = before._tar_start or 0
-            self._stream.seek(return_to)
         return self._tar_start
 
 

@@ -35,7 +35,7 @@ def compressed_members(file: File, source: BinaryIO, kind: str, check_first: boo
     trusted, damage = _check(source, kind) if check_first else (math.inf, None)
     stream = _buffered(Decompressed(source, kind))
     try:
-        for header in Headers(stream):
+        for header in Headers(stream, can_seek_back=False):
             if header.kind not in tar_headers.FOLDER_AND_LABEL_KINDS:
                 item = _item(file, header, stream)
                 if item.data and stream.tell() > trusted:
@@ -52,7 +52,7 @@ def _check(source: BinaryIO, kind: str) -> tuple[float, Refusal | None]:
     content = Decompressed(source, kind)
     stream = _buffered(content)
     try:
-        is_sound = all(header.kind != tar_headers.HOLE for header in Headers(stream))
+        is_sound = all(header.kind != tar_headers.HOLE for header in Headers(stream, can_seek_back=False))
     except Refusal as refusal:
         is_sound = str(refusal) == CUT_OFF
     while stream.read(CHUNK_BYTES):

@@ -16,6 +16,8 @@ from pipeline.items import File, Item, Refusal
 ENCRYPTED = 1  # a flag bit
 DEFLATE64 = 9  # Windows Explorer chooses it for large zips
 DEFLATE64_STEP_BYTES = 4096  # they may give 30,000 times as many
+END_RECORD = b"PK\5\6"
+END_RECORD_REACH = 22 + 0xFFFF  # its length, with the longest comment
 _OTHER_METHODS = {1: "Shrink", 6: "Implode", 93: "Zstandard", 95: "xz", 96: "WinZip JPEG", 98: "PPMd"}
 
 
@@ -29,6 +31,21 @@ def members(file: File, stream: BinaryIO) -> Iterator[Item]:
             except DAMAGE as error:
                 item = refused(file, info.filename, info.file_size, refusal_for(error))
             yield item
+        if file.span.stop is None:
+            _check_index(stream, len(archive.infolist()))
+
+
+def _check_index(stream: BinaryIO, entries: int) -> None:
+    """`zipfile` takes a damaged index for a short one."""
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(max(0, size - END_RECORD_REACH))
+    record = stream.read().rpartition(END_RECORD)[2]
+    promised = int.from_bytes(record[6:8], "little")
+    if promised not in (entries % 0x10000, 0xFFFF):  # a count that does not fit wraps around, or is all ones
+        raise Refusal(f"corrupt: its index lists {entries:,} of {promised:,} members")
+    stream.seek(0)
+    if not entries and stream.read(len(END_RECORD)) != END_RECORD:
+        raise Refusal("corrupt: its index lists none of its members")
 
 
 def places(stream: BinaryIO) -> Iterator[tuple[int, int]]:

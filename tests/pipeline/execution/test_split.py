@@ -5,13 +5,15 @@ import tarfile
 
 import pytest
 
-from pipeline.execution import local, split
+from pipeline.execution import local, members, split
 from pipeline.execution.worker import Worker
 from pipeline.inputs import read
-from pipeline.items import File, Span
+from pipeline.inputs.archives.member import whole_archive
+from pipeline.items import File, Refusal, Span, to_table
 from stores import FeatureStore
 from stores.upkeep.verify import verify
 from tests.pipeline.inputs.test_inputs import parquet, tar, zipped
+from tests.pipeline.inputs.test_tars import STARTS, TAR, zeroed
 from tests.pipeline.pictures import jpeg, write
 
 PHOTOS = {f"{'long/' * 30 * (n % 2)}{n}.jpg": jpeg(n % 20) for n in range(24)}
@@ -19,6 +21,9 @@ LINKS = [("link.jpg", tarfile.LNKTYPE, "0.jpg"), ("chain.jpg", tarfile.SYMTYPE, 
 ARCHIVES = {
     "a.tar": tar(PHOTOS) + tar({"0.jpg": jpeg(30), "in.tar": tar(PHOTOS)}, links=LINKS),
     "cut.tar": tar(PHOTOS)[:100_000],
+    "zeros.tar": zeroed(zeroed(TAR, STARTS[2], STARTS[5]), STARTS[8], len(TAR)),
+    "lists.parquet": parquet(images=[[data] * (number % 3) for number, data in enumerate(PHOTOS.values())]),
+    "log.parquet": parquet(key=list(PHOTOS), status=["success", "failed_to_download"] * 12, error_message=[""] * 24),
     "a.zip": zipped(PHOTOS),
     "a.parquet": parquet(key=[*PHOTOS, "0.jpg"], jpg=[*PHOTOS.values(), jpeg(30)]),
     "one group.parquet": parquet(row_group_size=100, jpg=list(PHOTOS.values())),
@@ -42,7 +47,7 @@ def test_the_spans_of_any_cuts_add_up_to_the_whole(name, tmp_path):
     def items(*spans):
         return [(i.path, i.content_hash, i.reason) for span in spans for i in read.read([file._replace(span=span)])]
 
-    for size in (1, *random.Random(0).sample(range(3000, 40_000), 5)):
+    for size in (1, *random.Random(0).sample(range(file.size // 200, file.size // 10), 5)):
         cuts = list(read.cuts(file, size))
         assert cuts and items(*map(Span, [0, *cuts], [*cuts, None])) == items(Span())
 
@@ -56,6 +61,14 @@ def test_repeated_names_links_and_damage_are_as_in_the_whole_archive(name, extra
     assert len(tasks) >= 4 and FeatureStore(summary.store).catalog().equals(whole)
     assert name == "cut.tar" or f"{name}/#2/0.jpg" in whole["path"].to_pylist()
     assert verify(summary.store).problems == []
+
+
+def test_the_gravest_of_an_archives_complaints_is_kept():
+    file = File("crawl", "a.tar", 0, 0, 0)
+    refusals = [Refusal("sidecar", "ignored"), Refusal("truncated"), Refusal("could not be read", retry=True)]
+    for count in (2, 3):
+        rows = members.settle(to_table([whole_archive(file, refusal) for refusal in refusals[:count]]))
+        assert rows["reason"].to_pylist() == [str(refusals[count - 1])]
 
 
 def test_an_archive_with_a_part_that_could_not_be_read_is_read_again(extract, tmp_path, small_parts, in_workers):

@@ -1,0 +1,68 @@
+"""Builders of containers, and what `read` makes of one."""
+
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+import zlib
+
+import inflate64
+import pyarrow as pa
+
+from pipeline.inputs import read
+from pipeline.inputs.archives.compressed import zstd
+from pipeline.items import File
+from tests.pipeline.pictures import write
+
+COMPRESSORS = {
+    "gz": lambda data: gzip.compress(data, mtime=0),
+    "bz2": bz2.compress,
+    "xz": lambda data: lzma.compress(data, preset=0),
+    "zst": lambda data: zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1}),
+}
+
+
+def listed(folder, name, data):
+    return File(str(write(folder, {name: data})), name, len(data), 0, 0)
+
+
+def outcomes(folder, name, data):
+    """By path below the file, which is itself "": a picture's bytes, or the whole reason."""
+    found = read.read([listed(folder, name, data)])
+    return {item.path[len(name) + 1 :]: item.data or item.reason for item in found}
+
+
+def plain_tar(files, blocking_factor=20):
+    body = b""
+    for name, data in files.items():
+        info = tarfile.TarInfo(name)
+        info.size = len(data)
+        body += info.tobuf(tarfile.GNU_FORMAT) + data + bytes(-len(data) % 512)
+    body += bytes(1024)
+    return body + bytes(-len(body) % (512 * blocking_factor))
+
+
+def arrow(new_writer=pa.ipc.new_stream, **columns):
+    table = pa.table(columns)
+    with new_writer(buffer := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return buffer.getvalue()
+
+
+def zip_by_method(files, method, compress):
+    """`zipfile` writes the compressed bytes as stored members, whose entries in the index are then corrected."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(info := zipfile.ZipInfo(name), compress(data))
+            info.compress_type, info.file_size, info.CRC = method, len(data), zlib.crc32(data)
+    return buffer.getvalue()
+
+
+def deflate64_zip(files):
+    def compress(data):
+        deflater = inflate64.Deflater()
+        return deflater.deflate(data) + deflater.flush()
+
+    return zip_by_method(files, 9, compress)
