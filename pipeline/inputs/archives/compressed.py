@@ -3,6 +3,7 @@
 import bz2
 import io
 import lzma
+import math
 import os
 import sys
 import zlib
@@ -15,6 +16,7 @@ else:
     from backports import zstd
 
 CHUNK_BYTES = 256 << 10
+SMALL_STEP_BYTES = 512
 XZ_MEMORY_BYTES = 512 << 20  # xz -9 needs 65 MB
 TRAILER_BYTES = 32  # the most zeros that a whole stream may end with
 
@@ -45,11 +47,13 @@ ERRORS = (zlib.error, OSError, lzma.LZMAError, zstd.ZstdError)
 class Decompressed(io.RawIOBase):
     """It seeks forward only. At damage it simply ends, and its attributes then say why."""
 
-    def __init__(self, source: BinaryIO, kind: str) -> None:
+    def __init__(self, source: BinaryIO, kind: str, fails_after: float = math.inf) -> None:
+        """A step that fails loses its output, so from `fails_after` on, the steps are small."""
+        self.total = 0  # bytes decompressed
         self.verified = 0  # bytes, up to the last checksum that held
         self.is_cut = False
         self.error: Exception | None = None
-        self._source, self._kind = source, kind
+        self._source, self._kind, self._fails_after = source, kind, fails_after
         self._end = _end_of_data(source)
         source.seek(0)
         self._chunks = self._decompress()
@@ -85,7 +89,7 @@ class Decompressed(io.RawIOBase):
 
     def _decompress(self) -> Iterator[bytes]:
         """Parallel compressors and `cat` put several streams in a file, each with its own checksum."""
-        total, data = 0, self._read_source()
+        data = self._read_source()
         while data:
             decompressor = _DECOMPRESSORS[self._kind]()
             while not decompressor.eof:
@@ -95,16 +99,17 @@ class Decompressed(io.RawIOBase):
                     chunk = self._step(decompressor, data)
                 if self.error or self.is_cut:
                     return
-                total, data = total + len(chunk), b""
+                self.total += len(chunk)
+                data = b""
                 yield chunk
-            self.verified = total
+            self.verified = self.total
             data = decompressor.unused_data.lstrip(b"\0")
             while not data and (data := self._read_source()):
                 data = data.lstrip(b"\0")
 
     def _step(self, decompressor: Any, data: bytes) -> bytes:
         try:
-            return decompressor.decompress(data, CHUNK_BYTES)
+            return decompressor.decompress(data, CHUNK_BYTES if self.total < self._fails_after else SMALL_STEP_BYTES)
         except ERRORS as error:
             self.error = error
             return b""

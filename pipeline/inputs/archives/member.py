@@ -87,7 +87,7 @@ def member(file: File, name: str, size: int, read: Callable[[int], bytes]) -> It
 
 
 def _why_not_an_image(data: bytes, path: str) -> Refusal:
-    if formats.archive_format(data, path) != "npz":
+    if not data.startswith(b"PK") or formats.archive_format(data, path) != "npz":
         return formats.why_not_an_image(data, path)
     try:  # WebDataset keeps embeddings so
         return arrays.why_not_npz(io.BytesIO(data))

@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from pipeline.inputs.archives import tar_headers
 from pipeline.inputs.archives.compressed import CHUNK_BYTES, Decompressed
@@ -13,6 +13,14 @@ from pipeline.inputs.archives.member import CUT_OFF, member, path_of, refused, w
 from pipeline.inputs.archives.tar_headers import Headers, Member
 from pipeline.items import File, Item, Refusal
 from stores.catalog import IGNORED
+
+
+class Verdict(NamedTuple):
+    """What a first pass learned about a compressed tar. Places count the bytes of the tar itself."""
+
+    damage: Refusal | None = None
+    trusted: float = math.inf  # up to here
+    fails_after: float = math.inf
 
 
 def members(file: File, stream: BinaryIO) -> Iterator[Item]:
@@ -32,8 +40,8 @@ def places(stream: BinaryIO) -> Iterator[tuple[int, int]]:
 
 def compressed_members(file: File, source: BinaryIO, kind: str, check_first: bool) -> Iterator[Item]:
     """A checksum comes after the members that it covers. So the file is read twice, and no wrong member gets out."""
-    trusted, damage = _check(source, kind) if check_first else (math.inf, None)
-    stream = _buffered(Decompressed(source, kind))
+    damage, trusted, fails_after = _check(source, kind) if check_first else Verdict()
+    stream = _buffered(Decompressed(source, kind, fails_after))
     try:
         for header in Headers(stream, can_seek_back=False):
             if header.kind not in tar_headers.FOLDER_AND_LABEL_KINDS:
@@ -47,8 +55,7 @@ def compressed_members(file: File, source: BinaryIO, kind: str, check_first: boo
         raise damage
 
 
-def _check(source: BinaryIO, kind: str) -> tuple[float, Refusal | None]:
-    """How many of the tar's bytes can be trusted, and what is wrong with the file."""
+def _check(source: BinaryIO, kind: str) -> Verdict:
     content = Decompressed(source, kind)
     stream = _buffered(content)
     try:
@@ -58,10 +65,11 @@ def _check(source: BinaryIO, kind: str) -> tuple[float, Refusal | None]:
     while stream.read(CHUNK_BYTES):
         pass
     if content.is_cut and is_sound:
-        return math.inf, Refusal(CUT_OFF)
+        return Verdict(Refusal(CUT_OFF))
     if content.is_cut or content.error:  # damage can also hide the stream's end, and then it garbles the headers
-        return content.verified, Refusal(f"corrupt: it fails the {kind} check ({content.error or 'it has no end'})")
-    return math.inf, None
+        damage = Refusal(f"corrupt: it fails the {kind} check ({content.error or 'it has no end'})")
+        return Verdict(damage, content.verified, content.total if content.error else math.inf)
+    return Verdict()
 
 
 class _Buffered(io.BufferedReader):

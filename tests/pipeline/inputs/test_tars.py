@@ -47,10 +47,18 @@ def test_no_changed_bit_gives_a_wrong_picture(suffix, tmp_path):
         assert found == PHOTOS or found[""].startswith(("corrupt", "truncated"))
 
 
+@pytest.mark.parametrize(("suffix", "checksum_at"), [("gz", -8), ("bz2", 10), ("xz", -28), ("zst", -2)])
+def test_each_member_under_a_failed_checksum_is_set_aside(suffix, checksum_at, tmp_path):
+    """So its row replaces one that an earlier run stored."""
+    damaged = bytearray(COMPRESSORS[suffix](TAR))
+    damaged[checksum_at] ^= 1
+    found = outcomes(tmp_path, f"a.tar.{suffix}", damaged)
+    assert list(found) == [*PHOTOS, ""] and all(reason.startswith("corrupt") for reason in found.values())
+
+
 def test_a_failed_checksum_is_known_before_the_first_member_that_it_covers(tmp_path):
     """So a run that is interrupted has no such member to keep."""
-    large = PHOTOS | {"filler.txt": random.Random(0).randbytes(600_000)}
-    damaged = bytearray(COMPRESSORS["gz"](plain_tar(large)))
+    damaged = bytearray(COMPRESSORS["gz"](TAR))
     damaged[-8] ^= 1
     items = read.read([listed(tmp_path, "a.tgz", COMPRESSORS["gz"](plain_tar(LATER)) + damaged)])
     assert next(items).data == LATER["later.jpg"]
