@@ -97,7 +97,7 @@ def extract(as_json: bool, **options: Any) -> None:
 
     try:
         show(pipeline.extract(**options))
-    except pipeline.TooManySetAside as error:
+    except (pipeline.TooManySetAside, pipeline.Interrupted) as error:
         show(error.summary)
         raise
 

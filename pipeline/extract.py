@@ -2,6 +2,8 @@
 
 import errno
 import os
+import signal
+import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -13,7 +15,8 @@ from pipeline.execution.coordinator import Coordinator
 from pipeline.execution.ledger import Ledger
 from pipeline.execution.plan import TASK_IMAGES, check_space, plan
 from pipeline.execution.progress import Progress
-from pipeline.execution.summary import Summary, TooManySetAside
+from pipeline.execution.summary import Interrupted, Summary, TooManySetAside
+from pipeline.execution.verdict import Verdict
 from pipeline.inputs.find import find
 from pipeline.items import Job
 from pipeline.specs import choose
@@ -53,7 +56,7 @@ def extract(
     if not (listings := find(images, root)):
         raise InputError(no_images)
 
-    with _writing(root):
+    with _sigterm_as_ctrl_c(), _writing(root):
         reader = FeatureStore(root)
         specs = choose(features, dtype, reader.recipes)
         erase_removed(reader)
@@ -62,35 +65,39 @@ def extract(
         weights = None if weights is None else Path(weights).expanduser().absolute()
         job = Job(uuid.uuid4().hex, root, specs, device, weights, tuple(listings), work.total("images"))
         job.folder.mkdir(parents=True)
-        del listings
         summary = Summary(
             escape(str(root)), [manifest.DEFAULT_TAGS if name == manifest.EMBEDDING else name for name in specs]
         )
         ledger = Ledger(root, work, summary)
         with closing(Progress(work, quiet)) as progress:
             check_space(reader, work, specs, progress.say)
+            verdict = Verdict(root, job.id, listings, work)
+            del listings
             try:
                 if work.files:
                     progress.say(f"Files to read: {work.files:,}. Feature sets: {', '.join(summary.features)}.")
                     _run(Coordinator(job, work, ledger, progress), reader, workers, scheduler)
-            except BaseException:
+            except BaseException as error:
                 with suppress(OSError):
                     ledger.flush()
+                if isinstance(error, KeyboardInterrupt):
+                    raise Interrupted(_measured(summary, root, started)) from None
                 raise
         ledger.finish()
-    summary.store_bytes, summary.seconds = folder_bytes(root), round(time.monotonic() - started, 3)
+        failure = verdict.judge(_measured(summary, root, started), max_set_aside)
 
-    if summary.new_set_aside > max_set_aside * summary.new:
-        raise TooManySetAside(
-            f"{summary.new_set_aside:,} of the {summary.new:,} new files were set aside, which is more than "
-            f"--max-set-aside {max_set_aside:g} allows. The others were kept. Check the crawler; `pool5 status` "
-            "gives the reasons.",
-            summary,
-        )
+    if failure:
+        raise failure
     if not summary.stored and summary.set_aside and max_set_aside < 1:
         raise TooManySetAside(f"{no_images} All {summary.set_aside:,} candidates are set aside.", summary)
     if not summary.stored and not summary.set_aside:
         raise InputError(f"{no_images} Its {summary.ignored:,} files are sidecars, system files or removed images.")
+    return summary
+
+
+def _measured(summary: Summary, root: Path, started: float) -> Summary:
+    summary.store_bytes = folder_bytes(root)
+    summary.seconds = round(time.monotonic() - started, 3)
     return summary
 
 
@@ -108,6 +115,19 @@ def _run(coordinator: Coordinator, store: FeatureStore, workers: int | None, sch
         dask_client.run(coordinator, workers, scheduler)
     else:
         local.run(coordinator, store)
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Schedulers stop a job by SIGTERM. A program that has its own handler for it keeps that."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextmanager

@@ -69,6 +69,7 @@ class Ledger:
 
     def add_unfinished(self, by_task: dict[int, pa.Table]) -> None:
         """When a run is cut short: keep the rows of the pictures that it computed, wherever they are held up."""
+        by_task = {task: rows for task, rows in by_task.items() if task not in self._stored}
         for parts in self._parts.values():
             by_task = by_task | parts
         rows = members.settle(pa.concat_tables([RESULT.empty_table(), *(by_task[task] for task in sorted(by_task))]))
@@ -101,8 +102,11 @@ class Ledger:
 
     def flush(self) -> None:
         self._flushed = time.monotonic()
-        if not self._ready:
-            return
+        if self._ready:
+            self._append_ready()
+        self._count()
+
+    def _append_ready(self) -> None:
         rows, self._ready = pa.concat_tables(self._ready).combine_chunks(), []
         fresh, retry, computed = (rows[name].to_numpy() for name in ("fresh", "retry", "computed"))
         stored, set_aside = (pc.equal(rows["status"], name).to_numpy() for name in (catalog.STORED, catalog.SET_ASIDE))
@@ -131,6 +135,8 @@ class Ledger:
                 table = catalog.with_values(table, past, retry=False)
                 table = table.filter(~past | pc.is_valid(table["earlier"]).to_numpy())
             catalog.rewrite(self._root, table)
+
+    def _count(self) -> None:
         summary = self.summary
         summary.seen, summary.unchanged = self._statuses.total(), self._plan.unchanged.total()
         summary.stored, summary.set_aside = self._statuses[catalog.STORED], self._statuses[catalog.SET_ASIDE]

@@ -8,6 +8,8 @@ from stores.files import human_bytes
 
 @dataclass
 class Summary:
+    """What `extract` returns, and `--json` prints."""
+
     store: str
     features: list[str]
     seen: int = 0  # = stored + set_aside + ignored, over every file that --images named
@@ -40,4 +42,12 @@ class TooManySetAside(Pool5Error):
 
     def __init__(self, message: str, summary: Summary) -> None:
         super().__init__(message)
+        self.summary = summary
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended the run. The summary counts what was kept."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__()
         self.summary = summary

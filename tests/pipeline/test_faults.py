@@ -1,4 +1,6 @@
+import json
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,9 @@ from pipeline import repair
 from pipeline.execution import ledger, plan
 from stores import DamagedStore, FeatureStore, Pool5Error
 from stores.upkeep.verify import verify
+from tests.pipeline.inputs.test_inputs import tar
 from tests.pipeline.pictures import encode, jpeg, scene, write
+from tests.pipeline.test_extract import command
 
 NAMES = [f"{number}.jpg" for number in range(6)]
 pytestmark = pytest.mark.timeout(180)
@@ -84,6 +88,32 @@ def test_a_failure_in_any_stage_ends_the_run_and_blames_no_file(
     summary = extract(crawl, features="tags")
     assert (summary.stored, summary.set_aside) == (16, 0)
     assert verify(summary.store).problems == []
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_sigterm_gives_finished_shards_their_rows_and_prints_the_counts(
+    packed, extract, tmp_path, tiny_weights, in_workers, monkeypatch
+):
+    files = {f"{number:02d}.jpg": jpeg(number) for number in range(40)}
+    crawl, store = write(tmp_path / "crawl", {"a.tar": tar(files)} if packed else files), tmp_path / "store"
+    monkeypatch.setattr("pipeline.execution.local.own_cores", lambda: 1)  # shards of 32
+    in_workers(f"""
+        import os, signal, pipeline.execution.task as task
+        def write(folder, hashes, *arrays, real=task.write_shard):
+            if len(hashes) < 32:
+                os.kill({os.getpid()}, signal.SIGTERM)
+                signal.pause()
+            real(folder, hashes, *arrays)
+        task.write_shard = write
+    """)
+    options = ["--store", store, "--features", "resnet50", "--weights", tiny_weights, "--device", "cpu", "--json"]
+    result = command("extract", "--images", crawl, *options)
+    assert result.exit_code == 1 and json.loads(result.stdout)["computed"] == 32
+    assert len(FeatureStore(store).features("resnet50", list(files)[:32])) == 32 and verify(store).problems == []
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    in_workers("")
+    summary = extract(crawl)
+    assert (summary.computed, summary.stored, len(FeatureStore(store).catalog())) == (8, 40, 40)
 
 
 @pytest.mark.gpu
