@@ -97,6 +97,7 @@ class Header(NamedTuple):
     height: int
     orientation: int = 1
     progressive: bool = False
+    primaries: int | None = None  # the code point of a gamut that must be converted to sRGB
     plain: "Jpeg | None" = None  # the file taken apart, if it is a JPEG that DALI decodes as Pillow would
 
 

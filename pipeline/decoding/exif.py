@@ -1,7 +1,10 @@
-"""The EXIF orientation: the one tag that matters here, read some thirty times faster than by a full parser."""
+"""The first directory of EXIF data or of a TIFF file, read some thirty times faster than by a full parser."""
 
 import struct
+from collections.abc import Iterator
+from contextlib import suppress
 
+ORIENTATION = 0x0112
 # What makes each orientation upright: (swap the axes first, mirror top to bottom, mirror left to right).
 UPRIGHT = {
     2: (False, False, True),
@@ -14,21 +17,22 @@ UPRIGHT = {
 }
 
 
-def orientation(exif: bytes) -> int:
-    """1 (as stored) when the tag is absent or unreadable, as browsers have it."""
+def tags(exif: bytes) -> Iterator[tuple[int, int]]:
+    """Each tag with its value, which is right only if that is one whole number. They end where the data is damaged."""
     start = 0
     while exif.startswith(b"Exif\0\0", start):
         start += 6
     if (order := {b"II": "<", b"MM": ">"}.get(exif[start : start + 2])) is None:
-        return 1
-    try:
+        return
+    with suppress(struct.error):
         directory = start + struct.unpack_from(order + "I", exif, start + 4)[0]
         (count,) = struct.unpack_from(order + "H", exif, directory)
         for entry in range(directory + 2, directory + 2 + 12 * count, 12):
             tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == 0x0112:
-                (value,) = struct.unpack_from(order + ("I" if kind in (4, 9) else "H"), exif, entry + 8)
-                return value if value in UPRIGHT else 1
-    except struct.error:
-        pass
-    return 1
+            yield tag, struct.unpack_from(order + ("I" if kind in (4, 9) else "H"), exif, entry + 8)[0]
+
+
+def orientation(exif: bytes) -> int:
+    """1 (as stored) when the tag is absent or unreadable, as browsers have it."""
+    value = next((value for tag, value in tags(exif) if tag == ORIENTATION), 1)
+    return value if value in UPRIGHT else 1

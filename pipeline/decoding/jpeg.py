@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.decoding import colour, exif
+from pipeline.decoding.zeros import HOLE
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
 
@@ -26,7 +27,6 @@ PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
 NO_END = "truncated: it has no end marker"
 MAX_SEGMENTS = 10_000
 MAX_SCANS = 500  # real files have about ten; each costs a pass over the whole picture
-HOLE = 256  # this many zero bytes in a row may be a part that was never downloaded
 
 # Sampling factors by component: gray, 4:4:4, 4:2:2 and 4:2:0.
 PLAIN_SAMPLING = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
@@ -84,13 +84,13 @@ class Jpeg:
 
     def may_have_a_hole(self) -> bool:
         first, last = self.scans[0].start, self.scans[-1].end
-        return bytes(HOLE // 32) in self.data[first:last:32]
+        return HOLE[::32] in self.data[first:last:32]
 
 
 def screen(data: bytes) -> Header:
     jpeg = parse(data)
     plain = jpeg if _is_plain(jpeg) else None
-    return Header("JPEG", jpeg.width, jpeg.height, jpeg.orientation or 1, jpeg.progressive, plain)
+    return Header("JPEG", jpeg.width, jpeg.height, jpeg.orientation or 1, jpeg.progressive, plain=plain)
 
 
 def parse(data: bytes) -> Jpeg:

@@ -10,12 +10,15 @@ import imagecodecs
 import numpy as np
 from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image, ImageFile, PngImagePlugin
+from PIL.TiffImagePlugin import TiffImageFile
 
-from pipeline.decoding import colour, exif, jpeg, libjpeg
+from pipeline.decoding import code_points, colour, exif, jpeg, libjpeg, zeros
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
 
-BAND_PIXELS = 8_000_000
+BAND_PIXELS = 4_000_000
+QUICK_PIXELS = 64_000_000  # the quick decoders make a second copy
+SUBFILE_TYPE, REDUCED, MOST_THUMBNAILS = 254, 1, 20  # a TIFF tag, and its bit for a smaller copy of another page
 BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
 
 
@@ -38,11 +41,23 @@ def _open(data: bytes, kind: str) -> Image.Image:
         import pillow_heif
 
         pillow_heif.register_heif_opener()
-    return Image.open(io.BytesIO(data), formats=[kind])
+    image = Image.open(io.BytesIO(data), formats=[kind])
+    if isinstance(image, TiffImageFile):
+        _pass_over_thumbnails(image)
+    return image
+
+
+def _pass_over_thumbnails(image: TiffImageFile) -> None:
+    for page in range(1, MOST_THUMBNAILS):
+        if not image.tag_v2.get(SUBFILE_TYPE, 0) & REDUCED:
+            return
+        with suppress(EOFError):
+            image.seek(page)
+    raise Refusal("unsupported format: camera RAW, or another TIFF whose pages are only thumbnails")
 
 
 @contextmanager
-def _as_refusals(kind: str) -> Iterator[None]:
+def as_refusals(kind: str) -> Iterator[None]:
     """Turn a decoder's complaints into reasons."""
     try:
         yield
@@ -60,10 +75,12 @@ def _as_refusals(kind: str) -> Iterator[None]:
 
 
 def header(data: bytes, kind: str) -> Header:
-    with _as_refusals(kind):
+    with as_refusals(kind):
         image = _open(data, kind)
         formats.check_pixels(*image.size)
-        return Header(kind, *image.size, _orientation(image))
+        zeros.check(image, data)
+        primaries = code_points.wide_primaries(data, kind, has_profile=bool(image.info.get("icc_profile")))
+        return Header(kind, *image.size, _orientation(image), primaries=primaries)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -98,6 +115,8 @@ def _quickly_decoded(image: Image.Image, data: bytes) -> np.ndarray | None:
     """Ordinary PNG and WebP pictures, in two thirds of Pillow's time. Pillow has the last word on all that fail."""
     if image.mode not in ("RGB", "RGBA") or getattr(image, "is_animated", False):
         return None
+    if image.width * image.height > QUICK_PIXELS:
+        return None
     is_plain_png = image.format == "PNG" and data[24] == 8 and "transparency" not in image.info  # 8 bits a sample
     with suppress(imagecodecs.SpngError, imagecodecs.WebpError):
         if is_plain_png and ("exif" in image.info or b"eXIf" not in data):
@@ -127,7 +146,7 @@ def _eight_bit(image: Image.Image, white: float) -> Image.Image:
     return Image.fromarray(gray)
 
 
-def _srgb_over_white(image: Image.Image, white: float | None) -> Image.Image:
+def _srgb_over_white(image: Image.Image, white: float | None, primaries: int | None) -> Image.Image:
     profile, alpha = image.info.get("icc_profile"), None
     if white is not None:
         image = _eight_bit(image, white)
@@ -139,6 +158,8 @@ def _srgb_over_white(image: Image.Image, white: float | None) -> Image.Image:
     if profile and isinstance(profile, bytes) and (transform := colour.to_srgb(profile, mode)):
         image = transform.apply(image)
     image = image if image.mode == "RGB" else image.convert("RGB")
+    if primaries is not None:
+        image = code_points.to_srgb(image, primaries)
     if alpha is None or alpha.getextrema()[0] == 255:
         return image
     page = Image.new("RGB", image.size, "white")
@@ -170,19 +191,19 @@ def _resize(image: Image.Image, width: int, height: int) -> Image.Image:
 
 def picture(data: bytes, header: Header) -> Image.Image:
     """The first frame at full size: upright, sRGB, over white. Raises Refusal if it cannot be decoded."""
-    with _as_refusals(header.format):
+    with as_refusals(header.format):
         image, orientation = _load(data, header)
-        return _upright(_srgb_over_white(image, _white_level(image)), orientation)
+        return _upright(_srgb_over_white(image, _white_level(image), header.primaries), orientation)
 
 
 def resized(data: bytes, header: Header, sides: Sequence[int]) -> list[np.ndarray]:
     """That picture as squares. They are resized across and then down, as Pillow does it."""
-    with _as_refusals(header.format):
+    with as_refusals(header.format):
         image, orientation = _load(data, header)
         white = _white_level(image)
         narrow = {side: Image.new("RGB", (side, image.height)) for side in sides}
         for top, band in _bands(image):
-            band = _srgb_over_white(band, white)
+            band = _srgb_over_white(band, white, header.primaries)
             for side in sides:
                 narrow[side].paste(_resize(band, side, band.height), (0, top))
     return [np.array(_upright(_resize(narrow[side], side, side), orientation)) for side in sides]

@@ -2,9 +2,12 @@
 
 import struct
 
-from pipeline.decoding import jpeg, pillow
+from pipeline.decoding import exif, jpeg, pillow, zeros
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
+
+DNG_VERSION, PHOTOMETRIC = 50706, 262  # TIFF tags
+SENSOR_DATA = (32803, 34892)  # as a mosaic, or linear
 
 
 def screen(data: bytes) -> Header:
@@ -20,14 +23,25 @@ def screen(data: bytes) -> Header:
         _check_webp(data)
     elif kind in ("AVIF", "HEIF"):
         _check_boxes(data)
+    elif kind == "TIFF":
+        _refuse_raw(data)
+    elif kind == "JPEG2000":
+        _check_end(data, len(data), lossy=True)
     return pillow.header(data, kind)
+
+
+def _refuse_raw(data: bytes) -> None:
+    """Most cameras' RAW files are TIFF files, in which Pillow would find a thumbnail or a preview."""
+    tags = dict(exif.tags(data))
+    if DNG_VERSION in tags or tags.get(PHOTOMETRIC) in SENSOR_DATA or data.startswith(b"CR\2", 8):
+        raise Refusal(formats.CAMERA_RAW)
 
 
 def _check_end(data: bytes, end: int, lossy: bool) -> None:
     if end > len(data):
         raise Refusal("truncated: it is shorter than its header says")
-    if lossy and data[:end].endswith(bytes(jpeg.HOLE)):  # these decoders would make a picture of the zeros
-        raise Refusal("truncated: it ends in zeros")
+    if lossy and data.endswith(zeros.HOLE, 0, end):  # these decoders would make a picture of the zeros
+        raise Refusal(zeros.REASON)
 
 
 def _check_png(data: bytes) -> None:
@@ -47,9 +61,11 @@ def _check_webp(data: bytes) -> None:
     _check_end(data, end, lossy=False)
     while at + 8 <= end:
         name, length = struct.unpack_from("<4sI", data, at)
-        if name in (b"VP8 ", b"VP8L", b"ANMF"):  # the first frame
-            return _check_end(data, at + 8 + length, lossy=name == b"VP8 ")
-        at += 8 + length + length % 2
+        if name in (b"VP8 ", b"VP8L"):  # the first frame
+            _check_end(data, at + 8 + length, lossy=name == b"VP8 ")
+            with pillow.as_refusals("WEBP"):
+                return zeros.check_lossless_webp(data, at + 8 + length)
+        at += 8 + (16 if name == b"ANMF" else length + length % 2)  # a frame of an animation holds chunks in turn
 
 
 def _check_boxes(data: bytes) -> None:

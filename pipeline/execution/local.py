@@ -1,6 +1,7 @@
 """Running a plan in this process."""
 
 import glob
+import importlib
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
@@ -33,6 +34,9 @@ def run(coordinator: Coordinator, store: FeatureStore) -> None:
         worker.on_progress = coordinator.progress.advance
         pool = ThreadPoolExecutor(tasks_at_once(True, cores), "task")
         try:
+            if not job.specs.keys() <= store.recipes.keys():  # import torch while the worker processes start
+                with coordinator.loading():
+                    importlib.import_module("pipeline.networks.engine")
             while True:
                 for task in islice(tasks, max(0, slots - len(running))):
                     running[pool.submit(worker.run, task)] = task

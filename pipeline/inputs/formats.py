@@ -8,6 +8,8 @@ from stores.catalog import IGNORED
 HEAD_BYTES = 512
 MAX_BYTES = 512 << 20
 MAX_PIXELS = 260_000_000
+MAX_SIDE = 100_000
+CAMERA_RAW = "unsupported format: camera RAW"
 
 # The groups are named as Pillow names its formats.
 _IMAGE = re.compile(
@@ -21,6 +23,8 @@ _IMAGE = re.compile(
 _ARCHIVE = re.compile(rb"(?P<tar>.{257}ustar)|(?P<zip>PK\x03\x04|PK\x05\x06)|(?P<parquet>PAR1)", re.DOTALL)
 _COMPRESSED = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh)|(?P<lzma>\xfd7zXZ)")
 _UNSUPPORTED = re.compile(rb"(?P<JXL>\xff\x0a|\0\0\0\x0cJXL )|(?P<SVG>\s*(?:<\?xml[^>]*>\s*)?<svg)|(?P<PSD>8BPS)")
+# Canon, Olympus, Panasonic, Fujifilm, Sigma and Minolta. The others write TIFF files.
+_RAW = re.compile(rb"....ftypcrx |II.{4}HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|FOVb|\0MRM", re.DOTALL)
 _VIDEO = re.compile(rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ", re.DOTALL)
 
 # These three are also used by Arrow, so they keep to the syntax that RE2 shares with Python.
@@ -56,6 +60,8 @@ def why_not_an_image(head: bytes, path: str) -> Refusal:
         return Refusal("empty")
     if match := _UNSUPPORTED.match(head):
         return Refusal(f"unsupported format: {match.lastgroup}")
+    if _RAW.match(head):
+        return Refusal(CAMERA_RAW)
     if archive_format(head, path):
         return Refusal("not an image: an archive inside an archive")
     if _VIDEO.match(head):
@@ -71,3 +77,5 @@ def check_size(size: int) -> None:
 def check_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise Refusal(f"too large: {width} x {height} pixels, and the limit is {MAX_PIXELS:,}")
+    if max(width, height) > MAX_SIDE:
+        raise Refusal(f"too large: {width} x {height} pixels, and the limit is {MAX_SIDE:,} a side")
