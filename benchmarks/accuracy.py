@@ -1,4 +1,4 @@
-"""Cosine between extracted features and the float32 reference, for each folder of photos."""
+"""Cosine between extracted features and the float32 reference, for each folder of photos, and for hard pictures."""
 
 import functools
 import tempfile
@@ -8,18 +8,23 @@ import numpy as np
 import torch
 
 import pipeline
+from benchmarks import hard_pictures
 from benchmarks.reference import Reference, cosines
 from stores import FeatureStore
 from stores.names import full_path, unescape
 
 
 @click.command(help=__doc__)
-@click.argument("folders", nargs=-1, required=True)
+@click.argument("folders", nargs=-1)
+@click.option("--hard", default=6, show_default=True, help="Generate this many of each kind: dark, harsh, drawn, ...")
 @click.option("--features", default="vgg16,resnet50,resnet50-flip,inception,tags", show_default=True)
 @click.option("--dtype", "dtypes", multiple=True, default=["float16"], help="Repeatable.")
 @click.option("--weights")
-def main(folders, features, dtypes, weights):
+def main(folders, hard, features, dtypes, weights):
     torch.backends.cudnn.allow_tf32 = False
+    if hard:
+        scratch = click.get_current_context().with_resource(tempfile.TemporaryDirectory(prefix="hard-pictures-"))
+        folders = (*folders, hard_pictures.write(scratch, hard))
 
     @functools.cache
     def expected(name, paths):

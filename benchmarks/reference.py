@@ -55,6 +55,20 @@ class Reference(torch.nn.Module):
         return torch.cat(rows).numpy()
 
 
+class Normalised(torch.nn.Module):
+    """A `Reference` that takes uint8 pictures (n, side, side, 3), and computes in `dtype`."""
+
+    def __init__(self, network, layout=torch.contiguous_format, dtype=torch.float32):
+        super().__init__()
+        self.network, self.layout, self.dtype = network.to(dtype, memory_format=layout), layout, dtype
+        self.register_buffer("mean", 255 * torch.tensor(network.spec.mean))
+        self.register_buffer("std", 255 * torch.tensor(network.spec.std))
+
+    def forward(self, pictures):
+        x = ((pictures.float() - self.mean) / self.std).to(self.dtype)
+        return self.network(x.permute(0, 3, 1, 2).contiguous(memory_format=self.layout))
+
+
 def picture(path, side):
     image = ImageOps.exif_transpose(Image.open(path))
     icc, alpha = image.info.get("icc_profile"), None

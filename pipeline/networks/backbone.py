@@ -18,10 +18,16 @@ Outputs = tuple[Tensor, ...]  # (float16 features,) or (uint8 features, scales)
 
 
 class Backbone:
+    """One network with its preprocessing. On a CPU, several threads may call it at once."""
+
     def __init__(self, spec: Spec, ops: Ops, weights_folder: StrPath | None, batch: int) -> None:
         self.spec, self.ops, self.batch = spec, ops, batch
         weights = Weights(hub.fetch(spec.repo, weights_folder, [hub.WEIGHTS]) / hub.WEIGHTS)
-        self._network = ARCHITECTURES[spec.architecture](weights, ops)
+        build = ARCHITECTURES[spec.architecture]
+        self._network = build(weights, ops)  # only now is it known which tensors count for the hash
+        if faster := ops.for_weights(weights.hash()):
+            network = build(weights, faster)
+            self._network = lambda x: torch.cat([network(picture) for picture in x.split(1)])
         self._path = weights.path
         self.recipe = {**spec.recipe(), "weights_hash": weights.hash()}
         mean, std = (torch.tensor(values, device=ops.device) for values in (spec.mean, spec.std))

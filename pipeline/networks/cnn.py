@@ -45,7 +45,8 @@ def _in_turn(layers: list[Layer]) -> Network:
 def vgg16(weights: Weights, ops: Ops) -> Network:
     layers: list[Layer] = []
     for stage in ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28)):
-        layers += [_same(ops, weights[f"features.{n}.weight"], weights[f"features.{n}.bias"]) for n in stage]
+        for name in (f"features.{number}" for number in stage):
+            layers.append(_same(ops.for_layer(name), weights[f"{name}.weight"], weights[f"{name}.bias"]))
         layers.append(partial(ops.max_pool, size=2, padding=0))
     return _in_turn(layers)
 
@@ -58,9 +59,13 @@ def _residual_block(weights: Weights, ops: Ops, name: str, stride: int) -> Layer
     project = None
     if f"{name}.downsample.0.weight" in weights:
         weight, bias = _folded(weights, f"{name}.downsample.0", f"{name}.downsample.1")
-        project, last_bias = ops.conv(weight, (stride, stride), (0, 0)), last_bias + bias
-    layers = [_same(ops, weight, bias, stride if weight.shape[-1] == 3 else 1) for weight, bias in inner]
-    last = _same(ops, last_weight, last_bias)
+        project = ops.for_layer(f"{name}.downsample").conv(weight, (stride, stride), (0, 0))
+        last_bias = last_bias + bias
+    layers = [
+        _same(ops.for_layer(f"{name}.conv{number}"), weight, bias, stride if weight.shape[-1] == 3 else 1)
+        for number, (weight, bias) in enumerate(inner, 1)
+    ]
+    last = _same(ops.for_layer(f"{name}.conv{depth}"), last_weight, last_bias)
 
     def block(x: Tensor) -> Tensor:
         shortcut = x if project is None else project(x)

@@ -16,12 +16,25 @@ Layer = Callable[..., Tensor]
 class Ops:
     """Plain torch, for any device."""
 
+    name = "plain torch"
     input_channels = 3
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         # For the first layers: on pixels, bfloat16 costs more accuracy than in all the later layers together.
         self.precise = type(self)(device, torch.float32) if dtype == torch.bfloat16 else self
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def for_weights(self, weights_hash: str) -> "Ops | None":
+        """Faster operations that suit these very weights, if there are any. They take one picture at a time."""
+        return None
+
+    def for_layer(self, name: str) -> "Ops":
+        """The operations that build the layer of this name."""
+        return self
 
     def put(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.device).to(self.dtype)
@@ -30,14 +43,14 @@ class Ops:
     def conv(self, weight: Tensor, stride: Pair, padding: Pair) -> Layer:
         """f(x) = conv(x)"""
         weight = self.put(weight)
-        return lambda x: F.conv2d(x, weight, None, stride, padding)
+        return lambda x: F.conv2d(x.to(self.dtype), weight, None, stride, padding)
 
     def conv_relu(self, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair) -> Layer:
         """f(x, shortcut=0) = relu(conv(x) + bias + shortcut)"""
         weight, bias = self.put(weight), self.put(bias)
 
         def layer(x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-            y = F.conv2d(x, weight, bias, stride, padding)
+            y = F.conv2d(x.to(self.dtype), weight, bias, stride, padding)
             return (y if shortcut is None else y.add_(shortcut)).relu_()
 
         return layer
@@ -46,32 +59,54 @@ class Ops:
         """With a stride of 2."""
         return F.max_pool2d(x, size, 2, padding)
 
-    def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+    def linear(self, weight: Tensor, bias: Tensor) -> Layer:
+        """f(x) = x @ weight.T + bias"""
+        weight, bias = self.put(weight), self.put(bias)
+        return lambda x: F.linear(x.to(self.dtype), weight, bias)
+
+    def linear_gelu(self, weight: Tensor, bias: Tensor) -> Layer:
+        """f(x) = gelu(x @ weight.T + bias)"""
+        linear = self.linear(weight, bias)
+        return lambda x: F.gelu(linear(x), approximate="tanh")
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each is (pictures, heads, tokens, width)."""
+        return F.scaled_dot_product_attention(query.to(self.dtype), key.to(self.dtype), value.to(self.dtype))
 
     def add_norm(self, total: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         """Add x to `total` in place, and return the layer norm of the sum."""
         return F.layer_norm(total.add_(x), weight.shape, weight, bias, eps)
 
 
+def packed_conv(weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, then: str, groups: int = 1) -> Layer:
+    """f(x, shortcut=0) = then(conv(x) + bias + shortcut) in oneDNN, where `then` is "relu" or "none"."""
+    kernels = torch.ops.mkldnn
+    geometry = (list(padding), list(stride), [1, 1], groups)
+    packed = None
+
+    def layer(x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        nonlocal packed
+        if packed is None:  # the best packing depends on the input's size; threads that race here agree
+            packed = kernels._reorder_convolution_weight(weight, *geometry, list(x.shape))
+        x = x.to(weight.dtype)
+        if shortcut is None:
+            return kernels._convolution_pointwise(x, packed, bias, *geometry, then, [], "")
+        shortcut = shortcut.to(weight.dtype)
+        return kernels._convolution_pointwise.binary(x, shortcut, packed, bias, *geometry, "add", 1.0, then, [], "")
+
+    return layer
+
+
 class OneDnnOps(Ops):
     """The fused CPU convolutions that torch.compile would choose, with weights packed once."""
 
+    name = "oneDNN"
+
+    def conv(self, weight: Tensor, stride: Pair, padding: Pair) -> Layer:
+        return packed_conv(self.put(weight), None, stride, padding, "none")
+
     def conv_relu(self, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair) -> Layer:
-        kernels, geometry = torch.ops.mkldnn, (list(padding), list(stride), [1, 1], 1)
-        weight, bias, packed = self.put(weight), self.put(bias), None
-
-        def layer(x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-            nonlocal packed
-            if packed is None:  # the best packing depends on the input's size
-                packed = kernels._reorder_convolution_weight(weight, *geometry, list(x.shape))
-            if shortcut is None:
-                return kernels._convolution_pointwise(x, packed, bias, *geometry, "relu", [], "")
-            return kernels._convolution_pointwise.binary(
-                x, shortcut, packed, bias, *geometry, "add", 1.0, "relu", [], ""
-            )
-
-        return layer
+        return packed_conv(self.put(weight), self.put(bias), stride, padding, "relu")
 
     def max_pool(self, x: Tensor, size: int, padding: int) -> Tensor:
         if (size, padding) != (2, 0):
@@ -81,6 +116,7 @@ class OneDnnOps(Ops):
 
 
 class CudnnOps(Ops):
+    name = "cuDNN"
     input_channels = 4  # a zero channel lets the first convolution use tensor cores
 
     def conv_relu(self, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair) -> Layer:
@@ -93,11 +129,18 @@ class CudnnOps(Ops):
 
         return layer
 
-    def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
+    def linear_gelu(self, weight: Tensor, bias: Tensor) -> Layer:
+        weight, bias = self.put(weight), self.put(bias)
+
+        def layer(x: Tensor) -> Tensor:
+            return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
+
+        return layer
 
 
 class TritonOps(CudnnOps):
+    name = "cuDNN with Triton"
+
     def max_pool(self, x: Tensor, size: int, padding: int) -> Tensor:
         from pipeline.networks import kernels
 

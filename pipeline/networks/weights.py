@@ -28,7 +28,8 @@ class Weights:
         if name not in self.names:
             raise InputError(f"{self.path} has no tensor {name}, so it holds another network. Run `pool5 download`.")
         tensor = self._file.get_tensor(name).float()
-        self._hashes[name] = xxhash.xxh3_128_hexdigest(tensor.numpy().data)
+        if name not in self._hashes:
+            self._hashes[name] = xxhash.xxh3_128_hexdigest(tensor.numpy().data)
         return tensor
 
     def count(self, pattern: str) -> int:

@@ -1,0 +1,96 @@
+"""Writes the calibration that lets a network run in 8 bits on a CPU, from a folder of varied photos.
+
+The generated hard pictures are added to them. Check the result with benchmarks.accuracy, on other photos.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import click
+import torch
+
+from benchmarks import hard_pictures
+from benchmarks.reference import picture
+from pipeline.networks.backbone import Backbone
+from pipeline.networks.int8 import calibration
+from pipeline.networks.ops import Ops
+from pipeline.specs import SPECS
+
+# The layers that stay in float. Early ones cost the most accuracy, above all on dark and smooth pictures.
+IN_FLOAT = {
+    "vgg16": r"features\.0$",
+    "resnet50": r"layer1\.",
+    "siglip": r"head\.(mlp|attention\.out_proj)",  # these see one token, so they take no time
+}
+HARD_SEED = 1  # benchmarks.accuracy and the tests use other seeds
+
+
+class Recorder(Ops):
+    """Plain float32 layers that note a few statistics of each input channel, for every picture."""
+
+    def __init__(self, notes, layer=None):
+        super().__init__(torch.device("cpu"), torch.float32)
+        self.notes, self.layer = notes, layer
+
+    def for_layer(self, name):
+        return Recorder(self.notes, name)
+
+    def conv(self, *arguments):
+        return self._watched(super().conv(*arguments))
+
+    def conv_relu(self, *arguments):
+        return self._watched(super().conv_relu(*arguments))
+
+    def linear(self, *arguments):
+        return self._watched(super().linear(*arguments))
+
+    def _watched(self, layer):
+        def watched(x, *shortcut):
+            if x.dim() == 4:
+                note = {"mean": x.mean((0, 2, 3)), "peak": x.amax((0, 2, 3))}
+            else:
+                note = {"mean": x.mean((0, 1)), "square": x.square().mean((0, 1))}
+            self.notes[self.layer].append(note)
+            return layer(x, *shortcut)
+
+        return watched if self.layer else layer
+
+
+def summary(notes):
+    columns = {key: torch.stack([note[key] for note in notes]) for key in notes[0]}
+    mean = columns["mean"].mean(0)
+    if "peak" in columns:
+        return calibration.Inputs(mean, columns["peak"].square().mean(0).sqrt())
+    variance = columns["square"].mean(0) - mean.square()
+    return calibration.Inputs(mean, variance.clamp_min(0).sqrt())
+
+
+def calibrate(name, pictures, weights=None, folder=calibration.FOLDER):
+    """`pictures` are uint8 arrays at the network's size. Returns the file written."""
+    notes = defaultdict(list)
+    backbone = Backbone(SPECS[name], Recorder(notes), weights, 1)
+    for pixels in pictures:
+        backbone(torch.from_numpy(pixels)[None])
+    known = {layer: summary(notes[layer]) for layer in notes if not re.search(IN_FLOAT[name], layer)}
+    return calibration.save(known, backbone.recipe["weights_hash"], SPECS[name].repo, folder)
+
+
+@click.command(help=__doc__)
+@click.argument("photos", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--network", "names", type=click.Choice(list(IN_FLOAT)), multiple=True, default=list(IN_FLOAT))
+@click.option("--count", default=64, show_default=True, help="Use this many photos, evenly spread over their names.")
+@click.option("--weights")
+def main(photos, names, count, weights):
+    paths = sorted(photos.rglob("*.*"))
+    if not paths:
+        raise click.UsageError(f"{photos} holds no photos.")
+    chosen = paths[:: max(1, len(paths) // count)][:count]
+    pictures = [picture(path, hard_pictures.SIDE) for path in chosen]
+    pictures += hard_pictures.generate(1, HARD_SEED).values()
+    for name in names:
+        print(f"{name}: {calibrate(name, pictures, weights)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

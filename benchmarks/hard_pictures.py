@@ -1,0 +1,122 @@
+"""Seeded pictures that are unlike ordinary photos, and so test low precision hardest."""
+
+import io
+import string
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+SIDE = 224  # the networks' own, so that no resize softens the pictures
+SHAPE = (SIDE, SIDE, 3)
+PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")  # these come with scikit-image
+
+
+def _photo(random):
+    """A random square of a real photo, as floats."""
+    image = Image.fromarray(getattr(skimage.data, random.choice(PHOTOS))())
+    side = random.integers(min(image.size) // 2, min(image.size))
+    left, top = (random.integers(length - side) for length in image.size)
+    return np.array(image.crop((left, top, left + side, top + side)).resize((SIDE, SIDE)), float)
+
+
+def _colour(random):
+    return tuple(random.integers(256, size=3).tolist())
+
+
+def dark(random):
+    return _photo(random) * random.uniform(0.02, 0.15)
+
+
+def pale(random):
+    return 255 - (255 - _photo(random)) * random.uniform(0.03, 0.2)
+
+
+def night(random):
+    """Nearly black, with a few lights that set the scale for everything else."""
+    pixels = dark(random)
+    for row, column in random.integers(SIDE - 4, size=(random.integers(1, 8), 2)):
+        pixels[row : row + 4, column : column + 4] = 255
+    return pixels
+
+
+def harsh(random):
+    pixels = _photo(random)
+    return 128 + (pixels - pixels.mean((0, 1))) * random.uniform(4, 30)
+
+
+def blurred(random):
+    return Image.fromarray(_photo(random).astype(np.uint8)).filter(ImageFilter.GaussianBlur(random.uniform(4, 16)))
+
+
+def blocky(random):
+    file = io.BytesIO()
+    Image.fromarray(_photo(random).astype(np.uint8)).save(file, "JPEG", quality=int(random.integers(1, 8)))
+    return Image.open(file)
+
+
+def grainy(random):
+    return _photo(random) + random.normal(0, random.uniform(20, 80), SHAPE)
+
+
+def noise(random):
+    return random.normal(128, random.choice([8, 60, 1000]), SHAPE)
+
+
+def flat(random):
+    return np.full(SHAPE, _colour(random))
+
+
+def blank(random):
+    return np.full(SHAPE, random.choice([0, 128, 255]))
+
+
+def gradient(random):
+    column = np.linspace(_colour(random), _colour(random), SIDE)
+    return np.rot90(np.broadcast_to(column, SHAPE), random.integers(4))
+
+
+def pattern(random):
+    """Stripes or checks, in black and white."""
+    rows, columns = np.indices((SIDE, SIDE)) // random.choice([1, 2, 3, 8, 16, 28])
+    white = (columns + rows * random.integers(2)) % 2
+    return np.broadcast_to(255 * white[..., None], SHAPE)
+
+
+def drawn(random):
+    image = Image.new("RGB", (SIDE, SIDE), "white")
+    pen = ImageDraw.Draw(image)
+    for _ in range(random.integers(1, 12)):
+        corners = np.sort(random.integers(SIDE, size=(2, 2)), axis=0).flatten().tolist()
+        random.choice([pen.ellipse, pen.rectangle, pen.line])(corners, fill=_colour(random), width=2)
+    return image
+
+
+def text(random):
+    paper, ink = random.permutation(["white", "black"])
+    image = Image.new("RGB", (SIDE, SIDE), paper)
+    letters = list(string.ascii_letters + " " * 10)
+    lines = ["".join(random.choice(letters, 40)) for _ in range(random.integers(1, 16))]
+    font = ImageFont.load_default(int(random.integers(9, 32)))
+    ImageDraw.Draw(image).multiline_text((4, 4), "\n".join(lines), ink, font)
+    return image
+
+
+KINDS = (dark, pale, night, harsh, blurred, blocky, grainy, noise, flat, blank, gradient, pattern, drawn, text)
+
+
+def generate(each, seed=0):
+    """`each` pictures of every kind, by name, as uint8 (SIDE, SIDE, 3)."""
+    random = np.random.default_rng(seed)
+    return {
+        f"{kind.__name__}-{number}": np.array(kind(random), float).clip(0, 255).round().astype(np.uint8, order="C")
+        for number in range(each)
+        for kind in KINDS
+    }
+
+
+def write(folder, each, seed=0):
+    for name, pixels in generate(each, seed).items():
+        Image.fromarray(pixels).save(Path(folder, f"{name}.png"))
+    return folder
