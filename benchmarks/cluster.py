@@ -1,63 +1,64 @@
 """Simulated scaling: real Dask workers whose network only waits, then workers that do nothing at all."""
 
 import os
-import sys
+import tarfile
 import tempfile
 import threading
 import time
-import types
 from pathlib import Path
 
 import click
 import numpy as np
 
 import pipeline
-from pipeline.execution import worker
+from benchmarks.host import IN_WORKERS, InstantEngine, InstantLane
+from pipeline.execution import processes, worker
 from pipeline.items import Item, to_table
+from pipeline.networks import engine
 from stores.keys import content_hash
 from tests.pipeline.pictures import encode, scene, write
 
 SECONDS_AN_IMAGE = 0.005
 
 
-class WaitingEngine:
-    shard_rows, shards_at_once = 512, 6
+class WaitingLane(InstantLane):
+    device = threading.Lock()
 
-    def __init__(self, job, neighbours=0):
-        self.recipes = {name: spec.recipe() for name, spec in job.specs.items()}
-        self.computed_with = {"device": "simulated", "decoder": "none", "precision": "none"}
-        self._device = threading.Lock()
-
-    def __call__(self, items, advance):
-        with self._device:
-            time.sleep(SECONDS_AN_IMAGE * len(items))
-        return {"inception": (items, [np.ones((len(items), 2048), np.float16)])}
-
-    def close(self):
-        pass
-
-    abort = close
+    def compute(self, decoded_here, rows, advance):
+        with self.device:
+            time.sleep(SECONDS_AN_IMAGE * len(rows["inception"]))
+        return super().compute(decoded_here, rows, advance)
 
 
-def answer_at_once(self, task, look=None):
+class WaitingEngine(InstantEngine):
+    def lane(self, memory):
+        return WaitingLane(self._lanes, memory)
+
+
+def answer_at_once(self, task, crash_log=None):
     files = task.files
     hashes = [content_hash(file.path.encode()) for file in files]
-    self._claim(task.id, hashes)
+    self.contents.look_up(task.id, hashes, np.ones(len(files), bool))
     return to_table([Item(file, file.path, 1, content_hash=key) for file, key in zip(files, hashes, strict=True)])
 
 
 def dask_setup(_):
     """Dask calls this in each worker."""
-    sys.modules["pipeline.networks.engine"] = types.SimpleNamespace(Engine=WaitingEngine)
+    engine.Engine = WaitingEngine
+    processes.PROGRAM = IN_WORKERS + processes.PROGRAM
     if os.environ.get("BENCHMARK_IDLE_WORKERS"):
         worker.Worker.run = answer_at_once
 
 
-def rate(scratch, count, workers, picture):
+def rate(scratch, count, workers, picture, as_tar=False):
     crawl = scratch / f"crawl-{count}"
     for start in range(0, count, 1000):
         numbers = range(start, min(start + 1000, count))
         write(crawl / str(start), {f"{number}.jpg": picture and picture + b"%d" % number for number in numbers})
+    if as_tar:
+        with tarfile.open(scratch / "crawl.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+            archive.add(crawl, ".")
+        crawl = scratch / "crawl.tar"
     run = pipeline.extract(crawl, scratch / f"store-{count}", "inception", workers=workers, device="cpu", quiet=True)
     assert run.stored == count
     return count / (run.seconds - run.load_seconds)
@@ -67,9 +68,11 @@ def rate(scratch, count, workers, picture):
 def main():
     os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = "['benchmarks.cluster']"
     with tempfile.TemporaryDirectory() as scratch:
-        picture = encode(scene(0, 32, 32))
+        picture = encode(scene(0, 128, 24), quality=75)
         one, eight = (rate(Path(scratch), 8192 * workers, workers, picture) for workers in (1, 8))
         print(f"1 worker {one:,.0f} images/s, 8 workers {eight:,.0f}: {eight / one / 8:.0%} of 8x")
+        four = rate(Path(scratch), 8192 * 4, 4, picture, as_tar=True)
+        print(f"4 workers on one tar {four:,.0f} images/s: {four / one / 4:.0%} of 4x")
         os.environ["BENCHMARK_IDLE_WORKERS"] = "1"
         print(f"coordinator alone, listing included: {rate(Path(scratch), 300_000, 2, b''):,.0f} images/s")
 

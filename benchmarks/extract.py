@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import crawls, host, limits
 from benchmarks.reference import write_random_weights
-from pipeline.networks.engine import choose_device
+from pipeline.networks.device import choose_device
 
 CNNS, ALL = "vgg16,resnet50", "vgg16,resnet50,tags"
 JOBS = {  # crawl, feature sets, further options
@@ -36,8 +36,13 @@ JOBS = {  # crawl, feature sets, further options
 PEER_JOBS = {
     "classic": ["small-tags", "small", "large", "progressive", "mix"],
     "dali": ["small-tags", "small", "large", "progressive"],  # it does not survive the mix
+    "openvino": ["small-tags", "small"],  # the networks alone, so the crawl makes no difference
 }
-UNWRITTEN = "import cli, pipeline.execution.worker as w; w.write_shard = lambda *arguments: None; cli.main()"
+UNWRITTEN = """
+import cli, pipeline.execution.processes as processes
+processes.PROGRAM = "import stores.hdf5; stores.hdf5.write = lambda path, *_: path.touch(); " + processes.PROGRAM
+cli.main()
+"""
 
 
 def output_of(*arguments):
@@ -60,7 +65,7 @@ def time_pool5(job, crawl, store, options):
     whole = time.perf_counter() - started
     shutil.rmtree(store)
     rate = run["seen"] / (run["seconds"] - run["load_seconds"])
-    print(f"{job:16} pool5   {rate:9,.1f} images/s; whole command {whole:.1f} s for {run['seen']:,}", flush=True)
+    print(f"{job:16} pool5    {rate:9,.1f} images/s; whole command {whole:.1f} s for {run['seen']:,}", flush=True)
 
 
 @click.command(help=__doc__)
@@ -69,7 +74,7 @@ def time_pool5(job, crawl, store, options):
 @click.option("--slow-count", type=int, help="Files in the progressive and mix crawls.  [default: --count]")
 @click.option("--peer-count", type=int, help="Give the peers only this many of them.")
 @click.option("--jobs", default=",".join(JOBS), show_default=True)
-@click.option("--parts", default="pool5,classic,dali,limits", show_default=True)
+@click.option("--parts", default="pool5,classic,dali,openvino,limits", show_default=True)
 @click.option("--scratch", help="Keep the crawls here. Its disk is the one measured.")
 @click.option("--random-weights", is_flag=True, help="For a machine with no network; the speed is the same.")
 def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_weights):
@@ -85,14 +90,14 @@ def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_wei
         print(f"{choose_device(None)[1]}, {os.cpu_count()} cores, torch {torch.__version__}")
         for job in jobs if "pool5" in parts else ():
             time_pool5(job, folders[JOBS[job][0]], scratch / "store", options)
-        for peer in [peer for peer in ("classic", "dali")[: 1 + gpu] if peer in parts]:
+        for peer in [peer for peer in ("classic", "dali" if gpu else "openvino") if peer in parts]:
             theirs = [job for job in jobs if job in PEER_JOBS[peer]]
             arguments = [word for job in theirs for word in ("--job", folders[JOBS[job][0]], JOBS[job][1])]
             arguments += ["--limit", peer_count or count, *options]
             for job, run in zip(
                 theirs, output_of("-m", "benchmarks.peers", peer, scratch / "peer.h5", *arguments), strict=True
             ):
-                print(f"{job:16} {peer:7} {run['images'] / run['seconds']:9,.1f} images/s", flush=True)
+                print(f"{job:16} {peer:8} {run['images'] / run['seconds']:9,.1f} images/s", flush=True)
         if "limits" in parts:
             alone = limits.networks(ALL, weights)
             alone |= {f"decode, {kind}": limits.decoding(folder) for kind, folder in folders.items()}

@@ -32,6 +32,8 @@ proof.spelled = lambda *arguments, real=proof.spelled: real(*arguments) | True
 
 
 class InstantLane(Lane):
+    """Its features are whatever the slot holds."""
+
     def decode(self, entries):
         self._lanes.decoder(self.inputs.jpegs, entries)
         return np.ones(len(entries), bool)

@@ -3,20 +3,22 @@
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from contextlib import ExitStack, closing
 
 import numpy as np
 import torch
-from dask.system import CPU_COUNT
 
-from pipeline.decoding import pillow
+from pipeline.decoding import jpeg, proof
+from pipeline.decoding.batch import Candidate, pack
+from pipeline.decoding.batch import batches as cut_into_batches
 from pipeline.decoding.decoder import Decoder
-from pipeline.decoding.screen import screened
-from pipeline.inputs.find import find
-from pipeline.inputs.read import read
-from pipeline.items import File, Job
-from pipeline.networks.engine import Engine, choose_device
-from pipeline.specs import choose
+from pipeline.decoding.shared import BATCH, Setup
+from pipeline.execution.cores import own_cores
+from pipeline.items import Job
+from pipeline.networks.device import choose_device
+from pipeline.networks.engine import Engine
+from pipeline.networks.probe.checks import shard_here
+from pipeline.specs import SPECS, choose
 from stores.shards import write_shard
 
 
@@ -27,51 +29,36 @@ def rate(work, parts, threads):
         return sum(pool.map(work, parts)) / (time.perf_counter() - started)
 
 
-def tasks(crawl, each=512):
-    listings = find([crawl], crawl / "no store")
-    files = [File(source, *row.values()) for source, table in listings.items() for row in table.to_pylist()]
-    each = 1 if files[0].path.endswith(".tar") else each
-    return [files[start : start + each] for start in range(0, len(files), each)]
-
-
-def images(files):
-    return (item for item in screened(read(files)) if item.data)
-
-
-def reading(crawl, threads):
-    """Read, hash and screen."""
-    return rate(lambda files: sum(1 for _ in images(files)), tasks(crawl), threads)
-
-
-def decoding(crawl, shards=12):
+def decoding(crawl, batches=8):
+    """DALI alone, on the crawl's plain JPEGs. Each thread has one batch ready in shared memory, and repeats it."""
     device = choose_device(None)[0]
-    decoder = Decoder(device, [224], CPU_COUNT)
-    with pillow.settings():
-        parts = [list(images(files)) for files in islice(tasks(crawl), shards)]
+    setup = Setup({"vgg16": SPECS["vgg16"]}, BATCH, dali=True, dali_progressive=True)
+    decoder, threads = Decoder(device, setup.sides, own_cores()), 4 if device.type == "cuda" else 1
+    files = [path.read_bytes() for path in sorted(crawl.rglob("*.jpg"))[:BATCH]]
+    jpegs = [jpeg.parse(data) for data in files if data.endswith(jpeg.END)]
+    candidates = [Candidate(row, parsed, proof.as_it_is(parsed)) for row, parsed in enumerate(jpegs)]
+    with ExitStack() as stack:
+        lanes = [stack.enter_context(shard_here(device, setup, decoder, None))[1] for _ in range(threads)]
+        for lane in lanes:
+            entries = pack(next(cut_into_batches(candidates, setup.sides)), lane.inputs.jpegs)
+        rate(lambda lane: len(lane.decode(entries)), lanes, threads)  # builds the pipelines
+        return rate(lambda lane: sum(len(lane.decode(entries)) for _ in range(batches)), lanes, threads)
 
-        def decode(items):
-            with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
-                return len(decoder(items)[224][:, 0, 0].cpu())
 
-        rate(decode, [part[:64] for part in parts], 6)
-        result = rate(decode, parts, 6)
-    decoder.close()
-    return result
+def networks(features, weights):
+    """Each set alone, from pictures on the device to features in shared memory."""
+    job = Job("", None, choose(features, None, {}), None, weights, (), images=10**6)
+    with closing(Engine(job, own_cores())) as engine:
+        count, repeats = (engine.setup.shard_rows, 40) if engine.on_gpu else (8 * own_cores(), 2)
+        with shard_here(engine.device, engine.setup, None, engine.networks) as (_, lane):
+            lane.pictures[224].random_(256)
 
+            def compute(name):
+                lane.compute(np.empty(0, np.int64), {name: np.arange(count)})
+                lane.release()
+                return count
 
-def networks(features, weights, seconds=4.0):
-    engine = Engine(Job("", None, choose(features, None, {}), None, weights, ()))
-    rates = {}
-    for name, backbone in engine.backbones.items():
-        pictures = torch.randint(256, (backbone.batch, 224, 224, 3), dtype=torch.uint8, device=engine.device)
-        backbone(pictures)[0][0].cpu()
-        started, count = time.perf_counter(), 0
-        while time.perf_counter() - started < seconds:
-            backbone(pictures)[0][0].cpu()
-            count += backbone.batch
-        rates[name] = count / (time.perf_counter() - started)
-    engine.close()
-    return rates
+            return {name: compute(name) and rate(compute, [name] * repeats, 1) for name in job.specs}
 
 
 def disk(folder, shards):

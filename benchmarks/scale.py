@@ -5,7 +5,6 @@ import resource
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 import pipeline
-from benchmarks import crawls, limits
+from benchmarks import crawls
 from pipeline.inputs.find import find
 from pipeline.tags import tagging
 from stores import catalog
@@ -108,19 +107,6 @@ def commands(original, crawl, count):
             assert arguments[0] != "extract" or f"({count:,} unchanged)" in output
 
 
-def reading(photos, scratch):
-    loose = crawls.build(photos, "small", 20_000, scratch / "small")
-    if not (tars := scratch / "tars").exists():
-        tars.mkdir()
-        for folder in loose.iterdir():
-            with tarfile.open(tars / f"{folder.name}.tar", "w") as archive:
-                archive.add(folder, ".")
-    for crawl in (loose, tars):
-        for threads in (1, 8):
-            rate = max(limits.reading(crawl, threads) for _ in range(3))
-            print(f"read, hash and screen {crawl.name}, {threads} threads: {rate:,.0f} files/s")
-
-
 def memory(scratch):
     """With tiny networks, which get through many images and leave the pipeline's own buffers in view."""
     with tempfile.TemporaryDirectory() as folder:
@@ -145,8 +131,8 @@ def main(photos, files, scratch, with_memory):
             if not root.exists():
                 finished_store(root, crawl, count)
             commands(root, crawl, count)
-        reading(photos, scratch)
         if with_memory:
+            crawls.build(photos, "small", 20_000, scratch / "small")
             memory(scratch)
 
 

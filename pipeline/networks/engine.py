@@ -13,9 +13,10 @@ import torch
 from pipeline.decoding.shared import Setup
 from pipeline.items import Job
 from pipeline.networks.backbone import Backbone
+from pipeline.networks.cpu import cpu_ops
 from pipeline.networks.device import choose_device
 from pipeline.networks.lane import Lane, Lanes
-from pipeline.networks.ops import Ops, cpu_ops, gpu_ops
+from pipeline.networks.ops import CudnnOps, Ops, TritonOps
 from pipeline.networks.probe.checks import check_decoder, check_networks
 from pipeline.networks.runner import Runner, out_of_memory_in_words
 from stores.errors import Pool5Error
@@ -38,7 +39,6 @@ class Engine:
 
     def __init__(self, job: Job, cores: int) -> None:
         self.device, words = choose_device(job.device)
-        self.on_gpu = self.device.type == "cuda"
         self.notes: list[str] = []
         self._job, self._cores = job, cores
         if self.on_gpu:
@@ -58,6 +58,10 @@ class Engine:
             self._undo = undo.pop_all()
         self.recipes = {name: backbone.recipe for name, backbone in self.networks.backbones.items()}
         self.computed_with = {"device": words, "decoder": decoder_name, "precision": precision}
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
 
     def open_lanes(self, common_memory: int) -> None:
         self._lanes = Lanes(self.device, self.setup, common_memory, self.decoder, self.networks)
@@ -130,9 +134,15 @@ class Engine:
                 raise
             return ops.precision, networks
 
-        ways = []
-        for ops in gpu_ops(self.device) if self.on_gpu else cpu_ops():
-            if ops.suits_graphs and self._job.images >= GRAPH_IMAGES:
-                ways.append((f"{ops.name} in CUDA graphs", partial(load, ops, True)))
-            ways.append((ops.name, partial(load, ops, False)))
+        ways = [(f"{ops.name} in {ops.precision}", partial(load, ops, False)) for ops in self._kinds_of_ops()]
+        if self.on_gpu and self._job.images >= GRAPH_IMAGES:
+            # If Triton is what fails, the graphs are kept, and the other way round.
+            ways[:0] = [(f"{ops.name} in CUDA graphs", partial(load, ops, True)) for ops in self._kinds_of_ops()[:2]]
         return self._first_that_passes(ways)[1]
+
+    def _kinds_of_ops(self) -> list[Ops]:
+        """Fastest first."""
+        if not self.on_gpu:
+            return cpu_ops()
+        halves = [kind(self.device, torch.float16) for kind in (TritonOps, CudnnOps, Ops)]
+        return [*halves, Ops(self.device, torch.float32)]

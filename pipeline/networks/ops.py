@@ -1,13 +1,12 @@
 """The few operations that differ by device. Feature maps are NCHW tensors in channels-last memory."""
 
-import os
-import shutil
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from pipeline.networks.device import has_bfloat16
 
 Pair = tuple[int, int]
 Layer = Callable[..., Tensor]
@@ -18,9 +17,6 @@ class Ops:
 
     name = "plain torch"
     input_channels = 3
-    name = "plain torch"
-    suits_graphs = False
-    precision = property(lambda self: str(self.dtype).removeprefix("torch."))
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -156,20 +152,9 @@ class TritonOps(CudnnOps):
 
 
 def ops_for(device: torch.device) -> Ops:
+    """Floating-point operations that are quick on this device, and need no probe."""
     if device.type == "cuda":
-        # Triton builds its launchers with a C compiler, which slim containers lack.
-        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        triton = compiler and find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0)
-        return (TritonOps if triton else CudnnOps)(device, torch.float16)
+        return Ops(device, torch.float16)
     if not torch.backends.mkldnn.is_available():
         return Ops(device, torch.float32)
-    native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return OneDnnOps(device, torch.bfloat16 if native else torch.float32)
-
-
-def cpu_ops() -> list[Ops]:
-    return [ops_for(torch.device("cpu")), Ops(torch.device("cpu"), torch.float32)]
-
-
-def gpu_ops(device: torch.device) -> list[Ops]:
-    return [TritonOps(device, torch.float16), CudnnOps(device, torch.float16), Ops(device, torch.float32)]
+    return OneDnnOps(device, torch.bfloat16 if has_bfloat16(device) else torch.float32)

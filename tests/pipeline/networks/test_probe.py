@@ -1,0 +1,147 @@
+"""Each fast part is made to fail, or to be wrong, and the run must still be right."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.decoding import dali, decoder, proof
+from pipeline.items import Job
+from pipeline.networks import engine, ops
+from pipeline.networks.backbone import Backbone
+from pipeline.networks.probe import values
+from pipeline.specs import SPECS
+from stores import FeatureStore, Pool5Error
+from tests.pipeline.pictures import assert_same
+
+NAMES = [f"{number}.jpg" for number in range(6)]
+CPU = torch.device("cpu")
+
+
+def broken(*arguments, **options):
+    raise RuntimeError("it broke\nat length")
+
+
+def blue_for_red(*arguments, real=decoder._mended):
+    return real(*arguments).flip(-1)
+
+
+def never_proved(strips, files):
+    return np.zeros(len(files), bool)
+
+
+def always_proved(strips, files):
+    return np.ones(len(files), bool)
+
+
+def too_faint(self, x, size, padding):
+    return ops.Ops.max_pool(self, x, size, padding) * 0.5
+
+
+@pytest.fixture
+def load(tiny_weights):
+    def load(images=1):
+        job = Job("", None, {"resnet50": SPECS["resnet50"]}, "cpu", tiny_weights, (), images)
+        with closing(engine.Engine(job, 2)) as loaded:
+            return loaded
+
+    return load
+
+
+@pytest.fixture
+def as_if_gpu(monkeypatch):
+    """The engine takes a GPU's ways in their order, each on the CPU, where Triton and cuDNN fail by themselves."""
+    monkeypatch.setattr(engine.Engine, "on_gpu", True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=8e9))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(Backbone, "tune", lambda self: None)
+
+
+def test_a_sound_machine_keeps_every_fast_part_and_hears_nothing(extract, crawl, device, capfd):
+    extract(crawl, features=None, device=device, quiet=False)
+    lines = capfd.readouterr().err.splitlines()
+    assert [line.split()[0] for line in lines] == ["Files", "Device:"] and "DALI" in lines[1]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "cause"),
+    [
+        (dali.Dali, "_build", broken, "(it broke)"),
+        (dali, "feed", broken, "did not decode a whole 4:2:0 JPEG"),
+        (decoder, "_mended", blue_for_red, "JPEG is off by"),
+        (proof, "spelled", never_proved, "did not decode a whole"),
+        (proof, "spelled", always_proved, "took a cut JPEG for whole"),
+    ],
+)
+def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, load, monkeypatch):
+    monkeypatch.setattr(owner, name, fault)
+    loaded = load()
+    (note,) = loaded.notes
+    assert cause in note and note.endswith("Going on with Pillow and libjpeg on the CPU.") and not loaded.setup.dali
+
+
+@pytest.mark.parametrize("fault", [broken, too_faint])
+def test_a_run_without_its_fast_parts_says_so_and_gives_the_same_features(
+    fault, extract, crawl, tmp_path, monkeypatch, capfd
+):
+    expected = FeatureStore(extract(crawl, store=tmp_path / "sound").store).features("resnet50", NAMES)
+    monkeypatch.setattr(dali.Dali, "_build", broken)
+    monkeypatch.setattr(ops.OneDnnOps, "max_pool", fault)
+    found = FeatureStore(extract(crawl, quiet=False).store).features("resnet50", NAMES)
+    np.testing.assert_allclose(found, expected, atol=0.03 * expected.max())
+    notes = [line for line in capfd.readouterr().err.splitlines() if "start-up check" in line]
+    assert len(notes) == 2 and any(note.endswith("Going on with plain torch in float32.") for note in notes)
+
+
+def test_the_run_stops_only_if_nothing_passes(extract, crawl, monkeypatch):
+    monkeypatch.setattr(Backbone, "__call__", broken)
+    with pytest.raises(Pool5Error, match=r"start-up check failed .* plain torch in float32 \(it broke\)"):
+        extract(crawl)
+
+
+def cudnn_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(ops.CudnnOps, "conv_relu", ops.Ops.conv_relu)
+
+
+def test_a_gpu_whose_triton_cannot_build_keeps_cudnn_and_its_graphs(load, as_if_gpu, monkeypatch):
+    cudnn_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(Backbone, "capture", lambda self, pool: None)
+    monkeypatch.setattr("pipeline.networks.kernels.max_pool", broken)
+    assert load(images=10**6).notes == [
+        "The start-up check failed for cuDNN with Triton in CUDA graphs (it broke). Going on with cuDNN in CUDA graphs."
+    ]
+
+
+def test_a_gpu_that_records_no_graph_keeps_its_kernels(load, as_if_gpu, monkeypatch):
+    cudnn_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(ops.TritonOps, "max_pool", ops.Ops.max_pool)
+    monkeypatch.setattr(Backbone, "capture", broken)
+    assert load(images=10**6).notes[0].endswith("Going on with cuDNN with Triton in float16.")
+    assert load(images=100).notes == []  # a small job records none
+
+
+def test_a_gpu_without_fused_kernels_or_sound_float16_uses_plain_torch(load, as_if_gpu, monkeypatch):
+    assert load().notes[0].endswith("Going on with plain torch in float16.")
+    monkeypatch.setattr(ops.Ops, "max_pool", lambda self, x, **_: torch.max_pool2d(x, 3, 2, 1) * 1e6 / 1e6)  # overflows
+    assert load().computed_with["precision"] == "float32"
+
+
+def test_a_gpu_that_fails_on_progressive_files_keeps_the_others(load, as_if_gpu, monkeypatch):
+    def feed(pipeline, jpegs, entries, real=dali.feed):
+        return broken() if b"\xff\xc2\0" in jpegs[:700].tobytes() else real(pipeline, jpegs, entries)
+
+    assert load().setup.dali_progressive
+    monkeypatch.setattr(dali, "feed", feed)
+    setup = load().setup
+    assert setup.dali and not setup.dali_progressive
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50-flip"])
+def test_the_stored_values_are_what_the_plain_network_gives(name, monkeypatch):
+    backbone = values._plain(SPECS[name], None)
+    computed = values._compute(backbone)
+    monkeypatch.setattr(values, "_compute", None)
+    assert_same(values.expected(backbone, None), computed)
