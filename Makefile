@@ -2,27 +2,39 @@ PYTHON ?= python3
 BIN := .venv/bin
 SAMPLES := demo/photos
 IMAGES ?= $(SAMPLES)
-DEMO_STORE := --store demo/store --images-root $(SAMPLES)
+POOL5 = $(BIN)/pool5
+OUT = demo
+DEMO_STORE = --store $(OUT)/store --images-root $(SAMPLES)
 
 # CUDA=12 is for a driver older than 580, or a GPU older than Turing, such as a V100. .venv remembers the choice.
 CUDA ?= $(if $(wildcard .venv/cuda12),12,13)
 CUDA12_TORCH ?= https://download.pytorch.org/whl/cu126
 
-.PHONY: install demo test gpu
+.PHONY: install demo test plain plain-install gpu
 
 install: .venv/installed-s3
 
-demo: .venv/installed-demo
+demo plain: .venv/installed-demo
 	$(BIN)/python examples/demo_photos.py $(SAMPLES)
-	$(BIN)/pool5 extract --images "$(IMAGES)" --images $(SAMPLES) --store demo/store
-	$(BIN)/pool5 status --store demo/store
-	$(BIN)/pool5 report --store demo/store --out demo/report.html
-	rm -rf demo/camn
-	$(BIN)/python examples/demo_posts.py $(SAMPLES) demo/camn
-	$(BIN)/pool5 train camn --data demo/camn/posts.csv $(DEMO_STORE) --out demo/camn/run
-	$(BIN)/pool5 evaluate demo/camn/run --data demo/camn/new_posts.csv $(DEMO_STORE)
-	$(BIN)/pool5 predict demo/camn/run --data demo/camn/new_posts.csv $(DEMO_STORE) --out demo/camn/predictions.jsonl
-	@echo "Open demo/report.html and demo/camn/run/report.html."
+	$(POOL5) extract --images "$(IMAGES)" --images $(SAMPLES) --store $(OUT)/store
+	$(POOL5) status --store $(OUT)/store
+	$(POOL5) report --store $(OUT)/store --out $(OUT)/report.html
+	rm -rf $(OUT)/camn
+	$(BIN)/python examples/demo_posts.py $(SAMPLES) $(OUT)/camn
+	$(POOL5) train camn --data $(OUT)/camn/posts.csv $(DEMO_STORE) --out $(OUT)/camn/run
+	$(POOL5) evaluate $(OUT)/camn/run --data $(OUT)/camn/new_posts.csv $(DEMO_STORE)
+	$(POOL5) predict $(OUT)/camn/run --data $(OUT)/camn/new_posts.csv $(DEMO_STORE) --out $(OUT)/camn/predictions.jsonl
+	@echo "Open $(OUT)/report.html and $(OUT)/camn/run/report.html."
+
+# The demo again, with only what `pip install .` brings: the dev extra's packages can hide a fault in that.
+plain: POOL5 = .venv/plain/bin/pool5
+plain: OUT = demo/plain
+plain: plain-install
+
+plain-install: | $(BIN)/python
+	rm -rf build demo/plain
+	$(PYTHON) -m venv .venv/plain
+	.venv/plain/bin/pip install -q .
 
 test: .venv/installed-dev
 	$(BIN)/ruff check .

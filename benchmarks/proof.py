@@ -1,0 +1,41 @@
+"""How the JPEGs in these folders are shown to be whole: by an extra row, by their restart markers, or on the CPU."""
+
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import click
+
+from pipeline.decoding import jpeg, libjpeg, pillow
+from tests.pipeline.decoding.shards import decoded
+
+
+def way(data):
+    parsed = jpeg.parse(data)
+    with patch.object(libjpeg, "check", wraps=libjpeg.check) as check:
+        (item,), _, by_pillow = decoded("cpu", [data])
+    if parsed.progressive:
+        return "progressive"
+    if item.reason:
+        return "baseline, set aside"
+    if not jpeg.screen(data).plain:
+        return "baseline, not plain, so decoded on the CPU"
+    if by_pillow:
+        return "baseline, extra row not seen, so decoded on the CPU"
+    if check.called:
+        return "baseline, checked on the CPU"
+    return f"baseline, no CPU check: {'restart markers' if parsed.restart_interval else 'extra row'}"
+
+
+@click.command(help=__doc__)
+@click.argument("folders", nargs=-1, required=True, type=Path)
+def main(folders):
+    files = (path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file())
+    with pillow.settings():
+        ways = Counter(way(data) for data in files if data.startswith(jpeg.START))
+    for name, count in ways.most_common():
+        print(f"{count:7,} {name}")
+
+
+if __name__ == "__main__":
+    main()
