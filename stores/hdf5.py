@@ -51,7 +51,9 @@ def _skeleton(rows: int, shape: tuple[int, ...], dtype: str, columns: tuple[str,
 
     buffer = io.BytesIO()
     chunks: list[int] = []
-    options = {"userblock_size": BLOCK, "alignment_threshold": BLOCK, "alignment_interval": BLOCK}
+    # Aligning the features, however few, also keeps HDF5 from tucking them into a gap among its own records.
+    threshold = min(BLOCK, rows * math.prod(shape) * np.dtype(dtype).itemsize)
+    options = {"userblock_size": BLOCK, "alignment_threshold": threshold, "alignment_interval": BLOCK}
     with h5py.File(buffer, "w", libver=("v110", "v110"), **options) as file:
         offsets = {
             name: file.create_dataset(name, (rows,), COLUMNS[name], dcpl=unfilled(), fill_time="never").id.get_offset()
