@@ -121,7 +121,7 @@ def status(store: str, as_json: bool) -> None:
 
 @main.command()
 @store_option
-@click.option("--repair", is_flag=True, help="Keep every sound row and drop the rest, for `extract` to compute again.")
+@click.option("--repair", is_flag=True, help="Keep every sound row, and set damaged files aside in the store.")
 def verify(store: str, repair: bool) -> None:
     """Check every checksum and the catalog."""
     from pipeline.repair import check
@@ -140,13 +140,20 @@ def compact(store: str) -> None:
 
 
 @main.command()
-@click.argument("images", nargs=-1, required=True)
+@click.argument("images", metavar="IMAGE...", nargs=-1)
+@click.option("--from-file", metavar="FILE", help="A text file with one IMAGE on each line, or - for standard input.")
+@click.option("--dry-run", is_flag=True, help="Show what would be erased, and change nothing.")
 @store_option
-def remove(images: tuple[str, ...], store: str) -> None:
-    """Erase images' features and tags, for good."""
-    from stores.upkeep.remove import remove
+@json_option
+def remove(as_json: bool, **options: Any) -> None:
+    """Erase images' features and tags, for good.
 
-    click.echo(f"Images removed: {remove(images, store):,}. Later runs will ignore them under any name.")
+    An IMAGE is the end of a path in the store, a picture on disk, or a content hash.
+    """
+    from pipeline.remove import remove
+
+    result = remove(**options)
+    click.echo(json.dumps(asdict(result)) if as_json else result)
 
 
 @main.command()

@@ -4,6 +4,7 @@ A run appends numbered parts, in which a later row replaces an earlier one of th
 path. When the run ends the parts are folded into one file.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +15,13 @@ import pyarrow.compute as pc
 
 from stores import parquet
 from stores.errors import InputError, damaged
-from stores.files import names_in, read_all
+from stores.files import SPARES, copy_file, names_in, read_all
 
 STORED, SET_ASIDE, IGNORED = "stored", "set_aside", "ignored"
 REMOVED = "removed on request"
+LOST = "features lost: run extract again"
+DROPPED = "no longer in its archive"
+PART = re.compile(r"[0-9]{10}\.parquet")  # any other file in the folder is not ours, and is never read
 SCHEMA = pa.schema(
     [
         ("source", pa.string()),
@@ -38,7 +42,7 @@ SCHEMA = pa.schema(
         ("earlier", pa.string()),  # the hashes that this path had before, likewise, so that `remove` finds them
     ]
 )
-_IDENTITY = ["source", "path", "archive", "stamp", "status", "content_hash"]
+_IDENTITY = ["source", "path", "archive", "stamp", "status", "reason", "retry", "content_hash", "earlier"]
 
 
 def read(root: Path, columns: Sequence[str] | None = None) -> pa.Table:
@@ -46,7 +50,7 @@ def read(root: Path, columns: Sequence[str] | None = None) -> pa.Table:
     if unknown := set(columns) - set(SCHEMA.names):
         raise InputError(f"The catalog has no column {unknown.pop()!r}. It has: {', '.join(SCHEMA.names)}.")
     folder = root / "catalog"
-    parts = read_all(folder, ".parquet", lambda path: parquet.read(path, columns))
+    parts = read_all(folder, PART, lambda path: parquet.read(path, columns))
     if not parts:
         raise damaged(folder, "it is missing")
     if len(parts := [part for part in parts if len(part)] or parts[:1]) == 1:
@@ -54,6 +58,20 @@ def read(root: Path, columns: Sequence[str] | None = None) -> pa.Table:
     if not set(_IDENTITY) <= set(columns):
         return read(root, list(dict.fromkeys(columns + _IDENTITY))).select(columns)
     return latest(pa.concat_tables(parts)).select(columns)
+
+
+def part_names(root: Path) -> list[str]:
+    return names_in(root / "catalog", PART)
+
+
+def full_paths(sources: pa.ChunkedArray, paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    """`names.full_path` for whole columns."""
+    folders = pc.utf8_rtrim(sources, "/").cast(pa.large_string())
+    return pc.binary_join_element_wise(folders, paths.cast(pa.large_string()), pa.scalar("/", pa.large_string()))
+
+
+def has_reason(table: pa.Table, *reasons: str) -> pa.ChunkedArray:
+    return pc.is_in(table["reason"], pa.array(reasons))
 
 
 def file_column(table: pa.Table) -> pa.ChunkedArray:
@@ -76,9 +94,11 @@ def _last_of_each(source: pa.ChunkedArray, path: pa.ChunkedArray) -> np.ndarray:
 
 def _with_history(table: pa.Table, last: np.ndarray, replaced: np.ndarray) -> pa.Table:
     """Hand the hashes of replaced rows on to the rows that replace them."""
-    old, heirs = table.select(["content_hash", "status", "earlier"]).filter(replaced), last[replaced]
+    old, heirs = table.select(["content_hash", "status", "retry", "earlier"]).filter(replaced), last[replaced]
     hashes = table["content_hash"].cast(pa.large_string()).take(heirs)
-    changed = pc.and_(pc.equal(old["status"], STORED), pc.not_equal(old["content_hash"], hashes).fill_null(True))
+    unfinished = pc.and_(old["retry"].fill_null(False), pc.is_valid(old["content_hash"]))  # some sets may hold it
+    has_features = pc.or_(pc.equal(old["status"], STORED), unfinished)
+    changed = pc.and_(has_features, pc.not_equal(old["content_hash"], hashes).fill_null(True))
     telling = pc.or_(changed, pc.is_valid(old["earlier"])).to_numpy()
     history: dict[int, set[str]] = defaultdict(set)
     for heir, row, differs in zip(
@@ -103,37 +123,40 @@ def latest(table: pa.Table) -> pa.Table:
         return table
     last = _last_of_each(table["source"], table["path"])
     keep = last == np.arange(len(table))
-    if "earlier" in table.column_names and not keep.all():
+    if not keep.all():
         table = _with_history(table, last, ~keep)
     if table["archive"].null_count < len(table):
-        # Complaints about an archive go when it is replaced. Its stored members stay, as a deleted file's row does.
+        # Complaints about an archive go when it is replaced. Rows that lead to features stay, as a deleted file's do.
         stamps = table["stamp"].to_numpy()
         current = stamps == stamps[_last_of_each(table["source"], file_column(table))]
-        keep &= current | pc.equal(table["status"], STORED).to_numpy()
+        pictures = pc.or_(pc.equal(table["status"], STORED), has_reason(table, LOST, REMOVED)).to_numpy()
+        dropped = keep & ~current & ~pictures & pc.is_valid(table["earlier"]).to_numpy()
+        if dropped.any():
+            table = with_values(table, dropped, status=IGNORED, reason=DROPPED, retry=False)
+        keep &= current | pictures | dropped
     return table if keep.all() else table.filter(keep)
 
 
 def append(root: Path, table: pa.Table) -> Path:
     """Add a part. The caller holds the store's lock."""
-    folder = root / "catalog"
-    last = (names_in(folder, ".parquet") or ["0"])[-1].removesuffix(".parquet")
-    if not last.isdigit():
-        raise damaged(folder, f"{last}.parquet does not belong there")
-    path = folder / f"{int(last) + 1:010d}.parquet"
+    last = (part_names(root) or ["0"])[-1].removesuffix(".parquet")
+    path = root / "catalog" / f"{int(last) + 1:010d}.parquet"
     parquet.write(path, table)
     return path
 
 
 def rewrite(root: Path, table: pa.Table) -> None:
-    """Make `table` the whole catalog."""
-    kept = append(root, table)
-    for name in names_in(kept.parent, ".parquet"):
-        if name != kept.name:
-            (kept.parent / name).unlink()
+    """Make `table` the whole catalog, and keep a spare copy of it."""
+    kept, spares = append(root, table), root / SPARES / "catalog"
+    copy_file(kept, spares / kept.name)
+    for folder in spares, kept.parent:  # in this order, a spare without its original always means damage
+        for name in names_in(folder, PART):
+            if name != kept.name:
+                (folder / name).unlink()
 
 
 def is_folded(root: Path) -> bool:
-    return len(names_in(root / "catalog", ".parquet")) <= 1
+    return len(part_names(root)) <= 1
 
 
 def with_values(table: pa.Table, mask: np.ndarray | pa.ChunkedArray, **values: object) -> pa.Table:

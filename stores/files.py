@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import re
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ from stores.errors import InputError, Pool5Error
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
+SPARES = ".spare"  # the folder of a store that holds a second copy of each file that cannot be computed again
+TEMPORARY = ".*.tmp"
 
 
 def sync(path: Path) -> None:
@@ -43,9 +47,23 @@ def atomic_path(path: Path) -> Iterator[Path]:
     sync(path.parent)
 
 
+def copy_file(source: Path, target: Path) -> None:
+    with atomic_path(target) as temporary:
+        shutil.copyfile(source, temporary)
+
+
+def clear_temporaries(folder: Path) -> None:
+    """Delete what killed writers left. The caller holds the folder's lock."""
+    for leftover in folder.glob(TEMPORARY):
+        leftover.unlink(missing_ok=True)
+
+
 @contextmanager
-def exclusive(lock_path: Path) -> Iterator[None]:
-    """Hold a lock that the kernel frees however the process ends. A second holder is refused at once."""
+def exclusive(lock_path: Path, option: str = "--store") -> Iterator[None]:
+    """Hold a lock that the kernel frees however the process ends. A second holder is refused at once.
+
+    `option` is the one with which the user chose the folder.
+    """
     try:
         file = lock_path.open("a")
     except OSError as error:
@@ -61,17 +79,28 @@ def exclusive(lock_path: Path) -> Iterator[None]:
             raise Pool5Error(
                 f"Another pool5 command is writing to {lock_path.parent}. Run this one again when it has ended."
             ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+            raise InputError(
+                f"The file system under {lock_path.parent} has no locks ({error.strerror}), which pool5 needs to keep "
+                f"two writers apart. Put {option} on another disk, or mount this one with flock support."
+            ) from None
         yield
 
 
-def names_in(folder: Path, suffix: str) -> list[str]:
+def names_in(folder: Path, suffix: str | re.Pattern[str]) -> list[str]:
+    """The visible names that end with `suffix`, or that match it whole if it is a pattern."""
     try:
-        return sorted(name for name in os.listdir(folder) if name.endswith(suffix) and not name.startswith("."))
+        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except FileNotFoundError:
         return []
+    if isinstance(suffix, str):
+        return [name for name in names if name.endswith(suffix)]
+    return list(filter(suffix.fullmatch, names))
 
 
-def read_all(folder: Path, suffix: str, read: Callable[[Path], T]) -> list[T]:
+def read_all(folder: Path, suffix: str | re.Pattern[str], read: Callable[[Path], T]) -> list[T]:
     """Read every file of a folder, in name order, while a writer may be merging them.
 
     Writers add the merged file before they delete its parts, so the result is whole once a fresh

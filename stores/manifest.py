@@ -3,22 +3,21 @@
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stores import catalog
-from stores.errors import DamagedStore, InputError
-from stores.files import StrPath, atomic_path, exclusive, make_folder, names_in
+from stores import catalog, journal
+from stores.errors import DamagedStore, InputError, Pool5Error
+from stores.files import SPARES, TEMPORARY, StrPath, atomic_path, clear_temporaries, exclusive, make_folder, names_in
 from stores.keys import content_hash
 
 FORMAT = 1
 FILE = "store.json"
 EMBEDDING = "siglip"  # the array set that every tag set is made from
 DEFAULT_TAGS = "tags"
-RUN_FOLDER = ".run"  # the current writer's scratch space
+RUN_FOLDER = journal.RUN_FOLDER
 _NO_OBSTACLE = ("lost+found", "catalog")  # a volume's root has one, and a killed `create` leaves the other
 Recipe = dict[str, Any]
 
@@ -34,22 +33,74 @@ def locate(store: StrPath) -> Path:
 
 def read(root: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((root / FILE).read_bytes())
-        version = manifest["format"]
+        return parse(root / FILE)
     except (FileNotFoundError, NotADirectoryError):
+        if root.is_dir() and _was_a_store(root):
+            raise beyond_use(root, "is missing") from None
         raise InputError(
             f"There is no store at {root}. Make one with `pool5 extract --images DIR`, or name another with --store."
         ) from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise DamagedStore(f"{root / FILE} is damaged ({error!r}). Restore it from a copy of the store.") from None
-    if version != FORMAT:
-        raise InputError(f"{root} has store format {version}, and this pool5 reads format {FORMAT}. Upgrade pool5.")
+    except ValueError as error:
+        raise beyond_use(root, f"is damaged ({error})") from None
+
+
+def parse(path: Path) -> dict[str, Any]:
+    """Raises ValueError, naming the field, for anything but a well-formed file."""
+    manifest = json.loads(path.read_bytes())
+    if (version := _field(manifest, "format", int, "it")) > FORMAT:
+        raise InputError(
+            f"{path.parent} has store format {version}, and this pool5 reads format {FORMAT}. Upgrade pool5."
+        )
+    if version < 1:
+        raise ValueError(f"there is no format {version}")
+    for name, entry in _field(manifest, "feature_sets", dict, "it").items():
+        _field(entry, "computed_with", list, name)
+        recipe = _field(entry, "recipe", dict, name)
+        if (kind := _field(recipe, "kind", str, name)) == "tags":
+            _field(recipe, "vocabulary_hash", str, name)
+        elif kind != "array":
+            raise ValueError(f"{name} has the unknown kind {kind!r}")
+        elif _field(recipe, "dtype", str, name) not in ("float16", "uint8"):
+            raise ValueError(f"{name} has the unknown dtype {recipe['dtype']!r}")
+        elif not all(isinstance(size, int) and size > 0 for size in _field(recipe, "shape", list, name)):
+            raise ValueError(f"{name} has the impossible shape {recipe['shape']}")
     return manifest
 
 
-def _write(root: Path, manifest: dict[str, Any]) -> None:
-    with atomic_path(root / FILE) as temporary:
-        temporary.write_text(json.dumps(manifest, indent=2) + "\n")
+def _field(fields: object, name: str, kind: type, owner: str) -> Any:
+    if not isinstance(fields, dict) or not isinstance(fields.get(name), kind):
+        raise ValueError(f'{owner} has no valid "{name}"')
+    return fields[name]
+
+
+def spare(root: Path) -> dict[str, Any] | None:
+    """The store's second copy of the file. Stores of release 0.1.0 have none."""
+    try:
+        return parse(root / SPARES / FILE)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def beyond_use(root: Path, fault: str) -> DamagedStore:
+    """The error for a store.json that is missing or wrong."""
+    if spare(root):
+        return DamagedStore(f"{root / FILE} {fault}. Run `pool5 verify --repair`, which restores it.")
+    return DamagedStore(
+        f"{root / FILE} {fault}. Correct it, or restore it from a copy of the store. If you have no copy, extract one "
+        f"picture into a new --store with the same --features and --dtype, and take that store's {FILE}."
+    )
+
+
+def _was_a_store(root: Path) -> bool:
+    """Whether a folder has more of a store in it than a killed `create` leaves."""
+    parts = catalog.part_names(root) if (root / "catalog").is_dir() else []
+    return parts not in ([], ["0000000001.parquet"]) or bool((spare(root) or {}).get("feature_sets"))
+
+
+def write(root: Path, manifest: dict[str, Any]) -> None:
+    for folder in root / SPARES, root:
+        with atomic_path(folder / FILE) as temporary:
+            temporary.write_text(json.dumps(manifest, indent=2) + "\n")
 
 
 def recipes(root: Path) -> dict[str, Recipe]:
@@ -80,13 +131,13 @@ def register_all(root: Path, sets: dict[str, Recipe], computed_with: dict[str, s
         if computed_with and computed_with not in entry["computed_with"]:
             entry["computed_with"].append(computed_with)
     if json.dumps(manifest) != before:
-        _write(root, manifest)
+        write(root, manifest)
 
 
 def unregister(root: Path, name: str) -> None:
     manifest = read(root)
     if manifest["feature_sets"].pop(name, None):
-        _write(root, manifest)
+        write(root, manifest)
 
 
 def vocabulary_path(root: Path, name: str) -> Path:
@@ -107,6 +158,8 @@ def create(store: StrPath) -> None:
     if root.exists() and not root.is_dir():
         raise InputError(f"{root} is a file. Give --store a folder.")
     make_folder(root)
+    if _was_a_store(root):
+        read(root)  # says how to get the file back
     others = [name for name in os.listdir(root) if not name.startswith(".") and name not in _NO_OBSTACLE]
     others += ["catalog"] * (names_in(root / "catalog", "") not in ([], ["0000000001.parquet"]))
     if others and FILE not in others:
@@ -114,20 +167,24 @@ def create(store: StrPath) -> None:
     with exclusive(root / ".lock"):
         if not (root / FILE).exists():
             catalog.append(root, catalog.SCHEMA.empty_table())  # so that no catalog at all always means damage
-            _write(root, {"format": FORMAT, "feature_sets": {}})
+            write(root, {"format": FORMAT, "feature_sets": {}})
 
 
 @contextmanager
 def writing(store: StrPath) -> Iterator[None]:
     """Be the store's one writer, and clear away what a killed one left."""
     root = locate(store)
-    names = [*recipes(root), "catalog", "vocabularies", "."]
+    names = [*recipes(root), "catalog", "vocabularies", SPARES, f"{SPARES}/catalog", "."]
     with exclusive(root / ".lock"):
-        shutil.rmtree(root / RUN_FOLDER, ignore_errors=True)
+        journal.end_run(root, finished=False)
         for name in names:
-            for leftover in (root / name).glob(".*.tmp"):
-                leftover.unlink(missing_ok=True)
+            clear_temporaries(root / name)
+        if any((root / "tables").glob(TEMPORARY)):
+            with suppress(Pool5Error), exclusive(root / "tables" / ".lock"):  # or else an `import` is at work
+                clear_temporaries(root / "tables")
         try:
             yield
-        finally:
-            shutil.rmtree(root / RUN_FOLDER, ignore_errors=True)
+        except BaseException:
+            journal.end_run(root, finished=False)
+            raise
+        journal.end_run(root, finished=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 
@@ -21,3 +22,17 @@ def unescape(text: str) -> str:
 
 def full_path(source: str, path: str) -> str:
     return f"{source.removesuffix('/')}/{path}"
+
+
+def printable(text: str) -> str:
+    """Text for one line of a terminal: control characters and undecodable bytes are written as escapes."""
+    if text.isprintable():
+        return text
+    text = os.fsencode(text).decode("utf-8", "backslashreplace")
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def listed(lines: Sequence[str], most: int = 10) -> str:
+    """The first lines as an indented list, to follow a colon."""
+    shown = "".join(f"\n  {printable(line)}" for line in lines[:most])
+    return shown + (f"\n  and {len(lines) - most:,} more" if len(lines) > most else "")

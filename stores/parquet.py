@@ -1,6 +1,7 @@
 """The store's Parquet files: written atomically with page checksums, which every read checks."""
 
 import os
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,9 +21,10 @@ def write(path: Path, table: pa.Table) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Path, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
+    """The file, or `data` in its place."""
     try:
-        with pa.OSFile(os.fsencode(path)) as file:
+        with pa.OSFile(os.fsencode(path)) if data is None else pa.BufferReader(data) as file:
             yield pq.ParquetFile(file, page_checksum_verification=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, not the file's
@@ -51,13 +53,25 @@ def parts(path: Path, rows: int) -> Iterator[pa.Table]:
 
 def salvage(path: Path) -> list[pa.Table]:
     """The row groups that can still be read."""
-    groups, count = [], 0
-    with suppress(DamagedStore), _opened(path) as file:
-        count = file.num_row_groups
-    for group in range(count):
-        with suppress(DamagedStore), _opened(path) as file:
-            groups.append(file.read_row_group(group))
-    return groups
+    for data in _mended(path.read_bytes()):
+        groups, count = [], 0
+        with suppress(DamagedStore), _opened(path, data) as file:
+            count = file.num_row_groups
+        for group in range(count):
+            with suppress(DamagedStore), _opened(path, data) as file:
+                groups.append(file.read_row_group(group))
+        if groups:
+            return groups
+    return []
+
+
+def _mended(data: bytes) -> Iterator[bytes]:
+    """A file as it is, then with its last eight bytes made again: the footer's length, and Parquet's mark."""
+    yield data
+    if (schema := data.rfind(b"\x18\x06schema")) > 0:  # the first name in a footer, a few bytes from its start
+        for start in range(schema, max(schema - 12, 0), -1):
+            if data[start] == 0x15:  # the footer's first field
+                yield data + struct.pack("<I", len(data) - start) + b"PAR1"
 
 
 def row_count(path: Path) -> int:

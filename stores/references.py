@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from stores.errors import AmbiguousReference
 from stores.files import StrPath
-from stores.names import escape, full_path
+from stores.names import escape, full_path, listed
 
 COLUMNS = ["source", "path", "content_hash", "status", "reason", "earlier"]
 HASH = re.compile(r"[0-9a-f]{32}")
@@ -35,11 +35,21 @@ def location(path: StrPath) -> str:
     return text.rstrip("/") if "://" in text else escape(os.path.realpath(text))
 
 
-def _tidy(reference: StrPath) -> str:
+def tidy(reference: StrPath) -> str:
+    """A reference as the catalog would spell it."""
     text = os.fspath(reference)
     if not text.isprintable():  # may be a name from os.listdir, whose undecodable bytes are surrogates
         text = escape(text) if re.search("[\udc80-\udcff]", text) else text
     return text if "://" in text else os.path.normpath(text)
+
+
+def ending_with(references: Iterable[str], paths: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each reference with each of the full paths that it names. For the few paths that are not in the catalog."""
+    wanted = set(references)
+    for path in paths:
+        parts = path.split("/")
+        tails = {"/".join(parts[start:]) for start in range(len(parts))}
+        yield from ((reference, path) for reference in tails & wanted)
 
 
 class _Column:
@@ -102,7 +112,7 @@ class Resolver:
         self, references: Sequence[StrPath], within: StrPath | None, unlisted: Callable[[list[str]], dict[str, Match]]
     ) -> list[list[Match]]:
         """Every row that each reference names, the one that counts first. `unlisted` finds hashes that no row has."""
-        texts = [_tidy(reference) for reference in references]
+        texts = [tidy(reference) for reference in references]
         hashes = list(filter(HASH.fullmatch, texts))
         found = dict(zip(hashes, self._find(hashes, [_HASHES] * len(hashes)), strict=True))
         if others := [text for text in hashes if not found[text]]:
@@ -138,10 +148,9 @@ def _ranked(reference: str, matches: list[Match], place: int) -> list[Match]:
     # Nested sources can list one file twice. The later row is the newer.
     current = list({match.path: match for match in matches}.values())
     if len({match.content_hash for match in current}) > 1:
-        listed = "".join(f"\n  {match.path}" for match in current[:10])
-        more = f"\n  and {len(current) - 10:,} more" if len(current) > 10 else ""
+        paths = listed([match.path for match in current])
         raise AmbiguousReference(
-            f"{reference!r} matches different images. Give more of its path, or its content hash:{listed}{more}", place
+            f"{reference!r} matches different images. Give more of its path, or its content hash:{paths}", place
         )
     best = max(current, key=lambda match: match.status == "stored")
     return [best, *(match for match in matches if match is not best)]

@@ -7,15 +7,17 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from stores import removals
 from stores.errors import DamagedStore, Pool5Error, damaged
 from stores.files import names_in, read_all
-from stores.keys import Hashes, KeyIndex, as_keys, join
+from stores.keys import KEY, Hashes, KeyIndex, as_keys, join
 from stores.shards import ArrayShard, Rows
 from stores.tags import Tag, TagShard, to_tags
 
 S = TypeVar("S", ArrayShard, TagShard)
 T = TypeVar("T")
 MAX_MAPS = 30_000  # Linux allows a process 65,530
+_BLANK = -1  # in place of a shard's number, for a row of zeros
 
 
 class Absent(Pool5Error):
@@ -125,16 +127,25 @@ class Selection:
     """Chosen rows of a feature set, numbered from 0. They stay readable while the store is extended or compacted."""
 
     def __init__(
-        self, maps: dict[int, tuple[Path, Rows]], shards: np.ndarray, rows: np.ndarray, shape: tuple, dtype: np.dtype
+        self,
+        arrays: "ArraySet",
+        keys: np.ndarray,
+        maps: dict[int, tuple[Path, Rows]],
+        shards: np.ndarray,
+        rows: np.ndarray,
     ) -> None:
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype = arrays.shape, arrays.dtype
+        self._folder, self._keys = arrays.folder, keys
         self._maps, self._shards, self._rows = maps, shards, rows
         self._features = {number: mapped.features for number, (_, mapped) in maps.items()}
-        self._checked = np.zeros(len(rows), bool)
+        self._checked = shards == _BLANK
         self.scales: np.ndarray | None = None
-        if dtype == np.uint8:
+        if self.dtype == np.uint8:
             scales = [maps[shard][1].scales[row] for shard, row in self._places(slice(None))]  # type: ignore[index]
             self.scales = np.array(scales, np.float32)
+
+    def __reduce__(self) -> tuple:
+        return _select_again, (self._folder, self.shape, self.dtype.name, self._keys)  # the copy maps the store afresh
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -175,7 +186,11 @@ class ArraySet(FeatureSet[ArrayShard]):
         super().__init__(folder)
         self.shape, self.dtype = shape, np.dtype(dtype)
 
-    def select(self, hashes: Hashes) -> Selection:
+    def select(self, hashes: Hashes, blank: np.ndarray | None = None) -> Selection:
+        """The rows of these hashes. Those in the mask `blank` are not looked up, and read as zeros."""
+        keys = as_keys(hashes).copy()
+        wanted = np.ones(len(keys), bool) if blank is None else ~blank
+
         def read(files: list[ArrayShard], shards: np.ndarray, rows: np.ndarray) -> Selection:
             numbers = np.unique(shards).tolist()
             if len(numbers) > MAX_MAPS:
@@ -183,10 +198,23 @@ class ArraySet(FeatureSet[ArrayShard]):
             maps = {number: (files[number].path, files[number].map()) for number in numbers}
             for path, mapped in maps.values():
                 if mapped.features.shape[1:] != self.shape or mapped.features.dtype != self.dtype:
-                    raise damaged(path, "its rows are not of this feature set's shape and type")
-            return Selection(maps, shards, rows, self.shape, self.dtype)
+                    raise damaged(path, "its rows are not of the shape and type that store.json gives")
+            maps[_BLANK] = self.folder, self._zeros()
+            all_shards, all_rows = np.full(len(keys), _BLANK), np.zeros(len(keys), np.int64)
+            all_shards[wanted], all_rows[wanted] = shards, rows
+            return Selection(self, keys, maps, all_shards, all_rows)
 
-        return self._read(hashes, read)
+        return self._read(keys[wanted], read)
+
+    def _zeros(self) -> Rows:
+        features = np.zeros((1, *self.shape), self.dtype)
+        return Rows(np.zeros(1, KEY), np.zeros(1, np.uint64), features, np.zeros(1, np.float32))
+
+
+def _select_again(folder: Path, shape: tuple[int, ...], dtype: str, keys: np.ndarray) -> Selection:
+    """Unpickle a selection. Pictures removed meanwhile are zeros, so that `remove` does not end a training run."""
+    arrays = ArraySet(folder, shape, dtype)
+    return removals.despite(folder.parent, lambda removed: arrays.select(keys, removals.among(keys, removed)))
 
 
 class TagSet(FeatureSet[TagShard]):

@@ -114,6 +114,17 @@ class ArrayShard:
         scales = None if parts[0].scales is None else joined("scales")
         return Rows(joined("keys"), joined("checksums"), joined("features"), scales).save(folder)
 
+    @staticmethod
+    def keys_of(path: Path) -> np.ndarray | None:
+        """All the keys of a file that may be damaged, or None if they cannot be trusted."""
+        with path.open("rb") as file:
+            try:
+                layout = hdf5.parse_header(file.read(hdf5.BLOCK))
+            except ValueError:
+                return None
+        keys = _map(path)[layout.offsets["keys"] :][: layout.rows * KEY.itemsize]
+        return keys.view(KEY) if digest(keys) == layout.keys_hash else None
+
     @classmethod
     def inspect(cls, path: Path) -> tuple[str | None, Rows | None]:
         """What is wrong with a file, if anything, and then its rows that are still sound."""

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from stores import catalog, manifest, references, removals
 from stores.errors import InputError, Pool5Error
-from stores.files import StrPath, names_in
-from stores.keys import Hashes
+from stores.files import StrPath
+from stores.keys import Hashes, as_keys
 from stores.references import HASH, Match, Resolver
 from stores.sets import Absent, ArraySet, Selection, TagSet
 from stores.tags import Tag
@@ -57,7 +57,10 @@ class FeatureStore:
 
     def select(self, name: str, hashes: Hashes) -> Selection:
         """Rows by content hash, mapped for gathering many batches from."""
-        return self.arrays(name).select(hashes)
+        arrays, keys = self.arrays(name), as_keys(hashes)
+        if (gone := keys[removals.among(keys, removals.read(self.root))]).size:
+            raise InputError(f"{gone[0].decode()} has no features. It was {catalog.REMOVED}.")
+        return arrays.select(keys)
 
     def resolve(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[Match | None]:
         """What the store knows of each image (None: never seen), counting only paths under `within` if given."""
@@ -65,20 +68,36 @@ class FeatureStore:
 
     def matches(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[list[Match]]:
         """Every catalog row that each image names. The first is the one that `resolve` gives."""
-        parts, known = names_in(self.root / "catalog", ".parquet"), self._resolver
+        parts, known = catalog.part_names(self.root), self._resolver
         if known is None or known[0] != parts:
             known = self._resolver = parts, Resolver(self.catalog(references.COLUMNS))
-        return known[1].matches(_texts(images), within, self._unlisted)
+        return self._up_to_date(known[1].matches(_texts(images), within, self._unlisted))
+
+    def _up_to_date(self, found: list[list[Match]]) -> list[list[Match]]:
+        """Correct the catalog where it lags: after an interrupted `remove`, or when a lost folder is back."""
+        removed = removals.read(self.root)
+        lost = [str(match.content_hash) for matches in found for match in matches if match.reason == catalog.LOST]
+        back = self.holding(lost) if lost else {}
+
+        def corrected(match: Match) -> Match:
+            if match.content_hash in removed:
+                return match._replace(status=catalog.IGNORED, reason=catalog.REMOVED)
+            return match._replace(status=catalog.STORED, reason=None) if match.content_hash in back else match
+
+        return [list(map(corrected, matches)) for matches in found] if removed or back else found
+
+    def holding(self, hashes: list[str]) -> dict[str, list[str]]:
+        """The feature sets that have a row for each hash. Hashes that none has are left out."""
+        sets: dict[str, list[str]] = {}
+        for name in manifest.recipes(self.root):
+            for key in compress(hashes, self.feature_set(name).has(hashes)):
+                sets.setdefault(key, []).append(name)
+        return sets
 
     def _unlisted(self, hashes: list[str]) -> dict[str, Match]:
         """Contents that have no catalog row, as when their file was overwritten."""
-        gone = removals.read(self.root).intersection(hashes)
-        found = {key: Match(key, catalog.IGNORED, catalog.REMOVED, key) for key in gone}
-        for name in manifest.recipes(self.root):
-            if left := [key for key in hashes if key not in found]:
-                held = self.feature_set(name).has(left)
-                found |= {key: Match(key, catalog.STORED, None, key) for key in compress(left, held)}
-        return found
+        known = removals.read(self.root).intersection(hashes).union(self.holding(hashes))
+        return {key: Match(key, catalog.STORED, None, key) for key in known}
 
     def hashes(self, images: Iterable[StrPath]) -> list[str]:
         """The content hash of each image. One that is not stored is an error that says why."""

@@ -48,6 +48,14 @@ class TagShard:
         return path
 
     @classmethod
+    def keys_of(cls, path: Path) -> np.ndarray | None:
+        """All the keys of a file that may be damaged, or None if they cannot be trusted."""
+        try:
+            return cls(path).keys
+        except DamagedStore:
+            return None
+
+    @classmethod
     def inspect(cls, path: Path) -> tuple[str | None, None]:
         """What is wrong with a file, if anything. Nothing is salvaged: tags are made again from the embeddings."""
         try:

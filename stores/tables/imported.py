@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from stores import manifest, parquet, removals
 from stores.errors import DamagedStore, InputError
-from stores.files import StrPath, atomic_path, exclusive, make_folder
+from stores.files import StrPath, atomic_path, clear_temporaries, exclusive, make_folder
 from stores.tables.binding import Binder
 from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, TableSource, read_parts, without_collection
@@ -67,6 +67,7 @@ def import_table(
         manifest.create(manifest.locate(store))
         make_folder(path.parent)
         with exclusive(path.parent / ".lock"), _naming_the_remedy(kind, path):
+            clear_temporaries(path.parent)
             before, parts = 0, _unspooled(spool, len(schemas))
             columns = [name for name in schemas[0].names if name != HASH_COLUMN]
             if path.exists() and replace:

@@ -1,61 +1,148 @@
 """Erasing images from a store, for deletion requests."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from stores import catalog, manifest, removals
-from stores.errors import InputError
+from stores.errors import InputError, Pool5Error
 from stores.files import StrPath
 from stores.keys import KeyIndex, as_keys
+from stores.names import escape, listed
 from stores.store import FeatureStore
+from stores.upkeep import aside, recipes, unnamed
 from stores.upkeep.compact import rewrite
+from stores.upkeep.targets import Crawl, choose
 
 
-def remove(images: Sequence[StrPath], store: StrPath = "store") -> int:
-    """Erase all that these files hold or once held, under every name it has. Returns how many contents."""
-    with manifest.writing(store):
+@dataclass(frozen=True)
+class Content:
+    """One picture, with the paths that hold it (or the one that did) and the feature sets that have it."""
+
+    content_hash: str
+    paths: list[str]
+    feature_sets: list[str]
+
+    def __str__(self) -> str:
+        more = f" and {len(self.paths) - 3:,} more" if len(self.paths) > 3 else ""
+        return f"{self.content_hash}  {', '.join(self.paths[:3])}{more}".rstrip()
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What `remove` did, or with `dry_run` would do."""
+
+    dry_run: bool
+    erased: list[Content]
+    blocked: list[Content]  # they had no features, and will get none
+    kept: list[Content]  # earlier contents of the named paths that other paths hold now
+    scrubbed: list[str]  # files out of use that could hold the pictures, and were cut down to their other sound rows
+    unread: list[str]  # files that may have changed since the last run, and could not be read
+    unnamed: int  # images left in the store that no path leads to
+
+    def __str__(self) -> str:
+        erased, blocked = ("Would erase", "Would block") if self.dry_run else ("Erased", "Blocked")
+        sections: dict[str, Sequence[object]] = {
+            f"{blocked} these, which had no features in the store": self.blocked,
+            "Kept these earlier contents, which other paths hold now (give the hash to erase one)": self.kept,
+            f"{erased} all but the sound rows of other images from these damaged or stray files": self.scrubbed,
+            "Could not read these files, so run this again if they have changed since the last run": self.unread,
+        }
+        count = len(self.erased)
+        lines = [f"{erased} {count:,} image{'s' * (count != 1)}{':' if count else '.'}"]
+        lines[0] += listed(list(map(str, self.erased)), count)
+        lines += [f"{title}:{listed(list(map(str, items)), 20)}" for title, items in sections.items() if items]
+        if self.unnamed:
+            lines.append(f"Images with features and no catalog row: {self.unnamed:,}. `pool5 verify` explains.")
+        lines.append("Nothing was changed." if self.dry_run else "Later runs will ignore them under any name.")
+        return "\n".join(lines)
+
+
+def remove(
+    images: Sequence[StrPath], store: StrPath = "store", *, dry_run: bool = False, crawl: Crawl | None = None
+) -> Removal:
+    """Erase what these references mean, under every name. `pipeline.remove` adds the `crawl` as it is on disk."""
+    if not images:
+        raise InputError("Name the images to remove, or give --from-file a list of them.")
+    crawl = crawl or Crawl()
+    with nullcontext() if dry_run else manifest.writing(store):
         reader = FeatureStore(store)
-        for name in reader.recipes:
-            if damage := reader.feature_set(name).damage:  # it could hold a row that cannot be seen
-                raise damage[0]
-        hashes = _contents(reader, list(map(str, images)))
-        removals.add(reader.root, hashes)
-        erase_removed(reader)
-    return len(hashes)
+        _require_every_shard(reader)
+        orphans = unnamed.unnamed(reader, reader.catalog(unnamed.COLUMNS))
+        targets = choose(reader, list(map(str, images)), crawl, KeyIndex(orphans))
+        hashes = frozenset(targets.erase)
+        sets = reader.holding([*targets.erase, *targets.keep])
+        contents = [Content(key, paths, sets.get(key, [])) for key, paths in sorted(targets.erase.items())]
+        files = aside.holding(_out_of_use(reader), hashes, or_unknown=True) if hashes else []
+        if not dry_run:
+            absent = _absent_sets(reader, hashes)
+            removals.add(reader.root, hashes)
+            for path in files:
+                aside.scrub(reader.root, path, removals.read(reader.root))
+            erase_removed(reader)
+            if absent:
+                raise Pool5Error(
+                    f"The images are blocked, but {absent[0]} is missing or empty, so their features there were not "
+                    "erased. Mount it and run this again. If it is gone for good, run `pool5 verify --repair`."
+                )
+    return Removal(
+        dry_run=dry_run,
+        erased=[content for content in contents if content.feature_sets],
+        blocked=[content for content in contents if not content.feature_sets],
+        kept=[Content(key, paths, sets.get(key, [])) for key, paths in sorted(targets.keep.items())],
+        scrubbed=[escape(str(path)) for path in files],
+        unread=sorted(crawl.unread),
+        unnamed=int((~removals.among(orphans, hashes)).sum()),
+    )
 
 
-def _contents(store: FeatureStore, images: list[str]) -> set[str]:
-    hashes = set()
-    for image, matches in zip(images, store.matches(images), strict=True):
-        found = {match.content_hash for match in matches if match.content_hash}
-        if image not in found:  # a path stands for its past too
-            found.update(key for match in matches if match.earlier for key in match.earlier.split(","))
-        if not found:
-            raise InputError(f"{image!r} is not an image in the store {store.root}. Nothing was removed.")
-        hashes.update(found)
-    return hashes
+def _require_every_shard(store: FeatureStore) -> None:
+    """Refuse a store that could hold a row where it cannot be seen."""
+    recipes.require_listed(store.root)
+    for name in store.recipes:
+        if damage := store.feature_set(name).damage:
+            raise damage[0]
+
+
+def _absent_sets(store: FeatureStore, hashes: frozenset[str]) -> list[Path]:
+    """The folders that should hold these contents and have no shards at all, as when their disk is not mounted."""
+    empty = [name for name in store.recipes if not store.feature_set(name).shards]
+    if not empty:
+        return []
+    table = store.catalog(["content_hash", "features"])
+    values = table["features"].filter(pc.is_in(table["content_hash"], pa.array(list(hashes), pa.string())))
+    promised = {name for value in values.drop_null().unique().to_pylist() for name in value.split(",")}
+    return [store.root / name for name in empty if name in promised or recipes.is_dead_link(store.root / name)]
+
+
+def _out_of_use(store: FeatureStore) -> list[Path]:
+    sets = map(store.feature_set, store.recipes)
+    strays = [path for held in sets for path in aside.stray_shards(held.folder, held.shard_type.suffix)]
+    return aside.shards(store.root) + strays
 
 
 def erase_removed(store: FeatureStore) -> None:
     """Carry out removed.txt; this also finishes an interrupted `remove`. The caller holds the store's lock."""
-    if not (hashes := sorted(removals.read(store.root))):
+    table = store.catalog(["content_hash", "status", "reason"])
+    marked = catalog.has_reason(table, catalog.REMOVED)
+    keys = as_keys(table["content_hash"].filter(marked).drop_null())
+    if not removals.among(keys, removals.read(store.root)).all():  # the list was lost
+        removals.add(store.root, keys.astype(str).tolist())
+    if not (removed := removals.read(store.root)):
         return
 
-    def pending(table: pa.Table) -> pa.ChunkedArray:
-        listed = pc.is_in(table["content_hash"], pa.array(hashes))
-        return pc.and_(listed, pc.not_equal(table["status"], catalog.IGNORED))
-
-    if pc.any(pending(store.catalog(["content_hash", "status"]))).as_py():
-        table = store.catalog()
+    pending = pc.and_not(pc.is_in(table["content_hash"], pa.array(list(removed))), marked)
+    if pc.any(pending).as_py():
         blank = dict.fromkeys(("features", "width", "height", "format", "progressive"))
-        table = catalog.with_values(
-            table, pending(table), status=catalog.IGNORED, reason=catalog.REMOVED, retry=False, **blank
-        )
-        catalog.rewrite(store.root, table)
-    removed = KeyIndex(as_keys(hashes))
+        values = {"status": catalog.IGNORED, "reason": catalog.REMOVED, "retry": False, **blank}
+        catalog.rewrite(store.root, catalog.with_values(store.catalog(), pending, **values))
     for name in store.recipes:
         feature_set = store.feature_set(name)
-        if feature_set.index.has(hashes).any():
-            rewrite(feature_set, ([(shard, ~removed.has(shard.keys))] for shard in feature_set.shards))
+        if removals.among(feature_set.keys, removed).any():
+            rewrite(feature_set, ([(shard, ~removals.among(shard.keys, removed))] for shard in feature_set.shards))
+    for path in aside.holding(aside.shards(store.root), removed, or_unknown=False):
+        aside.scrub(store.root, path, removed)

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import mmap
 import os
@@ -11,7 +13,7 @@ import h5py
 import numpy as np
 import pytest
 
-from stores import AmbiguousReference, DamagedStore, FeatureStore, InputError, Pool5Error, parquet, removals
+from stores import AmbiguousReference, DamagedStore, FeatureStore, InputError, Pool5Error, manifest, parquet, removals
 from stores.keys import KeyIndex, as_keys, content_hash
 from stores.names import escape, unescape
 from stores.shards import NonFinite, write_shard
@@ -65,6 +67,11 @@ def test_h5py_and_the_memory_map_agree_for_any_shape(seed, tmp_path):
         assert file["keys"][:].astype(str).tolist() == store.hashes(paths)
     np.testing.assert_array_equal(store.features("x", paths), plain.astype(np.float16))
     np.testing.assert_allclose(plain, values, atol=0.0025 * (seed // 8))
+
+
+def test_few_bytes_of_features_beside_many_keys(tmp_path):
+    paths, values = [str(number) for number in range(130)], np.arange(130 * 8, dtype=np.float16).reshape(130, 8)
+    np.testing.assert_array_equal(build_store(tmp_path, paths, {"x": values}).features("x", paths), values)
 
 
 def test_page_aligned_rows_take_the_direct_path_and_read_back(tmp_path):
@@ -214,7 +221,7 @@ def test_compact_never_gives_a_damaged_row_a_new_checksum(store):
 def test_remove_leaves_no_byte_of_the_image(store):
     with pytest.raises(InputError, match="Nothing was removed"):
         remove(["3.jpg", "typo.jpg"], store.root)
-    assert remove(["3.jpg", "day1/3.jpg"], store.root) == remove(["3.jpg"], store.root) == 1
+    assert len(remove(["3.jpg", "day1/3.jpg"], store.root).erased) == len(remove(["3.jpg"], store.root).blocked) == 1
     everything = b"".join(path.read_bytes() for path in store.root.rglob("*") if path.is_file())
     assert MAPS[2].tobytes() in everything
     assert MAPS[3].tobytes() not in everything and EMBEDDINGS[3].tobytes() not in everything
@@ -228,7 +235,7 @@ def test_remove_erases_what_any_source_saw_at_the_path(tmp_path, source, path):
     store = build_store(tmp_path, ["1.jpg", "2.jpg"], {"vgg16": MAPS[:2]}, source="/crawl/feb")
     overwrite(store, "/crawl/feb", "1.jpg", b"second")
     overwrite(store, source, path, b"third")
-    assert remove(["feb/1.jpg"], tmp_path) == 3
+    assert len(remove(["feb/1.jpg"], tmp_path).erased) == 3
     assert FeatureStore(tmp_path).arrays("vgg16").keys.astype(str).tolist() == store.hashes(["2.jpg"])
 
 
@@ -236,12 +243,10 @@ def test_remove_by_hash_erases_that_content_alone(tmp_path):
     store = build_store(tmp_path, ["1.jpg"], {"vgg16": MAPS[:1]})
     (first,) = store.hashes(["1.jpg"])
     second, third = (overwrite(store, "/crawl", "1.jpg", data) for data in (b"second", b"third"))
-    assert remove([third], tmp_path) == remove([first], tmp_path) == remove([first], tmp_path) == 1
+    assert [len(remove([key], tmp_path).erased) for key in (third, first, first)] == [1, 1, 0]
     assert FeatureStore(tmp_path).arrays("vgg16").keys.astype(str).tolist() == [second]
     with pytest.raises(InputError, match="removed on request"):
         store.features("vgg16", [first])
-    with pytest.raises(InputError, match="Nothing was removed"):
-        remove(["0" * 32], tmp_path)
 
 
 def test_reading_by_hash_needs_no_catalog(store):
@@ -262,8 +267,9 @@ def test_a_hash_is_unreadable_once_its_removal_reaches_the_catalog(store, monkey
     hashes = store.hashes(["3.jpg"])
     monkeypatch.setattr("stores.upkeep.remove.rewrite", lambda *_: None)  # killed before the shards were rewritten
     remove(hashes, store.root)
-    with pytest.raises(InputError, match="removed on request"):
-        store.features("vgg16", hashes)
+    for read in store.features, store.select:
+        with pytest.raises(InputError, match="removed on request"):
+            read("vgg16", hashes)
 
 
 def test_an_interrupted_remove_is_noticed_and_finished(store):
@@ -299,6 +305,34 @@ def test_a_lost_catalog_and_a_damaged_table_are_noticed(store):
     (store.root / "tables/posts.parquet").write_bytes(b"junk")
     with pytest.raises(DamagedStore):
         store.catalog()
-    assert len(verify(store.root, repair=True).problems) == 2
+    assert len(verify(store.root, repair=True).problems) == 3
     (left,) = verify(store.root).problems
     assert "import --replace" in left and len(store.arrays("vgg16")) == 12
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+def test_a_pickled_selection_holds_no_features_and_outlives_upkeep(tmp_path, dtype):
+    store = build_store(tmp_path, PATHS, {"vgg16": MAPS}, shard_rows=4, dtype=dtype)
+    selection = store.select("vgg16", store.hashes(PATHS[::-1]))
+    expected, pickled = selection.read(), pickle.dumps(selection)
+    assert len(pickled) < 1000 + 32 * len(PATHS)
+    compact.compact(tmp_path)
+    np.testing.assert_array_equal(pickle.loads(pickled).read(), expected)
+    remove(["3.jpg"], tmp_path)
+    expected[8] = 0
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(pickle.loads(pickled))).read(), expected)
+    next(tmp_path.glob("vgg16/*.h5")).unlink()
+    with pytest.raises(Pool5Error, match="verify"):  # only a removed picture is ever zeros
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_named(store, tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    for write, root in (manifest.create, tmp_path / "new"), (compact.compact, store.root):
+        with pytest.raises(InputError, match=f"{root} has no locks.*Put --store on another disk"):
+            write(root)
+    assert verify(store.root).problems == []
