@@ -45,8 +45,11 @@ class Resources:
         """The features of a table's pictures, or of these content hashes."""
         self._use(name)
         hashes = pictures.image_hashes if isinstance(pictures, Table) else pictures
-        removed = removals.read(self.store_path)  # a run can remember a picture that has since been erased
-        return ImageBank(self.store, name, [None if value in removed else value for value in hashes], self.device)
+
+        def select(removed: frozenset[str]) -> ImageBank:  # a picture can be erased during a run, or after it
+            return ImageBank(self.store, name, [None if value in removed else value for value in hashes], self.device)
+
+        return removals.despite(self.store_path, select)
 
     def width(self, name: str) -> int:
         """The channels of a feature set."""
@@ -63,11 +66,15 @@ class Resources:
         return np.stack([known[value] for value in table.image_hashes])
 
     def tags(self, table: Table) -> list[list[Tag]]:
-        """Each row's tags, best first; none for a row without a picture."""
+        """Each row's tags, best first; none for a row whose picture is absent or removed."""
         self._use("tags")
-        hashes = list(dict.fromkeys(filter(None, table.image_hashes)))
-        tags = dict(zip(hashes, self.store.tags(hashes), strict=True))
-        return [tags[value] if value else [] for value in table.image_hashes]
+
+        def read(removed: frozenset[str]) -> dict[str, list[Tag]]:
+            hashes = [value for value in dict.fromkeys(table.image_hashes) if value and value not in removed]
+            return dict(zip(hashes, self.store.tags(hashes), strict=True))
+
+        tags = removals.despite(self.store_path, read)
+        return [tags.get(value, []) if value else [] for value in table.image_hashes]
 
     def encoder(self, name: str) -> SentenceEncoder:
         """A frozen text encoder, by its name on the hub or its folder. It is held to the hash on record."""

@@ -31,7 +31,7 @@ def claim(out: Path | str | None, description: dict[str, Any]) -> Iterator[Path]
     _check_free(folder, description)
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(folder / LOCK):
+    with exclusive(folder / LOCK, "--out"):
         _check_free(folder, description)  # another process may have finished meanwhile
         write_json(folder / CONFIG, description)
         try:

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from models.resources import Resources
 from models.runs.results import Evaluation, Example
+from stores.catalog import STORED
 from stores.files import atomic_path
 from stores.keys import content_hash
 from stores.names import unescape
@@ -84,7 +85,7 @@ def _thumbnails(hashes: list[str], resources: Resources) -> dict[str | None, str
     """One pass over the catalog finds them all."""
     matches = resources.store.resolve(hashes) if hashes else []
     found = ((wanted, match) for wanted, match in zip(hashes, matches, strict=True) if match)
-    return {wanted: _thumbnail(wanted, Path(unescape(match.path))) for wanted, match in found}
+    return {wanted: _thumbnail(wanted, Path(unescape(match.path))) for wanted, match in found if match.status == STORED}
 
 
 def _thumbnail(wanted: str, path: Path) -> str | None:
