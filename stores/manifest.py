@@ -94,11 +94,11 @@ def beyond_use(root: Path, fault: str) -> DamagedStore:
 def _was_a_store(root: Path) -> bool:
     """Whether a folder has more of a store in it than a killed `create` leaves."""
     parts = catalog.part_names(root) if (root / "catalog").is_dir() else []
-    return parts not in ([], ["0000000001.parquet"]) or bool((spare(root) or {}).get("feature_sets"))
+    return parts not in ([], ["0000000001.parquet"]) or spare(root) is not None
 
 
 def write(root: Path, manifest: dict[str, Any]) -> None:
-    for folder in root / SPARES, root:
+    for folder in [root / SPARES, root] if manifest["feature_sets"] else [root]:  # an empty store has nothing to lose
         with atomic_path(folder / FILE) as temporary:
             temporary.write_text(json.dumps(manifest, indent=2) + "\n")
 

@@ -15,6 +15,7 @@ from stores import catalog, manifest
 from stores.files import StrPath, sync
 from stores.sets import FeatureSet, TagSet
 from stores.store import FeatureStore
+from stores.upkeep.unnamed import drop_spent_journal
 
 SMALL_BYTES = 128 << 20
 MERGED_BYTES = 512 << 20
@@ -80,4 +81,5 @@ def compact(store: StrPath = "store") -> Compacted:
             after += len(feature_set.shards)
         if not catalog.is_folded(reader.root):
             catalog.rewrite(reader.root, reader.catalog())
+        drop_spent_journal(reader)
     return Compacted(before, after)

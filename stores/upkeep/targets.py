@@ -101,7 +101,7 @@ def _follow(
     for text, path in files.items():
         paths[text].add(path)
 
-    noted = journal.read(store.root)
+    noted = journal.read(store.root) if len(unnamed) else journal.SCHEMA.empty_table()
     noted = noted.filter(unnamed.has(noted["content_hash"]))
     for path, key in zip(noted["path"].to_pylist(), noted["content_hash"].to_pylist(), strict=True):
         histories[path].earlier.add(key)
@@ -151,10 +151,12 @@ def _sort_out(store: FeatureStore, hashes: set[str], named: dict[str, History], 
     holders = _holders(store, current | earlier)
 
     changed = {path: str(past.stored) for path, past in named.items() if past.stored and len(past.current) > 1}
-    at_stake = {path for path, past in named.items() if past.earlier & (earlier - removed - holders.keys())}
+    unheld = earlier - removed - holders.keys()
+    at_stake = {path for path, past in named.items() if past.earlier & unheld}
+    catalogued = {(path, key) for key, paths in holders.items() for path in paths}
     moved: dict[str, list[str]] = defaultdict(list)
     for path, key in crawl.beside(changed.keys() | at_stake).items():
-        if path not in named and path not in holders.get(key, ()):
+        if path not in named and (path, key) not in catalogued:
             moved[key].append(path)
     for path, key in changed.items():
         if key in moved and key not in hashes and key not in removed:
@@ -167,8 +169,8 @@ def _sort_out(store: FeatureStore, hashes: set[str], named: dict[str, History], 
     keep = {key: paths for key in earlier - removed if (paths := holders.get(key, []) + moved.get(key, []))}
     erase = {key: holders.get(key, []) for key in (current | earlier) - keep.keys()}
     for path, history in named.items():
-        for key in history.contents - keep.keys():
-            if not erase[key]:
+        for key in history.contents:
+            if key in erase and not erase[key]:
                 erase[key] = [path]
     return Targets(erase, keep)
 

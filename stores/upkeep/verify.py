@@ -3,7 +3,6 @@
 Repair deletes nothing: a file that it replaces or takes out of use goes to the folder `aside.FOLDER`.
 """
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ from stores.store import FeatureStore
 from stores.tags import TagShard
 from stores.upkeep import aside, recipes
 from stores.upkeep.remove import erase_removed
-from stores.upkeep.unnamed import unnamed
+from stores.upkeep.unnamed import drop_spent_journal, unnamed
 
 
 @dataclass
@@ -238,5 +237,5 @@ def _check_unnamed(store: FeatureStore, table: pa.Table, parts: list[str], findi
         )
     if repair and len(keys):
         make_folder(root / journal.FOLDER)
-    elif repair and not findings.problems:  # with a folder missing, its unnamed features could not be seen
-        shutil.rmtree(root / journal.FOLDER, ignore_errors=True)
+    elif repair:
+        drop_spent_journal(store)

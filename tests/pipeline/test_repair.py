@@ -202,6 +202,10 @@ def test_an_interrupted_run_is_reported_and_is_no_damage(root):
         raise KeyboardInterrupt
     compact(root)
     assert "no catalog row names: 1" in check(root) and "sound" not in check(root)
+    remove([content_hash(b"unnamed")], root)
+    compact(root)
+    write_shard(root / "vgg16", [content_hash(b"another")], MAPS[:1])
+    find_and_repair(root, "no row names 1 images")  # that run no longer explains anything
 
 
 @pytest.mark.parametrize(
