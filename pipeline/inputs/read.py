@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
 from pipeline.inputs import archives, formats, remote
@@ -16,24 +16,26 @@ SMALL_BYTES = 4 << 20  # read whole, with no look at the start first
 
 def read(files: Sequence[File]) -> Iterator[Item]:
     """One item for each file, or for each member if it is an archive."""
-    # An object store answers slowly, but many requests at once. A task's bytes are bounded, so these are too.
-    with ThreadPoolExecutor(16, "fetch") as pool:
-        fetched = {file: pool.submit(_open, file) for file in files if "://" in file.source}
-        try:
-            for file in files:
-                try:
-                    file, content = fetched.pop(file).result() if "://" in file.source else _open(file)
-                    items = [_item(file, content)] if isinstance(content, bytes) else _stream(file, content)
-                except OSError as error:
-                    items = [Item(file, file.path, file.size).refuse(unreadable(error))]
-                except Refusal as refusal:
-                    items = [Item(file, file.path, file.size).refuse(refusal)]
-                for item in items:
-                    if item.data:
-                        item.content_hash = content_hash(item.data)
-                    yield item
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with closing(remote.prefetch(list(filter(_is_object, files)))) as fetched:
+        for file in files:
+            try:
+                if _is_object(file):
+                    content = _content(file, next(fetched).result())
+                else:
+                    file, content = _open(file)
+                items = [_item(file, content)] if isinstance(content, bytes) else _stream(file, content)
+            except OSError as error:
+                items = [Item(file, file.path, file.size).refuse(unreadable(error))]
+            except Refusal as refusal:
+                items = [Item(file, file.path, file.size).refuse(refusal)]
+            for item in items:
+                if item.data:
+                    item.content_hash = content_hash(item.data)
+                yield item
+
+
+def _is_object(file: File) -> bool:
+    return "://" in file.source and not file.problem
 
 
 def _item(file: File, data: bytes) -> Item:
@@ -87,6 +89,15 @@ def _content(file: File, stream: BinaryIO) -> bytes | BinaryIO:
         formats.check_size(file.size)
         stream.seek(0)
         return stream.read(file.size + 1)
+
+
+def cuts(file: File, part_bytes: int) -> Iterator[int]:
+    """Where to cut an archive into spans of about this size. Any other file has no such places."""
+    with suppress(OSError, Refusal):  # reading it will meet the same fault, and report it
+        _, content = _open(file)
+        if not isinstance(content, bytes):
+            with content:
+                yield from archives.cuts(file, content, part_bytes)
 
 
 def originals(rows: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:

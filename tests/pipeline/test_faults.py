@@ -1,10 +1,12 @@
-import errno
-import itertools
+import json
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +16,9 @@ from pipeline import repair
 from pipeline.execution import ledger, plan
 from stores import DamagedStore, FeatureStore, Pool5Error
 from stores.upkeep.verify import verify
+from tests.pipeline.inputs.test_inputs import tar
 from tests.pipeline.pictures import encode, jpeg, scene, write
+from tests.pipeline.test_extract import command
 
 NAMES = [f"{number}.jpg" for number in range(6)]
 pytestmark = pytest.mark.timeout(180)
@@ -23,7 +27,7 @@ pytestmark = pytest.mark.timeout(180)
 @pytest.fixture
 def small_tasks(monkeypatch):
     real = plan.Plan.tasks
-    monkeypatch.setattr(plan.Plan, "tasks", lambda self: real(self, 2))
+    monkeypatch.setattr(plan.Plan, "tasks", lambda self, *_: real(self, 2))
     monkeypatch.setattr(ledger, "FLUSH_SECONDS", 0)
 
 
@@ -33,48 +37,83 @@ def test_kills_lose_nothing():
     assert done.returncode == 0 and "nothing lost" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("room", range(0, 15, 2))
-def test_a_disk_that_fills_up_loses_nothing(room, extract, crawl, tmp_path, small_tasks, monkeypatch):
+FULL_DISK = """
+import itertools, os
+def fsync(descriptor, real=os.fsync, calls=itertools.count()):
+    if next(calls) >= {}:
+        raise OSError(28, "No space left on device")
+    real(descriptor)
+os.fsync = fsync
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "room"), [*(("here", n) for n in (6, 8, 10, 12)), *(("workers", n) for n in range(3))]
+)
+def test_a_disk_that_fills_up_loses_nothing(
+    where, room, extract, crawl, tmp_path, small_tasks, monkeypatch, in_workers
+):
     expected = FeatureStore(extract(crawl, store=tmp_path / "clean").store).features("resnet50", NAMES)
-    real, calls = os.fsync, itertools.count()
-
-    def fsync(descriptor):
-        if next(calls) > room + 5:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real(descriptor)
-
     with monkeypatch.context() as patch, pytest.raises(Pool5Error, match="is full"):
-        patch.setattr(os, "fsync", fsync)
+        patch.setattr(os, "fsync", os.fsync)  # so that it is put back
+        (exec if where == "here" else in_workers)(FULL_DISK.format(room))
         extract(crawl)
+    in_workers("")
     assert verify(tmp_path / "store").problems == []
     np.testing.assert_array_equal(FeatureStore(extract(crawl).store).features("resnet50", NAMES), expected)
 
 
 @pytest.mark.parametrize(
-    ("stage", "error", "message"),
+    ("where", "stage", "error", "message"),
     [
-        ("pipeline.decoding.screen.screen", MemoryError(), "Out of memory"),
-        ("pipeline.decoding.pillow._orientation", OSError("out of memory when reading image file"), "Out of memory"),
-        ("pipeline.decoding.dali.Dali._build", RuntimeError("no driver"), "no driver"),
-        ("pipeline.networks.backbone.Backbone.__call__", torch.OutOfMemoryError(), "GPU ran out of memory"),
-        ("pipeline.execution.worker.write_shard", OSError(errno.EIO, "Input/output error"), "Input/output"),
-        ("pipeline.tags.tagging.write", ValueError("tagging"), "tagging"),
-        ("stores.catalog.append", OSError(errno.EROFS, "Read-only"), "Read-only"),
+        ("workers", "pipeline.execution.task.read", "MemoryError()", "Out of memory"),
+        ("workers", "pipeline.execution.task.write_shard", "OSError(5, 'Input/output error')", "Input/output"),
+        ("workers", "pipeline.tags.tagging.write", "ValueError('tagging')", "tagging"),
+        ("here", "pipeline.decoding.dali.Dali._build", "MemoryError()", "Out of memory"),
+        ("here", "pipeline.networks.backbone.Backbone.__call__", "RuntimeError('out of memory')", "GPU ran out of"),
+        ("here", "pipeline.execution.worker.Services.compute", "ValueError('computing')", "computing"),
+        ("here", "stores.catalog.append", "OSError(30, 'Read-only')", "Read-only"),
     ],
 )
 def test_a_failure_in_any_stage_ends_the_run_and_blames_no_file(
-    stage, error, message, extract, crawl, small_tasks, monkeypatch
+    where, stage, error, message, extract, crawl, small_tasks, in_workers
 ):
-    def fail(*arguments):
-        raise error
-
-    write(crawl, {f"{number}.png": encode(scene(number), "PNG") for number in range(30)})
-    with monkeypatch.context() as patch, pytest.raises(Exception, match=message):
-        patch.setattr(stage, fail)
+    write(crawl, {f"{number}.png": encode(scene(number), "PNG") for number in range(10)})
+    code = f"from unittest import mock; mock.patch({stage!r}, side_effect={error}).start()"
+    with ExitStack() as stack, pytest.raises(Exception, match=message):
+        stack.callback(mock.patch.stopall)
+        (exec if where == "here" else in_workers)(code)
         extract(crawl, features="tags")
+    in_workers("")
     summary = extract(crawl, features="tags")
-    assert (summary.stored, summary.set_aside) == (36, 0)
+    assert (summary.stored, summary.set_aside) == (16, 0)
     assert verify(summary.store).problems == []
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_sigterm_gives_finished_shards_their_rows_and_prints_the_counts(
+    packed, extract, tmp_path, tiny_weights, in_workers, monkeypatch
+):
+    files = {f"{number:02d}.jpg": jpeg(number) for number in range(40)}
+    crawl, store = write(tmp_path / "crawl", {"a.tar": tar(files)} if packed else files), tmp_path / "store"
+    monkeypatch.setattr("pipeline.execution.local.own_cores", lambda: 1)  # shards of 32
+    in_workers(f"""
+        import os, signal, pipeline.execution.task as task
+        def write(folder, hashes, *arrays, real=task.write_shard):
+            if len(hashes) < 32:
+                os.kill({os.getpid()}, signal.SIGTERM)
+                signal.pause()
+            real(folder, hashes, *arrays)
+        task.write_shard = write
+    """)
+    options = ["--store", store, "--features", "resnet50", "--weights", tiny_weights, "--device", "cpu", "--json"]
+    result = command("extract", "--images", crawl, *options)
+    assert result.exit_code == 1 and json.loads(result.stdout)["computed"] == 32
+    assert len(FeatureStore(store).features("resnet50", list(files)[:32])) == 32 and verify(store).problems == []
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    in_workers("")
+    summary = extract(crawl)
+    assert (summary.computed, summary.stored, len(FeatureStore(store).catalog())) == (8, 40, 40)
 
 
 @pytest.mark.gpu
