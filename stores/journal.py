@@ -21,13 +21,13 @@ SUFFIX = ".paths"
 SCHEMA = pa.schema([("path", pa.large_string()), ("content_hash", pa.string())])
 
 
-def note(run_folder: Path, paths: Sequence[str], hashes: Sequence[str]) -> None:
+def note(root: Path, paths: Sequence[str], hashes: Sequence[str]) -> None:
     """Call this before writing a shard, with the full path of each of its images."""
-    parquet.write(run_folder / f"{uuid.uuid4().hex}{SUFFIX}", pa.table([list(paths), list(hashes)], SCHEMA))
+    parquet.write(root / RUN_FOLDER / f"{uuid.uuid4().hex}{SUFFIX}", pa.table([list(paths), list(hashes)], SCHEMA))
 
 
 def _notes(root: Path, folder: str) -> list[Path]:
-    return list((root / folder).rglob(f"*{SUFFIX}"))
+    return list((root / folder).glob(f"*{SUFFIX}"))
 
 
 def read(root: Path) -> pa.Table:

@@ -174,7 +174,8 @@ def create(store: StrPath) -> None:
 def writing(store: StrPath) -> Iterator[None]:
     """Be the store's one writer, and clear away what a killed one left."""
     root = locate(store)
-    names = [*recipes(root), "catalog", "vocabularies", SPARES, f"{SPARES}/catalog", "."]
+    names = [*recipes(root), "catalog", "vocabularies", f"{SPARES}/catalog", "."]
+    names += [path.name for path in root.glob(".*") if path.is_dir()]
     with exclusive(root / ".lock"):
         journal.end_run(root, finished=False)
         for name in names:

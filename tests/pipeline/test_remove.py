@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import cli
 from pipeline import repair
 from pipeline.remove import remove
-from stores import FeatureStore, InputError, Pool5Error, catalog, journal, manifest, removals
+from stores import FeatureStore, InputError, Pool5Error, catalog, journal, removals
 from stores.keys import content_hash
 from stores.lists import read_list
 from tests.pipeline.pictures import jpeg, write
@@ -121,7 +121,7 @@ def test_a_name_that_also_has_features_with_no_row_is_refused(root, extract, cra
 
 def test_the_journal_names_features_whose_file_has_gone(root, extract, crawl):
     lose_rows(root, extract, write(crawl, {"7.jpg": jpeg(7)}))
-    journal.note(root / manifest.RUN_FOLDER / "killed", [f"{crawl}/7.jpg"], [KEYS[7]])
+    journal.note(root, [f"{crawl}/7.jpg"], [KEYS[7]])
     (crawl / "7.jpg").unlink()
     extract(crawl)
     remove("7.jpg", root)
