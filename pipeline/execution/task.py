@@ -18,8 +18,9 @@ from pipeline.execution.guard import Guard
 from pipeline.inputs.read import read
 from pipeline.items import UNKNOWN, Item, Job, Refusal, Task, grouped, refusing, to_table
 from pipeline.tags import tagging
-from stores import catalog, manifest
+from stores import catalog, journal, manifest
 from stores.errors import Pool5Error
+from stores.names import full_path
 from stores.shards import NonFinite, write_shard
 
 if TYPE_CHECKING:
@@ -128,13 +129,20 @@ class TaskRun:
         """Compute and write the shard, if there is one, and report the rows before `next_item`."""
         if self._shard is not None:
             self._parent.expect(len(self._shard.items), sum(item.size for item in self._shard.items))
-            for name, (items, arrays) in self._shard.compute().items():
+            features = self._shard.compute()
+            self._note_paths(self._shard.items)
+            for name, (items, arrays) in features.items():
                 self._write(name, items, arrays)
             self._shard = None
         settled = []
         while self._unreported and self._unreported[0] is not next_item:
             settled.append(self._unreported.popleft())
         self._parent.report(to_table(settled))
+
+    def _note_paths(self, items: list[Item]) -> None:
+        check_run(self._job)
+        paths = [full_path(item.file.source, item.path) for item in items]
+        journal.note(self._job.store, paths, [str(item.content_hash) for item in items])
 
     def _write(self, name: str, items: list[Item], arrays: list[np.ndarray]) -> None:
         check_run(self._job)

@@ -418,5 +418,5 @@ def test_remove_also_erases_what_a_file_held_before(extract, crawl):
     for data in (jpeg(20), jpeg(21), b"<html>gone</html>"):
         extract(write(crawl, {"0.jpg": data}), max_set_aside=1)
     extract(crawl, features="vgg16")
-    assert remove(["0.jpg"], root) == 3
+    assert len(remove(["0.jpg"], root).erased) == 3
     assert len(FeatureStore(root).arrays("resnet50")) == 5
