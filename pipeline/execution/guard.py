@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
+import pyarrow as pa
 
 from pipeline.execution.processes import Died
 from pipeline.inputs.formats import MAX_PIXELS
@@ -22,6 +23,7 @@ SECONDS = 300  # the slowest decoders take about a minute over the largest pictu
 MEMORY_BYTES = 2_400_000_000
 PARSER_BYTES = 600_000_000  # that an archive's parser may take without asking
 LARGE_PARSER_BYTES = 1_800_000_000  # for every two cores. It first reserves the memory of a largest picture.
+HUGE_PIXELS = 64_000_000
 CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 NO_NOTE = bytes(KEY.itemsize)
 T = TypeVar("T")
@@ -74,33 +76,52 @@ class ParserGuard:
     def __init__(self, guard: Guard, reserve: Callable[[int], None] = lambda pixels: None, cores: int = 0) -> None:
         self._guard, self._reserve = guard, reserve
         self._shares = sorted({0, min(1, cores), cores // 2})  # of LARGE_PARSER_BYTES, to try in turn
+        self._results: Iterator[Any] | None = None  # of the parser that is at work
+        self._memory_before = 0  # in use when it started
         self.has_reserved = False
 
+    def make_room(self, pixels: int) -> None:
+        """A huge picture does not fit beside a large parser. So that parser is dropped, and later starts again."""
+        if self.has_reserved and pixels > HUGE_PIXELS:
+            self._results = None
+            give_back_free_memory()
+
     def __call__(self, file: File, parse: Callable[[], Iterator[T]]) -> Iterator[T]:
-        done, in_use = 0, self._guard.memory_in_use()
+        done = 0
         try:
             for shares in self._shares:
+                self._results = None
                 if shares:
                     self.has_reserved = True
                     self._reserve(shares * MAX_PIXELS)
                 allowed = shares * LARGE_PARSER_BYTES or PARSER_BYTES
-                results = islice(parse(), done, None)
                 with suppress(MemoryError):
-                    while (result := self._step(file, done, results, in_use + allowed)) is not None:
+                    while (result := self._step(file, done, parse, allowed)) is not None:
                         done += 1
                         yield result
                     return
         finally:
+            self._results = None
             if self.has_reserved:
                 self.has_reserved = False
+                give_back_free_memory()
                 self._reserve(0)
         remedy = "unless it is damaged, write it with smaller row groups or batches"
         raise Refusal(f"too large: reading it takes over {allowed:,} bytes at once; {remedy}", retry=True)
 
-    def _step(self, file: File, done: int, results: Iterator[T], most_bytes: int) -> T | None:
+    def _step(self, file: File, done: int, parse: Callable[[], Iterator[T]], allowed: int) -> T | None:
+        if self._results is None:
+            self._memory_before = self._guard.memory_in_use()
+            self._results = islice(parse(), done, None)
         # The note names the step, so that a task that is tried again gives the same rows up to it.
-        with self._guard.watching(content_hash(f"{file.source}/{file.path}/{done}".encode()), most_bytes):
-            return next(results, None)
+        note = content_hash(f"{file.source}/{file.path}/{done}".encode())
+        with self._guard.watching(note, self._memory_before + allowed):
+            return next(self._results, None)
+
+
+def give_back_free_memory() -> None:
+    """malloc keeps what a decoder or a parser has freed, which can be a gigabyte."""
+    pa.system_memory_pool().release_unused()
 
 
 class Suspects:

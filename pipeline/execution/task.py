@@ -14,7 +14,7 @@ from pipeline.decoding import pillow
 from pipeline.decoding.screen import screen
 from pipeline.decoding.shard import Shard
 from pipeline.decoding.shared import BATCH, JPEG_BYTES, Inputs, Setup, Slot, feature_slots
-from pipeline.execution.guard import Guard, ParserGuard
+from pipeline.execution.guard import HUGE_PIXELS, Guard, ParserGuard, give_back_free_memory
 from pipeline.inputs.read import read
 from pipeline.items import UNKNOWN, Item, Job, Refusal, Task, grouped, refusing, to_table
 from pipeline.tags import tagging
@@ -111,11 +111,14 @@ class TaskRun:
     @contextmanager
     def _guard_decoder(self, item: Item) -> Iterator[None]:
         pixels = item.header.width * item.header.height
+        self._parser_guard.make_room(pixels)
         must_reserve = pixels > LARGE_PIXELS and not self._parser_guard.has_reserved
         if must_reserve:
             self._parent.reserve(pixels)
         with self._guard(item):
             yield
+        if pixels > HUGE_PIXELS:
+            give_back_free_memory()
         if must_reserve:
             self._parent.reserve(0)
 

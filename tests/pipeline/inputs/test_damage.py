@@ -2,11 +2,15 @@
 
 import io
 import random
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.execution.guard import HUGE_PIXELS, ParserGuard
+from pipeline.items import File
 from stores import FeatureStore
 from tests.pipeline.inputs.containers import COMPRESSORS, arrow, deflate64_zip, plain_tar
 from tests.pipeline.inputs.test_formats import HOLDERS
@@ -90,3 +94,23 @@ def test_a_parser_that_crashes_hangs_or_swells_costs_only_the_rest_of_its_file(
     if reason:
         assert found.pop("b.parquet").startswith(reason) and summary.to_retry == 1
     assert found == dict.fromkeys(["a.jpg", *(f"b.parquet/{row}" for row in range(2 if reason else 4)), "c.jpg"])
+
+
+def test_a_large_parser_gives_way_to_a_huge_picture_and_then_goes_on():
+    events = []
+
+    def parse():
+        try:
+            yield 1
+            if not guard.has_reserved:
+                raise MemoryError
+            yield from (2, 3)
+        finally:
+            events.append("freed")
+
+    unlimited = SimpleNamespace(memory_in_use=int, watching=lambda note, most_bytes: nullcontext())
+    guard = ParserGuard(unlimited, lambda pixels: events.append("reserved" if pixels else "released"), cores=2)
+    for number in guard(File("crawl", "a.parquet", 0, 0, 0), parse):
+        guard.make_room(HUGE_PIXELS + 1 if number == 2 else 1)
+        events.append(number)
+    assert events == [1, "freed", "reserved", "freed", 2, 3, "freed", "released"]
