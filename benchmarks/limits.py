@@ -16,7 +16,7 @@ from pipeline.decoding.shared import BATCH, Setup
 from pipeline.execution.cores import own_cores
 from pipeline.items import Job
 from pipeline.networks.device import choose_device
-from pipeline.networks.engine import Engine
+from pipeline.networks.engine import GPU_PIPELINES, Engine
 from pipeline.networks.probe.checks import shard_here
 from pipeline.specs import SPECS, choose
 from stores.shards import write_shard
@@ -33,7 +33,7 @@ def decoding(crawl, batches=8):
     """DALI alone, on the crawl's plain JPEGs. Each thread has one batch ready in shared memory, and repeats it."""
     device = choose_device(None)[0]
     setup = Setup({"vgg16": SPECS["vgg16"]}, BATCH, dali=True, dali_progressive=True)
-    decoder, threads = Decoder(device, setup.sides, own_cores()), 4 if device.type == "cuda" else 1
+    decoder, threads = Decoder(device, setup.sides, own_cores(), GPU_PIPELINES), 4 if device.type == "cuda" else 1
     files = [path.read_bytes() for path in sorted(crawl.rglob("*.jpg"))[:BATCH]]
     jpegs = [jpeg.parse(data) for data in files if data.endswith(jpeg.END)]
     candidates = [Candidate(row, parsed, proof.as_it_is(parsed)) for row, parsed in enumerate(jpegs)]

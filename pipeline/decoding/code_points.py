@@ -1,18 +1,15 @@
 """Colour that is given by code points (ITU-T H.273) in place of a profile, as HEIC, AVIF and PNG files may."""
 
-import struct
-from collections.abc import Iterator
-from contextlib import suppress
-
 import numpy as np
 from PIL import Image
 
+from pipeline.decoding import boxes
 from pipeline.items import Refusal
 
 HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
-SRGB_TRANSFERS = {0, 1, 2, 4, 6, 13, 14, 15}  # these differ little, and viewers show them all alike
+SRGB_TRANSFERS = {0, 1, 2, 4, 5, 6, 7, 11, 13, 14, 15}  # these differ little, and viewers show them all alike
 SRGB, WHITE = 1, (0.3127, 0.3290)
-SRGB_PRIMARIES = {0, SRGB, 2, 5, 6, 7}  # unstated, sRGB's own, and television's, which are close
+SRGB_PRIMARIES = {0, SRGB, 2, 4, 5, 6, 7}  # unstated, sRGB's own, and television's, which are close
 PRIMARIES = {  # the x and y of red, green and blue
     SRGB: [(0.64, 0.33), (0.30, 0.60), (0.15, 0.06)],
     9: [(0.708, 0.292), (0.170, 0.797), (0.131, 0.046)],  # BT.2020
@@ -22,7 +19,7 @@ PRIMARIES = {  # the x and y of red, green and blue
 
 def wide_primaries(data: bytes, kind: str, has_profile: bool) -> int | None:
     """The primaries to convert from, if any. Raises Refusal for colour that has no one look in sRGB."""
-    points = _of_png(data) if kind == "PNG" else _of_primary_item(data) if kind in ("HEIF", "AVIF") else None
+    points = _of_png(data) if kind == "PNG" else boxes.primary_colour(data) if kind in ("HEIF", "AVIF") else None
     if points is None:
         return None
     primaries, transfer = points
@@ -52,38 +49,3 @@ def _to_xyz(primaries: int) -> np.ndarray:
 def _of_png(data: bytes) -> tuple[int, int] | None:
     at = data.find(b"\0\0\0\4cICP", 0, data.find(b"IDAT"))
     return (data[at + 8], data[at + 9]) if at > 0 else None
-
-
-def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    at = 0
-    while at + 8 <= len(data) and (length := int.from_bytes(data[at : at + 4], "big")) >= 8:
-        name = data[at + 4 : at + 8]
-        yield name, b"" if name == b"mdat" else data[at + 8 : at + length]
-        at += length
-
-
-def _of_primary_item(data: bytes) -> tuple[int, int] | None:
-    """A phone's picture also has other items, such as a gain map, whose colour is not the picture's."""
-    with suppress(KeyError, IndexError, struct.error):
-        meta = dict(_boxes(dict(_boxes(data))[b"meta"][4:]))
-        boxes = dict(_boxes(meta[b"iprp"]))
-        properties = list(_boxes(boxes[b"ipco"]))
-        for number in _property_numbers(boxes[b"ipma"], int.from_bytes(meta[b"pitm"][4:], "big")):
-            name, body = properties[number - 1]
-            if number and name == b"colr" and body.startswith(b"nclx"):
-                return struct.unpack_from(">HH", body, 4)
-    return None
-
-
-def _property_numbers(associations: bytes, wanted: int) -> list[int]:
-    item_bytes = 4 if associations[0] else 2
-    number_bytes = 2 if associations[3] & 1 else 1
-    at = 8
-    while at < len(associations):
-        item = int.from_bytes(associations[at : at + item_bytes], "big")
-        first = at + item_bytes + 1
-        at = first + associations[first - 1] * number_bytes
-        if item == wanted:
-            entries = (associations[place : place + number_bytes] for place in range(first, at, number_bytes))
-            return [int.from_bytes(entry, "big") % 2 ** (8 * number_bytes - 1) for entry in entries]  # less a flag
-    return []

@@ -9,22 +9,21 @@ from torch import Tensor
 
 from pipeline.decoding import exif
 from pipeline.decoding.dali import BatchFailed, Dali
-from pipeline.networks.streams import upload, wait_for_stream
+from pipeline.networks.streams import Stream, upload, wait_for_stream
 
-GPU_PIPELINES = 3  # so that the decoder has a batch queued while another is handed over
 MOST_THREADS = 32
 
 
 class Decoder:
     """A few DALI pipelines. Several threads may call it, and it runs ahead of the networks, which have their own."""
 
-    def __init__(self, device: torch.device, sides: Sequence[int], cores: int) -> None:
+    def __init__(self, device: torch.device, sides: Sequence[int], cores: int, pipelines: int = 1) -> None:
         self._sides = sides
         # Each may use every core: progressive files are Huffman-decoded there, and so are all without a JPEG engine.
         threads = min(cores, MOST_THREADS)
-        self._idle: queue.LifoQueue[Dali] = queue.LifoQueue()
-        for _ in range(GPU_PIPELINES if device.type == "cuda" else 1):
-            self._idle.put(Dali(device, sides, threads))
+        self._idle: queue.SimpleQueue[tuple[Dali, Stream]] = queue.SimpleQueue()
+        for _ in range(pipelines):
+            self._idle.put((Dali(device, sides, threads), Stream(device, urgent=True)))
 
     def __call__(
         self, jpegs: np.ndarray, entries: np.ndarray, out: dict[int, Tensor], strips: np.ndarray
@@ -42,19 +41,20 @@ class Decoder:
         return np.concatenate([first, self(jpegs, entries[half:], out, strips[half:])])
 
     def _decode(self, jpegs: np.ndarray, entries: np.ndarray, out: dict[int, Tensor]) -> np.ndarray:
-        pipeline = self._idle.get()
+        pipeline, stream = self._idle.get()
         try:
-            strips, *outputs = pipeline(jpegs, entries)
-            rows = upload(entries["row"], strips.device)
-            for place, side in enumerate(self._sides):
-                framed, first_row, last_row = outputs[3 * place : 3 * place + 3]
-                pictures = _mended(framed, first_row, last_row, entries)
-                _turn_upright(pictures, entries["orientation"])
-                out[side].index_copy_(0, rows, pictures)
-            on_host = strips.to("cpu", non_blocking=True)
-            wait_for_stream(strips.device)  # the batch's one wait
+            with stream.current():
+                strips, *outputs = pipeline(jpegs, entries)
+                rows = upload(entries["row"], strips.device)
+                for place, side in enumerate(self._sides):
+                    framed, first_row, last_row = outputs[3 * place : 3 * place + 3]
+                    pictures = _mended(framed, first_row, last_row, entries)
+                    _turn_upright(pictures, entries["orientation"])
+                    out[side].index_copy_(0, rows, pictures)
+                on_host = strips.to("cpu", non_blocking=True)
+                wait_for_stream(strips.device)  # the batch's one wait
         finally:
-            self._idle.put(pipeline)
+            self._idle.put((pipeline, stream))
         return on_host.numpy()
 
 

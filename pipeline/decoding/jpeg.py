@@ -18,8 +18,9 @@ JFIF, EXIF, ICC, ADOBE = 0xE0, 0xE1, 0xE2, 0xEE
 TABLES = {HUFFMAN_TABLES, ARITHMETIC_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL}
 FRAMES = {*range(0xC0, 0xD0)} - {HUFFMAN_TABLES, 0xC8, ARITHMETIC_TABLES}
 HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}
-SEQUENTIAL_FRAMES = {0xC0, 0xC1, 0xC9}
-PROGRESSIVE_FRAMES = {0xC2, 0xC6, 0xCA, 0xCE}
+SEQUENTIAL_FRAMES = {0xC0, 0xC1}
+PROGRESSIVE_FRAMES = {0xC2, 0xC6}
+ARITHMETIC_FRAMES = {frame for frame in FRAMES if frame > 0xC8}
 BETWEEN_SCANS = {SCAN, *TABLES, LINE_COUNT, COMMENT, *range(0xE0, 0xF0)}
 NO_SEGMENT = {0x00, 0x01, 0xFF, *range(0xD0, 0xD8)}  # an FF with one of these after it is filler
 PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
@@ -190,6 +191,8 @@ def _add_segment(jpeg: Jpeg, marker: int, start: int, end: int) -> None:
 def _add_frame(jpeg: Jpeg, marker: int, segment: bytes) -> None:
     if jpeg.kind:
         raise Refusal("corrupt: it has two frame headers")
+    if marker in ARITHMETIC_FRAMES:  # no browser shows these, and libjpeg cannot tell when they are cut
+        raise Refusal("unsupported format: JPEG with arithmetic coding")
     if len(segment) < 13 or len(segment) != 10 + 3 * segment[9]:
         raise Refusal("corrupt: its frame header is unreadable")
     jpeg.kind = marker

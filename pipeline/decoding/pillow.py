@@ -10,7 +10,7 @@ import imagecodecs
 import numpy as np
 from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image, ImageFile, PngImagePlugin
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL.TiffImagePlugin import SUBIFD, TiffImageFile
 
 from pipeline.decoding import code_points, colour, exif, jpeg, libjpeg, zeros
 from pipeline.inputs import formats
@@ -48,12 +48,11 @@ def _open(data: bytes, kind: str) -> Image.Image:
 
 
 def _pass_over_thumbnails(image: TiffImageFile) -> None:
-    for page in range(1, MOST_THUMBNAILS):
-        if not image.tag_v2.get(SUBFILE_TYPE, 0) & REDUCED:
-            return
-        with suppress(EOFError):
-            image.seek(page)
-    raise Refusal("unsupported format: camera RAW, or another TIFF whose pages are only thumbnails")
+    with suppress(EOFError):
+        while image.tag_v2.get(SUBFILE_TYPE, 0) & REDUCED and image.tell() < MOST_THUMBNAILS:
+            if SUBIFD in image.tag_v2:  # the picture is there, as Nikon and Sony have it
+                raise Refusal(formats.CAMERA_RAW)
+            image.seek(image.tell() + 1)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import struct
 
 from pipeline.decoding import exif, jpeg, pillow, zeros
+from pipeline.decoding.boxes import boxes
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
 
@@ -32,7 +33,7 @@ def screen(data: bytes) -> Header:
 
 def _refuse_raw(data: bytes) -> None:
     """Most cameras' RAW files are TIFF files, in which Pillow would find a thumbnail or a preview."""
-    tags = dict(exif.tags(data))
+    tags = {} if b"+" in data[2:4] else dict(exif.tags(data))  # BigTIFF lays its tags out otherwise
     if DNG_VERSION in tags or tags.get(PHOTOMETRIC) in SENSOR_DATA or data.startswith(b"CR\2", 8):
         raise Refusal(formats.CAMERA_RAW)
 
@@ -69,12 +70,6 @@ def _check_webp(data: bytes) -> None:
 
 
 def _check_boxes(data: bytes) -> None:
-    at = 0
-    while at + 16 <= len(data):
-        length, name, long_length = struct.unpack_from(">I4sQ", data, at)
-        length = {0: len(data) - at, 1: long_length}.get(length, length)
-        if length < 8 or not name.isalnum():  # a trailer
-            return
-        at += length
+    for name, _, end in boxes(data):
         if name in (b"mdat", b"meta"):
-            _check_end(data, at, lossy=name == b"mdat")
+            _check_end(data, end, lossy=name == b"mdat")

@@ -91,7 +91,7 @@ class Shard:
 
     def _candidate(self, row: int, item: Item) -> Candidate | None:
         jpeg = item.header.plain
-        if jpeg is None or not (self._setup.dali_progressive if jpeg.progressive else self._setup.dali):
+        if jpeg is None or not self._setup.gives_dali(jpeg.progressive):
             return None
         if not jpeg.progressive and (longer := proof.with_extra_row(jpeg, str(item.content_hash))):
             return Candidate(row, jpeg, longer)

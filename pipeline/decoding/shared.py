@@ -28,6 +28,9 @@ class Setup:
     dali: bool  # whether plain JPEGs go to DALI
     dali_progressive: bool  # whether the progressive ones among them do
 
+    def gives_dali(self, progressive: bool) -> bool:
+        return self.dali_progressive if progressive else self.dali
+
     @property
     def sides(self) -> list[int]:
         return sorted({spec.side for spec in self.specs.values()})

@@ -23,7 +23,7 @@ from pipeline.execution.cores import own_cores
 from pipeline.execution.plan import TASK_IMAGES
 from pipeline.execution.split import spread
 from pipeline.execution.worker import tasks_at_once
-from pipeline.items import Task
+from pipeline.items import Job, Task
 from pipeline.tags import tagging
 from stores import FeatureStore
 from stores.errors import InputError, Pool5Error
@@ -38,7 +38,7 @@ def run(coordinator: Coordinator, workers: int | None, scheduler: str | None) ->
     with ExitStack() as stack:
         with coordinator.loading():
             client = stack.enter_context(_connect(scheduler) if scheduler else _local_cluster(workers or 1, job.device))
-            stack.callback(_dismiss_workers, client, coordinator)
+            stack.enter_context(_dismissing_workers(client, coordinator))
             threads = _admit_workers(coordinator, client)
         tasks = stack.enter_context(closing(_tasks(coordinator, threads)))
         _run_tasks(coordinator, client, threads, tasks)
@@ -149,15 +149,26 @@ def _admit_workers(coordinator: Coordinator, client: Client) -> dict[str, int]:
     return threads
 
 
-def _dismiss_workers(client: Client, coordinator: Coordinator) -> None:
-    job, unfinished = coordinator.job, dict[int, pa.Table]()
+@contextmanager
+def _dismissing_workers(client: Client, coordinator: Coordinator) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        coordinator.ledger.add_unfinished(_dismiss_workers(client, coordinator.job))
+        raise
+    _dismiss_workers(client, coordinator.job)
+
+
+def _dismiss_workers(client: Client, job: Job) -> dict[int, pa.Table]:
+    """Returns the rows of the tasks that were cut short."""
+    unfinished: dict[int, pa.Table] = {}
     shutil.rmtree(job.folder, ignore_errors=True)  # queued tasks now fail before they load anything
     with suppress(Exception):  # the cluster may be what failed
         if client.status == "running":
             client.run_on_scheduler(dask_worker.forget_claims, str(job.store))
             for rows in client.run(dask_worker.close, job.id, on_error="ignore").values():
                 unfinished |= rows
-    coordinator.ledger.add_unfinished(unfinished)
+    return unfinished
 
 
 def _tasks(coordinator: Coordinator, threads: dict[str, int]) -> Generator[Task, None, None]:

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,15 +60,20 @@ def _worker(job: Job) -> Worker:
 
         client, store = get_client(), FeatureStore(job.store)
         cores = _cores(client)
-        engine = Engine(job, cores)
-        for name in engine.recipes.keys() & store.recipes.keys():  # a worker may join at any time
-            manifest.check_recipe(name, store.recipes[name], engine.recipes[name])
 
         def claim_here(task: int, hashes: list[str]) -> list[int]:
             return json.loads(client.run_on_scheduler(claim, str(job.store), job.id, task, " ".join(hashes)))
 
-        worker = _workers[job.id] = Worker(job, store, claim_here, cores)
-        worker.start(engine)
+        worker = Worker(job, store, claim_here, cores)
+        with ExitStack() as on_failure:
+            on_failure.callback(worker.close)
+            worker.start(engine := Engine(job, cores))
+            for name in engine.recipes.keys() & store.recipes.keys():  # a worker may join at any time
+                manifest.check_recipe(name, store.recipes[name], engine.recipes[name])
+            on_failure.pop_all()
+        _workers[job.id] = worker
+        if not job.folder.is_dir():  # the run ended while the networks were loading
+            close(job.id)
         return worker
 
 

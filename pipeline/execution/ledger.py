@@ -122,7 +122,7 @@ class Ledger:
             catalog.append(self._root, rows.select(catalog.SCHEMA.names).filter(news))
 
     def finish(self) -> None:
-        assert not self._waiting, "a task was never run"
+        assert not self._waiting and not self._parts, "a task was never run"
         self.flush()
         stale = self._plan.retries - self._failing
         if stale or not catalog.is_folded(self._root):

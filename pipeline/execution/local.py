@@ -10,7 +10,7 @@ from pipeline.execution.coordinator import Coordinator
 from pipeline.execution.cores import own_cores
 from pipeline.execution.plan import TASK_IMAGES
 from pipeline.execution.split import spread
-from pipeline.execution.worker import Claims, Worker, tasks_at_once
+from pipeline.execution.worker import MOST_TASKS, Claims, Worker, tasks_at_once
 from pipeline.items import Job, Task
 from stores import FeatureStore
 
@@ -32,7 +32,7 @@ def run(coordinator: Coordinator, store: FeatureStore) -> None:
         closing(spread(coordinator.plan, images_each, slots)) as tasks,
     ):
         worker.on_progress = coordinator.progress.advance
-        pool = ThreadPoolExecutor(tasks_at_once(True, cores), "task")
+        pool = ThreadPoolExecutor(MOST_TASKS, "task")
         try:
             if not job.specs.keys() <= store.recipes.keys():  # import torch while the worker processes start
                 with coordinator.loading():

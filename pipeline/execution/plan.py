@@ -94,7 +94,7 @@ def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -
         result.unchanged.update(catalog.tally(rows["status"].filter(same & ~todo[at])))
         unread = retry & pc.is_null(rows["content_hash"]).to_numpy()
         for path, listed in zip(rows["path"].filter(unread).to_pylist(), at[unread] >= 0, strict=True):
-            if listed or _is_past(source, path):
+            if listed or is_past(source, path):
                 result.retries.add((source, path))
         if todo.any():
             files = files.append_column("fresh", pa.array(fresh)).append_column("was_stored", pa.array(was_stored))
@@ -109,7 +109,7 @@ def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -
     return result
 
 
-def _is_past(source: str, path: str) -> bool:
+def is_past(source: str, path: str) -> bool:
     """Whether something that could not be read has since gone, or is a folder that now can be."""
     location = unescape(full_path(source, path))
     return "://" not in source and (

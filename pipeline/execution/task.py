@@ -128,7 +128,7 @@ class TaskRun:
     def _finish_shard(self, next_item: Item | None) -> None:
         """Compute and write the shard, if there is one, and report the rows before `next_item`."""
         if self._shard is not None:
-            self._parent.expect(len(self._shard.items), sum(item.size for item in self._shard.items))
+            self._parent.size_next_shard(len(self._shard.items), sum(item.size for item in self._shard.items))
             features = self._shard.compute()
             self._note_paths(self._shard.items)
             for name, (items, arrays) in features.items():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.execution.plan import Plan
+from pipeline.execution.plan import Plan, is_past
 from pipeline.execution.summary import Summary, TooManySetAside
 from stores import catalog, parquet
 from stores.errors import DamagedStore
@@ -40,7 +40,7 @@ class Verdict:
         for name in names_in(root / FOLDER, ".parquet"):
             files = _read(root / FOLDER / name)
             named = _stamped(listings).join(files, NAME, join_type="left semi")
-            others = files.join(named, NAME, join_type="left anti")
+            others = _still_there(files.join(named, NAME, join_type="left anti"), listings)
             self._lists.append(NewFiles(root / FOLDER / name, named, others, earlier=True))
             fresh = fresh.join(files, NAME, join_type="left anti")
         if len(fresh):
@@ -51,17 +51,17 @@ class Verdict:
     def judge(self, summary: Summary, max_set_aside: float) -> TooManySetAside | None:
         """Drop the lists that pass, and give the failure of the first that does not."""
         failures = []
-        for files in [files for files in self._lists if len(files.named)]:
-            counts = self._statuses(files.named) if summary.set_aside else {}
+        for files in self._lists:
+            counts = self._statuses(files.named) if summary.set_aside and len(files.named) else {}
             set_aside = counts.get(catalog.SET_ASIDE, 0)
             total = set_aside + counts.get(catalog.STORED, 0)
             if set_aside > max_set_aside * total:
                 which = "files that an earlier run found new are still" if files.earlier else "new files were"
                 failures.append(f"{set_aside:,} of the {total:,} {which} set aside")
-            elif len(files.others):
-                parquet.write(files.list_path, files.others)
-            else:
+            elif not len(files.others):
                 files.list_path.unlink()
+            elif len(files.named):
+                parquet.write(files.list_path, files.others)
         if not failures:
             return None
         return TooManySetAside(
@@ -86,6 +86,13 @@ def _stamped(by_source: dict[str, pa.Table]) -> pa.Table:
         for source, files in by_source.items()
     ]
     return pa.concat_tables([STAMPED.empty_table(), *tables])
+
+
+def _still_there(files: pa.Table, listings: dict[str, pa.Table]) -> pa.Table:
+    """Only under a source of this run does a missing file mean a deleted one, and not a disk that is not mounted."""
+    names = zip(*(files[column].to_pylist() for column in NAME), strict=True)
+    kept = [source not in listings or not is_past(source, path) for source, path in names]
+    return files.filter(pa.array(kept, pa.bool_()))
 
 
 def _read(path: Path) -> pa.Table:

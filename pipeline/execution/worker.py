@@ -7,7 +7,7 @@ So all stages overlap, and the number of tasks at once bounds the memory.
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import compress, repeat
 from typing import TYPE_CHECKING
 
@@ -33,9 +33,12 @@ if TYPE_CHECKING:
 Claim = Callable[[int, list[str]], list[int]]  # (task, hashes) -> the task that computes each hash
 
 
+MOST_TASKS = 32
+
+
 def tasks_at_once(on_gpu: bool, cores: int) -> int:
     """On a GPU, enough to use every core while a few wait for the networks or the disk. A CPU needs few to stay fed."""
-    return min(32, cores + 4, 2 * cores) if on_gpu else min(16, 2 + cores // 4)
+    return min(MOST_TASKS, cores + 4, 2 * cores) if on_gpu else min(16, 2 + cores // 4)
 
 
 class Claims(dict[str, int]):
@@ -91,6 +94,7 @@ class Worker:
         self.engine: Engine | None = None
         self.wants_engine, self._can_go_on = threading.Event(), threading.Event()
         self._error: BaseException | None = None
+        self._users, self._users_lock = 1, threading.Lock()  # the owner, and each task that is running
         self._processes = Processes()
         self._idle: queue.LifoQueue[Seat] = queue.LifoQueue()
         self._reported: dict[int, list[pa.Table]] = {}  # by unfinished task
@@ -108,11 +112,23 @@ class Worker:
         self._can_go_on.set()
 
     def close(self) -> None:
+        """It does not wait for tasks, which may need the thread that calls it. The last of them frees everything."""
         self.stop(Pool5Error("The run has ended."))
+        self._leave()
+
+    def _enter(self) -> None:
+        with self._users_lock:
+            self.check()
+            self._users += 1
+
+    def _leave(self) -> None:
+        with self._users_lock:
+            self._users -= 1
+            if self._users:
+                return
         self._processes.close()
-        with suppress(queue.Empty):
-            while True:
-                self._idle.get_nowait().child.close()
+        while not self._idle.empty():
+            self._idle.get().child.close()
         if self.engine is not None:
             self.engine.close()
 
@@ -133,6 +149,7 @@ class Worker:
 
     def run(self, task: Task, crash_log: CrashLog | None = None) -> pa.Table:
         """Write the task's shards, then return its rows."""
+        self._enter()
         reported = self._reported[task.id] = []
         suspects = Suspects()
         try:
@@ -141,6 +158,8 @@ class Worker:
         except BaseException as error:
             self.stop(error)
             self.check()  # this error may only be a result of the first
+        finally:
+            self._leave()
         del self._reported[task.id]
         return _joined(reported)
 
@@ -197,8 +216,8 @@ class Services:
     def decode(self, entries: np.ndarray) -> np.ndarray:
         return self._lane().decode(entries)
 
-    def expect(self, files: int, size: int) -> None:
-        """How much of the task's progress the next shard is."""
+    def size_next_shard(self, files: int, size: int) -> None:
+        """For the progress bar."""
         self._shard_files, self._shard_bytes = files, size
 
     def compute(self, decoded_here: np.ndarray, rows: dict[str, np.ndarray]) -> int:

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 CPU_BATCH = 4
-GRAPH_IMAGES = 4096  # for fewer, tuning and recording CUDA graphs take longer than they save
+LARGE_JOB = 4096  # images; for fewer, CUDA graphs and more DALI pipelines take longer to make than they save
+GPU_PIPELINES = 3  # so that the decoder has a batch queued while another is handed over
 ON_THE_CPU = "Pillow and libjpeg on the CPU"
 
 
@@ -41,6 +42,7 @@ class Engine:
         self.device, words = choose_device(job.device)
         self.notes: list[str] = []
         self._job, self._cores = job, cores
+        self._is_large_gpu_job = self.on_gpu and job.images >= LARGE_JOB
         if self.on_gpu:
             is_large = torch.cuda.get_device_properties(self.device).total_memory > 20e9
             self._batch, shard_rows = (256, 512) if is_large else (64, 256)
@@ -94,12 +96,12 @@ class Engine:
 
     def _choose_decoder(self, plain: Setup) -> tuple[str, tuple[Setup, "Decoder | None"]]:
         def load(setup: Setup) -> tuple[Setup, "Decoder | None"]:
-            decoder = None
+            decoder, pipelines = None, GPU_PIPELINES if self._is_large_gpu_job else 1
             if setup.dali:
                 from pipeline.decoding.decoder import Decoder
 
-                decoder = Decoder(self.device, setup.sides, self._cores)
-            check_decoder(self.device, setup, decoder)
+                decoder = Decoder(self.device, setup.sides, self._cores, pipelines)
+                check_decoder(self.device, setup, decoder, full_batch=self._is_large_gpu_job)
             return setup, decoder
 
         setups = {}
@@ -135,7 +137,7 @@ class Engine:
             return ops.precision, networks
 
         ways = [(f"{ops.name} in {ops.precision}", partial(load, ops, False)) for ops in self._kinds_of_ops()]
-        if self.on_gpu and self._job.images >= GRAPH_IMAGES:
+        if self._is_large_gpu_job:
             # If Triton is what fails, the graphs are kept, and the other way round.
             ways[:0] = [(f"{ops.name} in CUDA graphs", partial(load, ops, True)) for ops in self._kinds_of_ops()[:2]]
         return self._first_that_passes(ways)[1]

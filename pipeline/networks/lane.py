@@ -1,9 +1,7 @@
 """A worker process's way to the device."""
 
 import queue
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -25,6 +23,7 @@ class Lanes:
         self, device: torch.device, setup: Setup, memory: int, decoder: "Decoder | None", networks: Runner | None
     ) -> None:
         self.device, self.setup, self.decoder, self.networks = device, setup, decoder, networks
+        self.copies = Stream(device, urgent=True)  # to and from the host, beside the networks
         self.slots = feature_slots(memory, setup)
         self._pinned: dict[int, Pinned] = {}
         self._free: queue.LifoQueue[int] = queue.LifoQueue()  # so that a slot is touched only when it is needed
@@ -49,19 +48,17 @@ class Lane:
     def __init__(self, lanes: Lanes, memory: int) -> None:
         self.inputs = Inputs(memory, lanes.setup)
         self._lanes, self._device = lanes, lanes.device
-        self._stream = Stream(lanes.device)  # its own, so that its copies overlap the other lanes' work
         self._slot: int | None = None
-
-    @cached_property
-    def pictures(self) -> dict[int, torch.Tensor]:
-        """By side: uint8 (rows, side, side, 3)."""
-        shapes = {side: array.shape for side, array in self.inputs.pictures.items()}
-        return {side: torch.empty(shape, dtype=torch.uint8, device=self._device) for side, shape in shapes.items()}
+        with out_of_memory_in_words():
+            self.pictures = {  # by side: uint8 (rows, side, side, 3)
+                side: torch.empty(array.shape, dtype=torch.uint8, device=self._device)
+                for side, array in self.inputs.pictures.items()
+            }
 
     def decode(self, entries: np.ndarray) -> np.ndarray:
         """Decode the JPEGs in shared memory. Returns whether each was decoded, and leaves its strip there."""
         assert self._lanes.decoder is not None
-        with self._on_device():
+        with out_of_memory_in_words():
             return self._lanes.decoder(self.inputs.jpegs, entries, self.pictures, self.inputs.strips)
 
     def compute(
@@ -72,11 +69,11 @@ class Lane:
     ) -> int:
         """Add the pictures that the worker process decoded, and compute each set's rows. Returns their slot."""
         assert self._lanes.networks is not None
-        with self._on_device():
+        with out_of_memory_in_words(), self._lanes.copies.current():
+            self._slot = self._lanes.take_slot()
             for side, pictures in self.pictures.items() if len(decoded_here) else ():
                 theirs = torch.from_numpy(self.inputs.pictures[side][: len(decoded_here)])
                 pictures.index_copy_(0, upload(decoded_here, self._device), theirs.to(self._device, non_blocking=True))
-            self._slot = self._lanes.take_slot()
             self._lanes.networks(self.pictures, rows, self._lanes.slots[self._slot], advance)
         return self._slot
 
@@ -85,8 +82,3 @@ class Lane:
         if self._slot is not None:
             self._lanes.give_back(self._slot)
             self._slot = None
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        with out_of_memory_in_words(), self._stream.current():
-            yield

@@ -8,10 +8,10 @@ from torch import Tensor
 
 
 class Stream:
-    """A queue of GPU work that runs beside the others."""
+    """A queue of GPU work that runs beside the others. A GPU has about eight queues, so there must be few of these."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, urgent: bool = False) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0) if device.type == "cuda" else None
 
     def current(self) -> AbstractContextManager:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)

@@ -136,6 +136,7 @@ def refused_by_the_screen():
         "cut, then an error page": (plain[:half] + b"<html>504</html>", "truncated"),
         "cut, then begun again": (plain[:half] + plain, "corrupt"),
         "CMYK of unknown polarity": (cmyk[:adobe] + cmyk[adobe + 16 :], "unsupported"),
+        "arithmetic coding": (plain.replace(b"\xff\xc0", b"\xff\xc9", 1), "unsupported"),
         "huge JPEG": (plain[:frame] + struct.pack(">HH", 20_000, 20_000) + plain[frame + 4 :], "too large"),
         "huge PNG": (encode(Image.new("1", (17_000, 17_000)), "PNG"), "too large"),
         "bad PNG header": (png[:16] + b"junk" + png[20:], "corrupt"),

@@ -330,6 +330,7 @@ def test_a_bad_night_stays_red_until_it_is_mended_or_accepted(remedy, extract, c
     else:
         extract(crawl, max_set_aside=0.7)
     assert extract(crawl).set_aside == (2 if remedy == "accept" else 1)
+    assert not list(crawl.parent.glob("store/.unaccepted/*"))
 
 
 def test_files_that_cannot_be_read_keep_the_run_red_until_they_can(extract, crawl, failing_open):

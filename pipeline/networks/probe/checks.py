@@ -12,7 +12,7 @@ import torch
 from pipeline.decoding import pillow
 from pipeline.decoding.screen import screen
 from pipeline.decoding.shard import Shard
-from pipeline.decoding.shared import Setup, memory_file
+from pipeline.decoding.shared import BATCH, Setup, memory_file
 from pipeline.items import File, Item, refusing
 from pipeline.networks.lane import Lane, Lanes
 from pipeline.networks.probe import pictures, values
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 ROWS = 8
 PIXEL_TOLERANCE = 1.0  # of 255, on a picture's average
+BORDER_TOLERANCE = 2.0
 FEATURE_TOLERANCE = 0.14  # of a row's length, which is a cosine of 0.99
 
 
@@ -33,26 +34,33 @@ class WrongResult(Exception):
     """A part ran, and gave something else than the reference."""
 
 
-def check_decoder(device: torch.device, setup: Setup, decoder: "Decoder | None") -> None:
-    files = pictures.whole_jpegs()
-    cut = item_of(pictures.cut_jpeg(files["4:2:0"]), setup)
-    with shard_here(device, replace(setup, shard_rows=ROWS), decoder, None) as (shard, lane):
-        shard.add([item_of(data, setup) for data in files.values()])
+def check_decoder(device: torch.device, setup: Setup, decoder: "Decoder", full_batch: bool) -> None:
+    """Baseline files, progressive ones and the cut one make three batches, which builds each pipeline in turn."""
+    files = {kind: data for kind, data in pictures.whole_jpegs().items() if setup.gives_dali(kind == "progressive")}
+    kinds = list(files)
+    if full_batch:
+        kinds[:0] = [kinds[0]] * (BATCH - len(kinds) + setup.dali_progressive)
+    with shard_here(device, replace(setup, shard_rows=len(kinds) + 1), decoder, None) as (shard, lane):
+        shard.add([item_of(files[kind], setup) for kind in kinds])
         with _libjpeg_unheard():
-            shard.add([cut])  # alone, so that its memory still holds the whole picture
-        if cut.status == STORED:
-            raise WrongResult("it took a cut JPEG for whole")
-        for row, (kind, data) in enumerate(files.items()):
-            header = screen(data)
-            is_for_dali = setup.dali_progressive if header.progressive else setup.dali
-            if shard.items[row].status != STORED or (is_for_dali and row in shard.decoded_here):
-                raise WrongResult(f"it did not decode a whole {kind} JPEG")
-            if not is_for_dali:
-                continue
-            for side, expected in zip(setup.sides, pillow.resized(data, header, setup.sides), strict=True):
-                error = np.abs(lane.pictures[side][row].cpu().numpy().astype(int) - expected).mean()
-                if error > PIXEL_TOLERANCE:
-                    raise WrongResult(f"a {kind} JPEG is off by {error:.1f} of 255")
+            shard.add([item_of(pictures.cut_jpeg(files[kinds[0]]), setup)])
+    if shard.items[-1].status == STORED:
+        raise WrongResult("it took a cut JPEG for whole")
+    for row, kind in enumerate(kinds):
+        if shard.items[row].status != STORED or row in shard.decoded_here:
+            raise WrongResult(f"it did not decode a whole {kind} JPEG")
+    for row, (kind, data) in enumerate(files.items(), len(kinds) - len(files)):
+        for side, expected in zip(setup.sides, pillow.resized(data, screen(data), setup.sides), strict=True):
+            _compare(kind, lane.pictures[side][row].cpu().numpy(), expected)
+
+
+def _compare(kind: str, found: np.ndarray, expected: np.ndarray) -> None:
+    errors = np.abs(found.astype(int) - expected)
+    border = np.concatenate([errors[0], errors[-1], errors[:, 0], errors[:, -1]])
+    if errors.mean() > PIXEL_TOLERANCE or border.mean() > BORDER_TOLERANCE:
+        raise WrongResult(
+            f"a {kind} JPEG is off by {errors.mean():.1f} of 255, and by {border.mean():.1f} at its border"
+        )
 
 
 def check_networks(device: torch.device, setup: Setup, networks: Runner, weights: StrPath | None) -> None:

@@ -4,9 +4,9 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-from pipeline.decoding import jpeg, proof
+from pipeline.decoding import exif, jpeg, proof
 
 
 def scene(seed: int, width: int, height: int) -> Image.Image:
@@ -29,16 +29,19 @@ def for_networks() -> list[bytes]:
 
 
 def whole_jpegs() -> dict[str, bytes]:
-    """One of each kind that DALI is given."""
-    picture, turned = scene(2, 322, 243), Image.Exif()
-    turned[0x0112] = 6
+    """One of each kind that DALI is given, each of its own size."""
+    turned = Image.Exif()
+    turned[exif.ORIENTATION] = 6
+    # Fine detail in a frame shows a resize that skips pixels or mishandles the edge.
+    grain = np.random.RandomState(0).randint(256, size=(307, 451)).astype(np.uint8).repeat(2, 0).repeat(2, 1)
+    framed = ImageOps.expand(ImageOps.expand(Image.fromarray(grain), 7, "white"), 1, "black")
     return {
-        "4:2:0": _encode(picture, "JPEG", quality=90),
-        "turned 4:4:4": _encode(picture, "JPEG", quality=90, subsampling=0, exif=turned),
-        "optimised 4:2:2": _encode(picture, "JPEG", quality=90, subsampling=1, optimize=True),
-        "gray": _encode(picture.convert("L"), "JPEG", quality=80),
-        "restarting": _encode(picture, "JPEG", quality=90, restart_marker_rows=1),
-        "progressive": _encode(picture, "JPEG", quality=90, progressive=True),
+        "4:2:0": _encode(scene(2, 322, 243), "JPEG", quality=90),
+        "turned 4:4:4": _encode(scene(3, 150, 281), "JPEG", quality=90, subsampling=0, exif=turned),
+        "optimised 4:2:2": _encode(scene(4, 257, 99), "JPEG", quality=90, subsampling=1, optimize=True),
+        "gray": _encode(framed, "JPEG", quality=50),
+        "restarting": _encode(scene(5, 201, 180), "JPEG", quality=90, restart_marker_rows=1),
+        "progressive": _encode(scene(6, 240, 231), "JPEG", quality=90, progressive=True),
     }
 
 

@@ -57,6 +57,14 @@ def test_a_tiff_that_begins_with_a_thumbnail_gives_its_full_page():
     np.testing.assert_array_equal(picture(tiff(THUMBNAIL, (RGB, {"photometric": "rgb"}))), RGB)
 
 
+def test_a_lone_thumbnail_and_a_bigtiff_are_no_camera_raw():
+    np.testing.assert_array_equal(picture(tiff(THUMBNAIL)), THUMBNAIL[0])
+    # Read as a classic TIFF's tags, these pixels would all give a DNG's version.
+    pixels = np.full((600, 600), 50706, np.uint16)
+    tifffile.imwrite(buffer := io.BytesIO(), pixels, bigtiff=True)
+    assert picture(buffer.getvalue()).shape == (600, 600, 3)
+
+
 def with_code_points(kind, pixels, primaries, transfer):
     if kind == "PNG":
         chunks = PngImagePlugin.PngInfo()

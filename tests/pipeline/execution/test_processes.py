@@ -12,6 +12,8 @@ import pytest
 
 from pipeline.execution import cores
 from pipeline.execution.processes import Died, Processes
+from pipeline.execution.worker import Services
+from pipeline.networks.engine import Engine
 from stores import FeatureStore, Pool5Error
 from stores.upkeep.verify import verify
 from tests.pipeline.pictures import encode, jpeg, scene, write
@@ -145,3 +147,20 @@ def test_cores_are_divided_once(neighbours, quota, share, monkeypatch):
     monkeypatch.setattr(cores, "allowed_cores", lambda: list(range(16)))
     monkeypatch.setattr("dask.system.cpu_count", lambda: quota)
     assert cores.own_cores(neighbours) == share
+
+
+def test_a_worker_that_is_closed_under_a_running_task_keeps_its_engine_until_that_ends(extract, crawl, monkeypatch):
+    """As a Dask worker is. Its memory must not be unpinned under a copy, or pinned again afterwards."""
+    events, real = [], Services.compute
+    monkeypatch.setattr(Engine, "close", lambda self, real=Engine.close: events.append("closed") or real(self))
+
+    def compute(self, *arguments):
+        self._worker.close()
+        self._worker.close = lambda: None
+        events.append("computing")
+        return real(self, *arguments)
+
+    monkeypatch.setattr(Services, "compute", compute)
+    with pytest.raises(Pool5Error, match="has ended"):
+        extract(crawl)
+    assert events == ["computing", "closed"]

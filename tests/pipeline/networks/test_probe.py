@@ -28,6 +28,14 @@ def blue_for_red(*arguments, real=decoder._mended):
     return real(*arguments).flip(-1)
 
 
+def not_mended(framed, *arguments):
+    return framed[:, :, 1:-1]
+
+
+def skipping_pixels(*arguments, real=dali.fn.resize, **options):
+    return real(*arguments, **options | {"antialias": False})
+
+
 def never_proved(strips, files):
     return np.zeros(len(files), bool)
 
@@ -72,6 +80,8 @@ def test_a_sound_machine_keeps_every_fast_part_and_hears_nothing(extract, crawl,
         (dali.Dali, "_build", broken, "(it broke)"),
         (dali, "feed", broken, "did not decode a whole 4:2:0 JPEG"),
         (decoder, "_mended", blue_for_red, "JPEG is off by"),
+        (decoder, "_mended", not_mended, "JPEG is off by"),
+        (dali.fn, "resize", skipping_pixels, "JPEG is off by"),
         (proof, "spelled", never_proved, "did not decode a whole"),
         (proof, "spelled", always_proved, "took a cut JPEG for whole"),
     ],
