@@ -1,6 +1,7 @@
 """Writes the calibration that lets a network run in 8 bits on a CPU, from a folder of varied photos.
 
-The generated hard pictures are added to them. Check the result with benchmarks.accuracy, on other photos.
+With no folder it takes scikit-image's samples, which is how the files that ship were made. Generated hard pictures
+are always added. Check the result with benchmarks.accuracy, on other photos.
 """
 
 import re
@@ -8,6 +9,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import click
+import numpy as np
+import skimage.data
 import torch
 
 from benchmarks import hard_pictures
@@ -19,11 +22,15 @@ from pipeline.specs import SPECS
 
 # The layers that stay in float. Early ones cost the most accuracy, above all on dark and smooth pictures.
 IN_FLOAT = {
-    "vgg16": r"features\.0$",
-    "resnet50": r"layer1\.",
-    "siglip": r"head\.(mlp|attention\.out_proj)",  # these see one token, so they take no time
+    "vgg16": r"features\.[025]$",
+    "resnet50": r"layer1\.|layer2\..*(conv1|conv3|downsample)|layer3\..*conv1",
+    "siglip": r"layers\.0\.mlp|head\.",
 }
-HARD_SEED = 1  # benchmarks.accuracy and the tests use other seeds
+SEED = 1  # benchmarks.accuracy and the tests use others
+SAMPLES = (
+    *("astronaut.png", "brick.png", "camera.png", "chelsea.png", "coffee.png", "coins.png", "grass.png"),
+    *("hubble_deep_field.jpg", "ihc.png", "logo.png", "motorcycle_left.png", "page.png", "rocket.jpg"),
+)
 
 
 class Recorder(Ops):
@@ -76,18 +83,25 @@ def calibrate(name, pictures, weights=None, folder=calibration.FOLDER):
     return calibration.save(known, backbone.recipe["weights_hash"], SPECS[name].repo, folder)
 
 
+def views(path, random):
+    """The photo whole, and two random parts of it."""
+    side = hard_pictures.SIDE
+    large = picture(path, 2 * side)
+    parts = [large[top : top + side, left : left + side].copy() for top, left in random.integers(side, size=(2, 2))]
+    return [picture(path, side), *parts]
+
+
 @click.command(help=__doc__)
-@click.argument("photos", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("photos", type=click.Path(exists=True, file_okay=False, path_type=Path), required=False)
 @click.option("--network", "names", type=click.Choice(list(IN_FLOAT)), multiple=True, default=list(IN_FLOAT))
-@click.option("--count", default=64, show_default=True, help="Use this many photos, evenly spread over their names.")
 @click.option("--weights")
-def main(photos, names, count, weights):
-    paths = sorted(photos.rglob("*.*"))
+def main(photos, names, weights):
+    paths = sorted(photos.rglob("*.*")) if photos else [Path(skimage.data.data_dir, name) for name in SAMPLES]
     if not paths:
         raise click.UsageError(f"{photos} holds no photos.")
-    chosen = paths[:: max(1, len(paths) // count)][:count]
-    pictures = [picture(path, hard_pictures.SIDE) for path in chosen]
-    pictures += hard_pictures.generate(1, HARD_SEED).values()
+    random = np.random.default_rng(SEED)
+    pictures = [view for path in paths for view in views(path, random)]
+    pictures += hard_pictures.generate(2, SEED).values()
     for name in names:
         print(f"{name}: {calibrate(name, pictures, weights)}", flush=True)
 

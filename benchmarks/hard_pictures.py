@@ -93,17 +93,42 @@ def drawn(random):
     return image
 
 
-def text(random):
-    paper, ink = random.permutation(["white", "black"])
-    image = Image.new("RGB", (SIDE, SIDE), paper)
+def _words(most_lines, random):
     letters = list(string.ascii_letters + " " * 10)
-    lines = ["".join(random.choice(letters, 40)) for _ in range(random.integers(1, 16))]
+    return "\n".join("".join(random.choice(letters, 40)) for _ in range(random.integers(most_lines) + 1))
+
+
+def _written_on(image, ink, most_lines, random):
+    words = _words(most_lines, random)
     font = ImageFont.load_default(int(random.integers(9, 32)))
-    ImageDraw.Draw(image).multiline_text((4, 4), "\n".join(lines), ink, font)
+    ImageDraw.Draw(image).multiline_text((4, 4), words, ink, font)
     return image
 
 
-KINDS = (dark, pale, night, harsh, blurred, blocky, grainy, noise, flat, blank, gradient, pattern, drawn, text)
+def text(random):
+    paper, ink = random.permutation(["white", "black"])
+    return _written_on(Image.new("RGB", (SIDE, SIDE), paper), ink, 15, random)
+
+
+def captioned(random):
+    """One sharp line of text on a faint photo."""
+    return _written_on(Image.fromarray(pale(random).astype(np.uint8)), "black", 1, random)
+
+
+def screenshot(random):
+    """Grey panels and small print, shrunk as a real screenshot would be."""
+    size = random.integers(300, 1200, size=2)
+    image = Image.new("RGB", tuple(size.tolist()), "white")
+    pen = ImageDraw.Draw(image)
+    for _ in range(random.integers(3, 20)):
+        corners = np.sort(random.integers(size, size=(2, 2)), axis=0).flatten().tolist()
+        pen.rectangle(corners, fill=(int(random.integers(225, 256)),) * 3, outline="silver")
+        pen.multiline_text(corners[:2], _words(4, random), _colour(random), ImageFont.load_default(14))
+    return image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+
+
+PHOTO_KINDS = (dark, pale, night, harsh, blurred, blocky, grainy, captioned)
+KINDS = (*PHOTO_KINDS, noise, flat, blank, gradient, pattern, drawn, text, screenshot)
 
 
 def generate(each, seed=0):

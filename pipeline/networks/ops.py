@@ -78,10 +78,10 @@ class Ops:
         return F.layer_norm(total.add_(x), weight.shape, weight, bias, eps)
 
 
-def packed_conv(weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, then: str, groups: int = 1) -> Layer:
+def packed_conv(weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, then: str) -> Layer:
     """f(x, shortcut=0) = then(conv(x) + bias + shortcut) in oneDNN, where `then` is "relu" or "none"."""
     kernels = torch.ops.mkldnn
-    geometry = (list(padding), list(stride), [1, 1], groups)
+    geometry = (list(padding), list(stride), [1, 1], 1)
     packed = None
 
     def layer(x: Tensor, shortcut: Tensor | None = None) -> Tensor:

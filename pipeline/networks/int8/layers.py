@@ -4,13 +4,16 @@ Each picture or token gets its own step, from its own largest value, so nothing 
 decides how the precision is shared between channels: a picture unlike those that it saw loses a little, not a lot.
 """
 
+import functools
+import math
+
 import torch
 from torch import Tensor
 
 from pipeline.networks.int8.calibration import Inputs
 from pipeline.networks.int8.product import Product
 from pipeline.networks.int8.rounding import TINY, largest, round_weights, to_bytes
-from pipeline.networks.ops import Pair, packed_conv
+from pipeline.networks.ops import Pair
 
 GROUP = 32  # channels that are mixed together; mixing costs time in proportion
 MIDDLE = 128  # the byte that stands for zero in a signed input
@@ -24,12 +27,20 @@ def _balance(weight: Tensor, sizes: Tensor) -> Tensor:
     return (sizes / weight_sizes).sqrt()
 
 
+@functools.cache
 def _hadamard(size: int) -> Tensor:
     """A rotation that spreads each channel evenly over all. It is its own inverse."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     return matrix / size**0.5
+
+
+def _rotated(rows: Tensor) -> Tensor:
+    size = math.gcd(GROUP, rows.shape[1])
+    groups = rows.view(-1, size)
+    # torch's own product would go to MKL, which keeps its best kernels for Intel's CPUs.
+    return torch.ops.mkldnn._linear_pointwise(groups, _hadamard(size), None, "none", [], "").view(rows.shape)
 
 
 class Conv:
@@ -63,20 +74,16 @@ class Linear:
 
     def __init__(self, weight: Tensor, bias: Tensor, inputs: Inputs, limit_pairs: bool) -> None:
         balance = _balance(weight, inputs.size)
-        rotation = _hadamard(GROUP)
-        rotated = (weight * balance).view(-1, GROUP) @ rotation
+        rotated = _rotated(weight * balance)
         whole, steps = round_weights(rotated.view(*weight.shape, 1, 1), limit_pairs)
         self._product = Product(whole, steps, -MIDDLE * steps * whole.sum((1, 2, 3)))
         self._bias = bias + weight @ inputs.mean
-
-        # One grouped convolution subtracts the mean, divides by the balance and rotates.
-        mixing = rotation / balance.view(-1, 1, GROUP)  # groups, outputs, inputs
-        shift = -(mixing @ inputs.mean.view(-1, GROUP, 1)).flatten()
-        self._mix = packed_conv(mixing.view(-1, GROUP, 1, 1), shift, (1, 1), (0, 0), "none", groups=len(mixing))
+        self._gain = 1 / balance
+        self._shift = -inputs.mean / balance
 
     def __call__(self, x: Tensor) -> Tensor:
         """(1, tokens, inputs) -> (1, tokens, outputs)"""
-        tokens = _as_rows(self._mix(_as_map(x[0].float())))
+        tokens = _rotated(torch.addcmul(self._shift, x[0], self._gain))
         steps = (largest(tokens)[:, None] / 127).clamp_min_(TINY)
         sums = _as_rows(self._product(_as_map(to_bytes(tokens, 1 / steps, MIDDLE))))
         return torch.addcmul(self._bias, sums, steps, out=sums)[None]

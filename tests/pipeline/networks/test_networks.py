@@ -7,6 +7,7 @@ import pipeline
 from benchmarks.reference import Reference, cosines, write_random_weights
 from pipeline.networks import ops
 from pipeline.networks.backbone import Backbone
+from pipeline.networks.cpu import cpu_ops
 from pipeline.specs import SPECS
 from stores import FeatureStore
 from tests.pipeline.pictures import encode, write
@@ -66,3 +67,23 @@ def test_every_kind_of_fused_operation_equals_plain_torch(name, device, tiny_wei
         fused = kind(torch.device(device), torch.float32 if device == "cpu" else torch.float16)
         (found,) = Backbone(SPECS[name], fused, tiny_weights, 3)(pictures.to(device))
         assert cosines(found.cpu().numpy(), expected.numpy()).min() > 0.9999
+
+
+@pytest.mark.parametrize(
+    ("onednn", "avx2", "bfloat16", "expected"),
+    [
+        (True, True, True, ["int8 and bfloat16", "bfloat16", "float32"]),
+        (True, True, False, ["int8 and float32", "float32", "float32"]),
+        (True, False, False, ["float32", "float32"]),
+        (False, True, False, ["float32"]),
+    ],
+)
+def test_a_cpu_is_offered_what_it_can_run_fastest_first(onednn, avx2, bfloat16, expected, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn)
+    monkeypatch.setattr(torch.cpu, "_is_avx2_supported", lambda: avx2)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: bfloat16)
+    offered = cpu_ops()
+    assert [kind.precision for kind in offered] == expected
+    assert len({kind.name for kind in offered}) == len(offered)
+    assert type(offered[-1]) is ops.Ops
