@@ -25,7 +25,7 @@ class Product:
         self._zero_points = torch.zeros(len(steps), dtype=torch.int64)
         self._bias = bias
         self._geometry = (list(stride), list(padding), [1, 1], 1)
-        self._activation = ("relu" if relu else "none", list[float](), "")
+        self._activation = "relu" if relu else "none"
         self._packed: Tensor | None = None
 
     def __call__(self, x: Tensor, step: float = 1.0, shortcut: Tensor | None = None) -> Tensor:
@@ -34,10 +34,11 @@ class Product:
         if self._packed is None:  # the best packing depends on the input's size; threads that race here agree
             self._packed = kernels.qconv_prepack(self._whole, self._steps, 1.0, 0, *self._geometry, list(x.shape))
         operands = (x, step, 0, self._packed, self._steps, self._zero_points)
-        settings = (self._bias, *self._geometry, 1.0, 0, torch.float32)
+        settings = (self._bias, *self._geometry, 1.0, 0, torch.float32)  # a float output has scale 1 and zero point 0
+        activation: tuple[str, list[float], str] = (self._activation, [], "")
         if shortcut is None:
-            return kernels.qconv_pointwise(*operands, *settings, *self._activation)
-        return kernels.qconv2d_pointwise.binary(*operands, shortcut, *settings, 1.0, 0, "sum", 1.0, *self._activation)
+            return kernels.qconv_pointwise(*operands, *settings, *activation)
+        return kernels.qconv2d_pointwise.binary(*operands, shortcut, *settings, 1.0, 0, "sum", 1.0, *activation)
 
 
 @functools.cache

@@ -43,5 +43,6 @@ def to_bytes(x: Tensor, gain: Tensor, zero: int = 0) -> Tensor:
     From 2**23 on, float32 holds only whole numbers, and holds them in its lowest bits. So one addition does the
     rounding, several times faster than `round` and torch's conversion from float.
     """
-    offset = torch.full((x.shape[1],) + (1,) * (x.dim() - 2), 2.0**23 + zero)  # a scalar here is not vectorised
+    per_channel = (x.shape[1], *[1] * (x.dim() - 2))  # with one number for all, torch would not vectorise the sum
+    offset = torch.full(per_channel, 2.0**23 + zero)
     return torch.addcmul(offset, x, gain).view(torch.int32).to(torch.uint8)

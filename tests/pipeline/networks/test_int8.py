@@ -54,7 +54,7 @@ def features(name, ops, pictures, weights=None):
 def exact_product(whole, steps, bias, stride=(1, 1), padding=(0, 0), relu=False):
     """What `Product` computes on a CPU with VNNI."""
 
-    def product(x, step=1.0, shortcut=0):
+    def product(x, step=1.0, shortcut=None):
         sums = F.conv2d(x.double(), whole.double(), None, stride, padding).float()
         y = sums * step * steps[:, None, None] + bias[:, None, None] + (0 if shortcut is None else shortcut)
         return (y.relu() if relu else y).contiguous(memory_format=torch.channels_last)
