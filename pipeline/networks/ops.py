@@ -78,16 +78,31 @@ class Ops:
         return F.layer_norm(total.add_(x), weight.shape, weight, bias, eps)
 
 
+class Packings:
+    """A convolution's weights in oneDNN's layout, which depends on the input's size and on the number of threads.
+
+    Given another layout, oneDNN silently converts it on every call, and that can take longer than the whole network.
+    """
+
+    def __init__(self, pack: Callable[[list[int]], Tensor]) -> None:
+        self._pack = pack
+        self._packed: dict[tuple[torch.Size, int], Tensor] = {}
+
+    def for_input(self, x: Tensor) -> Tensor:
+        key = (x.shape, torch.get_num_threads())
+        if key not in self._packed:  # threads that race here only repeat each other's work
+            self._packed[key] = self._pack(list(x.shape))
+        return self._packed[key]
+
+
 def packed_conv(weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, then: str) -> Layer:
     """f(x, shortcut=0) = then(conv(x) + bias + shortcut) in oneDNN, where `then` is "relu" or "none"."""
     kernels = torch.ops.mkldnn
     geometry = (list(padding), list(stride), [1, 1], 1)
-    packed = None
+    packings = Packings(lambda shape: kernels._reorder_convolution_weight(weight, *geometry, shape))
 
     def layer(x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        nonlocal packed
-        if packed is None:  # the best packing depends on the input's size; threads that race here agree
-            packed = kernels._reorder_convolution_weight(weight, *geometry, list(x.shape))
+        packed = packings.for_input(x)
         x = x.to(weight.dtype)
         if shortcut is None:
             return kernels._convolution_pointwise(x, packed, bias, *geometry, then, [], "")

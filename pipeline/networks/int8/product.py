@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from pipeline.networks.ops import Pair
+from pipeline.networks.ops import Packings, Pair
 
 
 class Product:
@@ -20,20 +20,20 @@ class Product:
         padding: Pair = (0, 0),
         relu: bool = False,
     ) -> None:
-        self._whole = whole.to(torch.int8, memory_format=torch.contiguous_format)
+        whole = whole.to(torch.int8, memory_format=torch.contiguous_format)
         self._steps = steps
         self._zero_points = torch.zeros(len(steps), dtype=torch.int64)
         self._bias = bias
         self._geometry = (list(stride), list(padding), [1, 1], 1)
         self._activation = "relu" if relu else "none"
-        self._packed: Tensor | None = None
+        self._packings = Packings(
+            functools.partial(torch.ops.onednn.qconv_prepack, whole, steps, 1.0, 0, *self._geometry)
+        )
 
     def __call__(self, x: Tensor, step: float = 1.0, shortcut: Tensor | None = None) -> Tensor:
         """A `shortcut` is added before the ReLU, and is overwritten with the result."""
         kernels = torch.ops.onednn
-        if self._packed is None:  # the best packing depends on the input's size; threads that race here agree
-            self._packed = kernels.qconv_prepack(self._whole, self._steps, 1.0, 0, *self._geometry, list(x.shape))
-        operands = (x, step, 0, self._packed, self._steps, self._zero_points)
+        operands = (x, step, 0, self._packings.for_input(x), self._steps, self._zero_points)
         settings = (self._bias, *self._geometry, 1.0, 0, torch.float32)  # a float output has scale 1 and zero point 0
         activation: tuple[str, list[float], str] = (self._activation, [], "")
         if shortcut is None:

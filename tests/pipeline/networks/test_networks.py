@@ -87,3 +87,12 @@ def test_a_cpu_is_offered_what_it_can_run_fastest_first(onednn, avx2, bfloat16, 
     assert [kind.precision for kind in offered] == expected
     assert len({kind.name for kind in offered}) == len(offered)
     assert type(offered[-1]) is ops.Ops
+
+
+def test_weights_are_packed_once_for_each_size_and_number_of_threads(monkeypatch):
+    packed_for = []
+    packings = ops.Packings(lambda shape: packed_for.append((shape, torch.get_num_threads())))
+    for threads, length in [(2, 5), (1, 5), (1, 5), (1, 7), (2, 5)]:
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        packings.for_input(torch.zeros(length))
+    assert packed_for == [([5], 2), ([5], 1), ([7], 1)]
