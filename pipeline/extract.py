@@ -7,13 +7,14 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from pipeline.execution import local
 from pipeline.execution.coordinator import Coordinator
 from pipeline.execution.ledger import Ledger
 from pipeline.execution.plan import TASK_IMAGES, check_space, plan
+from pipeline.execution.processes import Processes
 from pipeline.execution.progress import Progress
 from pipeline.execution.summary import Interrupted, Summary, TooManySetAside
 from pipeline.execution.verdict import Verdict
@@ -53,10 +54,13 @@ def extract(
     features = features if features is None or isinstance(features, str) else list(features)
     choose(features, dtype, manifest.recipes(root) if (root / manifest.FILE).exists() else {})  # fail early
     no_images = f"No images were found in {', '.join(map(str, images))}."
-    if not (listings := find(images, root)):
-        raise InputError(no_images)
 
-    with _sigterm_as_ctrl_c(), _writing(root):
+    with ExitStack() as stack:
+        stack.enter_context(_sigterm_as_ctrl_c())
+        processes = stack.enter_context(closing(Processes()))  # their imports overlap the listing
+        if not (listings := find(images, root)):
+            raise InputError(no_images)
+        stack.enter_context(_writing(root))
         reader = FeatureStore(root)
         specs = choose(features, dtype, reader.recipes)
         erase_removed(reader)
@@ -76,7 +80,7 @@ def extract(
             try:
                 if work.files:
                     progress.say(f"Files to read: {work.files:,}. Feature sets: {', '.join(summary.features)}.")
-                    _run(Coordinator(job, work, ledger, progress), reader, workers, scheduler)
+                    _run(Coordinator(job, work, ledger, progress, processes), reader, workers, scheduler)
             except BaseException as error:
                 with suppress(OSError):
                     ledger.flush()

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from pipeline.execution.ledger import Ledger
 from pipeline.execution.plan import Plan
+from pipeline.execution.processes import Processes
 from pipeline.execution.progress import Progress
 from pipeline.items import Job, Task
 from pipeline.tags import tagging
@@ -17,10 +18,13 @@ from stores import manifest
 
 @dataclass
 class Coordinator:
+    """The parts of a run that are the same here and on Dask."""
+
     job: Job
     plan: Plan
     ledger: Ledger
     progress: Progress
+    processes: Processes
 
     def admit(self, recipes: dict[str, manifest.Recipe], computed_with: dict[str, str]) -> None:
         """Record a loaded engine's recipes, or refuse it if the store has others."""

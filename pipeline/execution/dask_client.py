@@ -176,7 +176,7 @@ def _tasks(coordinator: Coordinator, threads: dict[str, int]) -> Generator[Task,
     images = coordinator.plan.total("images")
     shards = min(4, max(1, images // (4 * TASK_IMAGES * sum(threads.values()))))
     images_each = min(shards * TASK_IMAGES, images // (4 * len(threads)) + 1)
-    return spread(coordinator.plan, images_each, sum(threads.values()))
+    return spread(coordinator.plan, images_each, sum(threads.values()), coordinator.processes)
 
 
 def _run_tasks(coordinator: Coordinator, client: Client, threads: dict[str, int], tasks: Iterator[Task]) -> None:

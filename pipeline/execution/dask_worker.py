@@ -13,6 +13,7 @@ from distributed import Client, get_client, get_worker
 
 from pipeline.execution.cores import allowed_cores, own_cores
 from pipeline.execution.crash_log import CrashLog
+from pipeline.execution.processes import Processes
 from pipeline.execution.task import check_run
 from pipeline.execution.worker import Claims, Worker
 from pipeline.items import Job, Task
@@ -64,7 +65,7 @@ def _worker(job: Job) -> Worker:
         def claim_here(task: int, hashes: list[str]) -> list[int]:
             return json.loads(client.run_on_scheduler(claim, str(job.store), job.id, task, " ".join(hashes)))
 
-        worker = Worker(job, store, claim_here, cores)
+        worker = Worker(job, store, claim_here, cores, Processes())
         with ExitStack() as on_failure:
             on_failure.callback(worker.close)
             worker.start(engine := Engine(job, cores))

@@ -28,8 +28,8 @@ def run(coordinator: Coordinator, store: FeatureStore) -> None:
     images_each = min(TASK_IMAGES, max(FEWEST_TASK_IMAGES, job.images // slots + 1))
     running: dict[Future, Task] = {}
     with (
-        closing(Worker(job, store, Claims(), cores)) as worker,
-        closing(spread(coordinator.plan, images_each, slots)) as tasks,
+        closing(Worker(job, store, Claims(), cores, coordinator.processes)) as worker,
+        closing(spread(coordinator.plan, images_each, slots, coordinator.processes)) as tasks,
     ):
         worker.on_progress = coordinator.progress.advance
         pool = ThreadPoolExecutor(MOST_TASKS, "task")

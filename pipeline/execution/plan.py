@@ -27,6 +27,7 @@ TASK_BYTES = 256 << 20
 ARCHIVED_IMAGE_BYTES = 100_000  # a guess, for estimates only
 # Files whose rows an earlier reader may have got wrong without setting any aside.
 MISREAD_NAME = r"(?i)\.(parquet|arrow|tgz|tar\.(gz|bz2|xz)|np[yz]|h5)$"
+MISJUDGED_FORMATS = ["TIFF", "HEIF", "AVIF", "WEBP", "BMP", "PPM", "JPEG2000"]  # camera RAW, HDR or zeros passed
 
 
 @dataclass
@@ -73,7 +74,7 @@ def _likely_images(files: pa.Table) -> np.ndarray:
 
 def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -> Plan:
     result = Plan()
-    everything = store.catalog(["source", "path", "archive", "stamp", "status", "retry", "content_hash"])
+    everything = store.catalog(["source", "path", "archive", "stamp", "status", "retry", "content_hash", "format"])
     for source, files in listings.items():
         mine = pc.equal(everything["source"], source)
         rows = everything if pc.all(mine).as_py() else everything.filter(mine)
@@ -124,8 +125,9 @@ def _compare_stamps(rows: pa.Table, files: pa.Table, at: np.ndarray) -> tuple[np
     if not earlier.any():
         return current, earlier
     misread = _named(files, MISREAD_NAME).to_numpy()[at]
+    misjudged = pc.is_in(rows["format"], pa.array(MISJUDGED_FORMATS)).to_numpy()
     set_aside = pc.equal(rows["status"], catalog.SET_ASIDE).to_numpy()
-    return current | earlier, earlier & (misread | set_aside)
+    return current | earlier, earlier & (misread | misjudged | set_aside)
 
 
 def is_past(source: str, path: str) -> bool:

@@ -58,7 +58,7 @@ class Processes:
     def __init__(self) -> None:
         path = os.pathsep.join([*map(str, sys.path), str(Path(__file__).parents[2])])
         self._socket, theirs = _socket_pair()
-        self._lock = threading.Lock()
+        self._lock, self._is_used = threading.Lock(), False
         self.common_memory = memory_file()  # shared with all of them
         with theirs:
             self._program = subprocess.Popen(
@@ -70,6 +70,7 @@ class Processes:
             )
 
     def start(self) -> "Child":
+        self._is_used = True
         ours, theirs = _socket_pair()
         memory = memory_file()
         with ours, theirs:
@@ -93,7 +94,11 @@ class Processes:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        if self._socket.fileno() < 0:
+            return
         self.abort()
+        if not self._is_used:
+            self._program.kill()  # it may still be importing
         self._program.wait()
         self._socket.close()
         os.close(self.common_memory)

@@ -8,46 +8,33 @@ from itertools import count
 
 from pipeline.execution.guard import Guard, ParserGuard
 from pipeline.execution.plan import ARCHIVED_IMAGE_BYTES, Plan
-from pipeline.execution.processes import Child, Died, Parent, Processes
+from pipeline.execution.processes import Died, Parent, Processes
 from pipeline.inputs import read
 from pipeline.items import File, Span, Task
 
 PARTS_A_SLOT = 4  # more would even out the end of a run, but each part reads a zip's whole index
 
 
-def spread(plan: Plan, images_each: int, slots: int) -> Generator[Task, None, None]:
+def spread(plan: Plan, images_each: int, slots: int, processes: Processes) -> Generator[Task, None, None]:
     """The plan's tasks, numbered anew. An archive is cut only if it is more than a slot's share of the work."""
     part_bytes = max(images_each * ARCHIVED_IMAGE_BYTES, plan.total("size") // (PARTS_A_SLOT * slots))
     numbers = count()
-    with closing(_Surveyor()) as surveyor:
-        for task in plan.tasks(images_each):
-            first = next(numbers)
-            task = replace(task, id=first, first_part=first)
-            is_large = task.count == 1 and task.size > 2 * part_bytes
-            for cut in surveyor.cuts(task.files[0], part_bytes) if is_large else ():
-                size = min(part_bytes, task.size)
-                yield replace(task, size=size, span=Span(task.span.start, cut))
-                task = replace(task, id=next(numbers), size=task.size - size, span=Span(cut))
-            yield task
+    for task in plan.tasks(images_each):
+        first = next(numbers)
+        task = replace(task, id=first, first_part=first)
+        is_large = task.count == 1 and task.size > 2 * part_bytes
+        for cut in _survey(task.files[0], part_bytes, processes) if is_large else ():
+            size = min(part_bytes, task.size)
+            yield replace(task, size=size, span=Span(task.span.start, cut))
+            task = replace(task, id=next(numbers), size=task.size - size, span=Span(cut))
+        yield task
 
 
-class _Surveyor:
-    """Finds the cuts in a process of its own, as that takes Python for each member of a tar."""
-
-    def __init__(self) -> None:
-        self._processes: Processes | None = None
-
-    def cuts(self, file: File, part_bytes: int) -> Iterator[int]:
-        """One at a time, so that work on the first part can begin at once."""
-        self._processes = self._processes or Processes()
-        child: Child = self._processes.start()
-        with closing(child), suppress(Died):  # the rest is then one part, whose task will meet the cause
-            while cut := child.call(_next_cut, file, part_bytes):
-                yield cut
-
-    def close(self) -> None:
-        if self._processes is not None:
-            self._processes.close()
+def _survey(file: File, part_bytes: int, processes: Processes) -> Iterator[int]:
+    """The cuts, one at a time so that work can begin at once. A worker process finds them, as a tar's take Python."""
+    with closing(processes.start()) as child, suppress(Died):  # the rest is then one part, whose task meets the cause
+        while cut := child.call(_next_cut, file, part_bytes):
+            yield cut
 
 
 @functools.cache  # the same iterator for each call

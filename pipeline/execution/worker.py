@@ -87,7 +87,8 @@ class Seat:
 class Worker:
     """Runs tasks, each in the thread that calls `run`. The first error stops them all."""
 
-    def __init__(self, job: Job, store: FeatureStore, claim: Claim, cores: int) -> None:
+    def __init__(self, job: Job, store: FeatureStore, claim: Claim, cores: int, processes: Processes) -> None:
+        """`processes` is closed with this worker."""
         self.job, self.contents = job, Contents(job, store, claim)
         self.cores = cores
         self.large_pictures = Budget(MAX_PIXELS * max(1, cores // 8))
@@ -96,7 +97,7 @@ class Worker:
         self.wants_engine, self._can_go_on = threading.Event(), threading.Event()
         self._error: BaseException | None = None
         self._users, self._users_lock = 1, threading.Lock()  # the owner, and each task that is running
-        self._processes = Processes()
+        self._processes = processes
         self._idle: queue.LifoQueue[Seat] = queue.LifoQueue()
         self._reported: dict[int, list[pa.Table]] = {}  # by unfinished task
 

@@ -28,6 +28,7 @@ class Backbone:
         if faster := ops.for_weights(weights.hash()):
             network = build(weights, faster)
             self._network = lambda x: torch.cat([network(picture) for picture in x.split(1)])
+        self.precision = ops.precision if faster else str(ops.dtype).removeprefix("torch.")
         self._path = weights.path
         self.recipe = {**spec.recipe(), "weights_hash": weights.hash()}
         mean, std = (torch.tensor(values, device=ops.device) for values in (spec.mean, spec.std))

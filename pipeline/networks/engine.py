@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from pipeline.decoding.decoder import Decoder
 
 T = TypeVar("T")
-CPU_BATCH = 4
 LARGE_JOB = 4096  # images; for fewer, CUDA graphs and more DALI pipelines take longer to make than they save
 GPU_PIPELINES = 3  # so that the decoder has a batch queued while another is handed over
 ON_THE_CPU = "Pillow and libjpeg on the CPU"
@@ -47,7 +46,7 @@ class Engine:
             is_large = torch.cuda.get_device_properties(self.device).total_memory > 20e9
             self._batch, shard_rows = (256, 512) if is_large else (64, 256)
         else:  # a shard is what a crash can cost, so it stays well under a minute of work
-            self._batch, shard_rows = CPU_BATCH, min(512, 32 * cores)
+            self._batch, shard_rows = 1, min(512, 32 * cores)
         plain = Setup(job.specs, shard_rows, dali=False, dali_progressive=False)
 
         with ExitStack() as undo:
@@ -134,7 +133,7 @@ class Engine:
             except BaseException:
                 networks.close()
                 raise
-            return ops.precision, networks
+            return ", ".join(dict.fromkeys(backbone.precision for backbone in backbones.values())), networks
 
         ways = [(f"{ops.name} in {ops.precision}", partial(load, ops, False)) for ops in self._kinds_of_ops()]
         if self._is_large_gpu_job:

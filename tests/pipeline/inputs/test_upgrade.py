@@ -4,16 +4,19 @@ import pyarrow.compute as pc
 
 from pipeline import items
 from stores import FeatureStore, catalog
+from tests.pipeline.decoding.test_formats import RAW
 from tests.pipeline.inputs.containers import arrow, deflate64_zip, plain_tar
 from tests.pipeline.inputs.test_inputs import parquet
 from tests.pipeline.pictures import jpeg, write
 
 EARLIER_READER = """
 from pipeline import items
+from pipeline.decoding import screen
 from pipeline.inputs.archives import reader, rows, zips
 from pipeline.inputs.archives.member import whole_archive
 items.READER_VERSION = 0
 zips.DEFLATE64 = None
+screen._refuse_raw = lambda data: None
 reader._READERS["arrow"] = lambda file, stream: [whole_archive(file, items.Refusal("sidecar", "ignored"))]
 rows.Row._item = lambda self, cell, is_main, real=rows.Row._item: real(self, cell._replace(file_name=None), is_main)
 """
@@ -27,12 +30,13 @@ def test_files_that_were_refused_or_misread_are_read_once_more(extract, tmp_path
         "a.tar": plain_tar({"3.jpg": jpeg(3), "3.json": b"{}"}),
         "4.jpg": jpeg(4),
         "empty.jpg": b"",
+        "raw.dng": RAW["DNG"],
     }
     crawl = write(tmp_path / "crawl", files)
     with monkeypatch.context() as patch:
         patch.setattr(items, "READER_VERSION", 0)
         in_workers(EARLIER_READER)
-        assert extract(crawl).stored == 3
+        assert extract(crawl).stored == 4
     in_workers("")
     summary = extract(crawl)
     assert (summary.stored, summary.computed, summary.unchanged, summary.new_set_aside) == (5, 2, 3, 0)
@@ -40,7 +44,8 @@ def test_files_that_were_refused_or_misread_are_read_once_more(extract, tmp_path
     assert store.catalog().filter(pc.field("status") != catalog.STORED).sort_by("path")["path"].to_pylist() == [
         "a.tar/3.json",
         "empty.jpg",
+        "raw.dng",
     ]
     assert len(set(store.hashes(["a.parquet/0", "cat.jpg"]))) == 1
     summary = extract(crawl)
-    assert summary.unchanged == summary.seen == 7
+    assert summary.unchanged == summary.seen == 8
