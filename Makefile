@@ -40,7 +40,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # On a machine with a GPU: its tests, then every GPU figure in docs/performance.md.
 gpu: .venv/installed-dev

@@ -46,7 +46,7 @@ def build_store(root, paths, arrays=None, tags=None, set_aside=(), source="/craw
                 "mids": pa.array([[f"/m/{label}" for label in row] for row in tags[part]], pa.list_(pa.string())),
             }
             write_tags(root / "tags", hashes[part], columns)
-    common = {"source": source, "stamp": 0, "retry": False}
+    common = {"source": source, "size": 1, "stamp": 0, "retry": False}
     stored = {**common, "status": "stored", "width": 640, "height": 480, "features": ",".join(arrays) or None}
     rows = [{**stored, "path": path, "content_hash": value} for path, value in zip(paths, hashes, strict=True)]
     rows += [{**common, "path": path, "status": "set_aside", "reason": "truncated"} for path in set_aside]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pipeline.decoding import pillow
+from pipeline.decoding import jpeg, pillow
 from pipeline.decoding.screen import screen
 from pipeline.decoding.shard import Shard
 from pipeline.decoding.shared import BATCH, JPEG_BYTES, Inputs, Setup, Slot, feature_slots
@@ -26,6 +26,7 @@ from stores.shards import NonFinite, write_shard
 if TYPE_CHECKING:
     from pipeline.execution.worker import Services
 
+HEADER_BYTES = 1 << 16
 LARGE_PIXELS = 16_000_000  # from here on, a picture waits until the host has memory for it
 
 
@@ -68,8 +69,9 @@ class TaskRun:
     def _screened(self, item: Item) -> Item:
         self._guard.refuse_if_culprit(item)
         if item.data:
-            # A JPEG is screened in Python alone, which needs no guard.
-            with refusing(item) if item.data.startswith(b"\xff\xd8") else self._guard(item):
+            # A JPEG with no colour profile is screened in Python alone, which spares it the guard's cost.
+            in_python = item.data.startswith(jpeg.START) and item.data.find(b"ICC_PROFILE", 0, HEADER_BYTES) < 0
+            with refusing(item) if in_python else self._guard(item):
                 item.header = screen(item.data)
         return item
 

@@ -238,7 +238,7 @@ class Services:
         return self._worker.cores
 
     def reserve(self, pixels: int) -> None:
-        """Wait until a picture this large may be decoded, in place of the one before."""
+        """Wait until a picture this large may be decoded. It replaces the task's last reservation, so 0 ends that."""
         self._reservation.close()
         self._reservation.enter_context(self._worker.large_pictures.share(pixels))
 

@@ -16,6 +16,7 @@ from pipeline.execution.worker import Services
 from pipeline.networks.engine import Engine
 from stores import FeatureStore, Pool5Error
 from stores.upkeep.verify import verify
+from tests.pipeline.execution.calls import add_up, fail
 from tests.pipeline.pictures import encode, jpeg, scene, write
 
 pytestmark = pytest.mark.timeout(120)
@@ -33,17 +34,6 @@ def resized(data, header, sides, real=pillow.resized):
     return real(data, header, sides)
 pillow.resized = resized
 """
-
-
-def add_up(parent, count):
-    os.pwrite(parent.memory, b"%d" % count, 0)
-    return sum(parent.double(number) for number in range(count))
-
-
-def fail(parent, how):
-    if how == "raise":
-        raise ValueError("no")
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.fixture
