@@ -65,7 +65,7 @@ def time_pool5(job, crawl, store, options):
     whole = time.perf_counter() - started
     shutil.rmtree(store)
     rate = run["seen"] / (run["seconds"] - run["load_seconds"])
-    print(f"{job:16} pool5    {rate:9,.1f} images/s; whole command {whole:.1f} s for {run['seen']:,}", flush=True)
+    print(f"{job:16} pool5    {rate:10,.2f} images/s; whole command {whole:.1f} s for {run['seen']:,}", flush=True)
 
 
 @click.command(help=__doc__)
@@ -97,14 +97,14 @@ def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_wei
             for job, run in zip(
                 theirs, output_of("-m", "benchmarks.peers", peer, scratch / "peer.h5", *arguments), strict=True
             ):
-                print(f"{job:16} {peer:8} {run['images'] / run['seconds']:9,.1f} images/s", flush=True)
+                print(f"{job:16} {peer:8} {run['images'] / run['seconds']:10,.2f} images/s", flush=True)
         if "limits" in parts:
             alone = limits.networks(ALL, weights)
             alone |= {f"decode, {kind}": limits.decoding(folder) for kind, folder in folders.items()}
             alone |= {f"host, {kind}": host.measure(folder)[0] for kind, folder in folders.items() if gpu}
             alone["disk"] = limits.disk(scratch / "store", 48 if gpu else 6)
             for name, rate in alone.items():
-                print(f"alone: {name:20} {rate:9,.1f} images/s")
+                print(f"alone: {name:20} {rate:10,.2f} images/s")
 
 
 if __name__ == "__main__":

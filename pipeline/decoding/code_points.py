@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from pipeline.decoding import boxes
+from pipeline.decoding import boxes, png
 from pipeline.items import Refusal
 
 HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
@@ -47,5 +47,4 @@ def _to_xyz(primaries: int) -> np.ndarray:
 
 
 def _of_png(data: bytes) -> tuple[int, int] | None:
-    at = data.find(b"\0\0\0\4cICP", 0, data.find(b"IDAT"))
-    return (data[at + 8], data[at + 9]) if at > 0 else None
+    return next(((body[0], body[1]) for name, body in png.chunks(data) if name == b"cICP" and len(body) == 4), None)

@@ -12,12 +12,12 @@ from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image, ImageFile, PngImagePlugin
 from PIL.TiffImagePlugin import SUBIFD, TiffImageFile
 
-from pipeline.decoding import code_points, colour, exif, jpeg, libjpeg, zeros
+from pipeline.decoding import code_points, colour, exif, jpeg, libjpeg, png, zeros
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
 
 BAND_PIXELS = 4_000_000
-QUICK_PIXELS = 64_000_000  # the quick decoders make a second copy
+QUICK_PIXELS = 32_000_000  # the quick decoders make several copies
 SUBFILE_TYPE, REDUCED, MOST_THUMBNAILS = 254, 1, 20  # a TIFF tag, and its bit for a smaller copy of another page
 BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
 
@@ -111,15 +111,14 @@ def _image_of(pixels: np.ndarray) -> Image.Image:
 
 
 def _quickly_decoded(image: Image.Image, data: bytes) -> np.ndarray | None:
-    """Ordinary PNG and WebP pictures, in two thirds of Pillow's time. Pillow has the last word on all that fail."""
+    """Ordinary PNG and WebP pictures, faster than Pillow. Pillow has the last word on all that fail."""
     if image.mode not in ("RGB", "RGBA") or getattr(image, "is_animated", False):
         return None
     if image.width * image.height > QUICK_PIXELS:
         return None
-    is_plain_png = image.format == "PNG" and data[24] == 8 and "transparency" not in image.info  # 8 bits a sample
-    with suppress(imagecodecs.SpngError, imagecodecs.WebpError):
-        if is_plain_png and ("exif" in image.info or b"eXIf" not in data):
-            return imagecodecs.spng_decode(data)
+    with suppress(imagecodecs.DeflateError, imagecodecs.SpngError, imagecodecs.WebpError):
+        if image.format == "PNG":
+            return png.pixels(data)
         if image.format == "WEBP":
             return imagecodecs.webp_decode(data)
     return None

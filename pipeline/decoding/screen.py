@@ -2,7 +2,7 @@
 
 import struct
 
-from pipeline.decoding import exif, jpeg, pillow, zeros
+from pipeline.decoding import exif, jpeg, pillow, png, zeros
 from pipeline.decoding.boxes import boxes
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
@@ -46,15 +46,8 @@ def _check_end(data: bytes, end: int, lossy: bool) -> None:
 
 
 def _check_png(data: bytes) -> None:
-    at = 8
-    while at + 12 <= len(data):
-        length, name = struct.unpack_from(">I4s", data, at)
-        if name == b"IEND":
-            return
-        if not name.isalpha():
-            break
-        at += 12 + length
-    raise Refusal("truncated: it has no end marker")
+    if not any(name == b"IEND" for name, _ in png.chunks(data)):
+        raise Refusal(jpeg.NO_END)
 
 
 def _check_webp(data: bytes) -> None:

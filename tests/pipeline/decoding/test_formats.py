@@ -12,7 +12,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
 
-from pipeline.decoding import code_points, pillow
+from pipeline.decoding import code_points, pillow, png
 from pipeline.decoding.screen import screen
 from pipeline.inputs.formats import why_not_an_image
 from pipeline.items import Refusal
@@ -146,9 +146,19 @@ def test_masks_and_letterboxed_pictures_are_kept(name):
 
 
 def test_a_side_has_a_limit_though_the_area_is_within_its_own():
-    bmp, png = encode(RGB[:1], "BMP"), bytearray(encode(RGB[:1], "PNG"))
-    png[16:20] = struct.pack(">I", 150_000_000)
-    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
-    for data in (bytes(png), bmp[:18] + struct.pack("<I", 150_000_000) + bmp[22:]):
+    bmp, wide = encode(RGB[:1], "BMP"), bytearray(encode(RGB[:1], "PNG"))
+    wide[16:20] = struct.pack(">I", 150_000_000)
+    wide[29:33] = struct.pack(">I", zlib.crc32(wide[12:29]))
+    for data in (bytes(wide), bmp[:18] + struct.pack("<I", 150_000_000) + bmp[22:]):
         with pytest.raises(Refusal, match=r"too large: .* a side"):
             screen(data)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_the_quick_way_to_a_pngs_pixels_is_exact_and_notices_a_changed_byte(mode):
+    image = Image.fromarray(np.dstack([NOISY, NOISY[..., 0]])).convert(mode)
+    data, chance = encode(image, "PNG"), random.Random(0)
+    np.testing.assert_array_equal(png.pixels(data), image)
+    for at in chance.sample(range(100, len(data) - 100), 20):
+        with pytest.raises(RuntimeError):
+            png.pixels(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
