@@ -58,9 +58,10 @@ def _locate(url: str) -> tuple[Any, str]:
 def _row(name: str, info: dict[str, Any]) -> tuple:
     when = info.get("LastModified") or info.get("mtime") or info.get("created") or 0
     micros = int(1e6 * (when.timestamp() if isinstance(when, datetime.datetime) else float(when)))
-    etag = zlib.crc32(str(info.get("ETag") or info.get("etag")).encode())
-    # Listings and single look-ups give times to different precision.
-    return escape(name), info["size"], micros, stamp_of(info["size"], micros // 10**6, etag), None
+    etag = info.get("ETag") or info.get("etag")
+    # S3's listings and look-ups give times to different precision. With no ETag, only the exact time shows a change.
+    time = micros // 10**6 if etag else micros
+    return escape(name), info["size"], micros, stamp_of(info["size"], time, zlib.crc32(str(etag).encode())), None
 
 
 def listing(url: str) -> list[tuple[str, tuple]]:

@@ -1,5 +1,7 @@
 """Object stores: few requests, many at once, and nothing lost to a passing failure."""
 
+import os
+
 import fsspec
 import numpy as np
 import pytest
@@ -238,3 +240,12 @@ def test_s3_mixed_with_local_files(workers, bucket, extract, tmp_path, monkeypat
     ]
     with pytest.raises(Pool5Error, match="s3://crawls/feb"):
         extract("s3://crawls/feb")
+
+
+def test_without_an_etag_a_change_within_one_second_is_seen(tmp_path):
+    stamps = set()
+    for fraction in (0.25, 0.5):
+        os.utime(write(tmp_path, {"a.jpg": b"same size"}) / "a.jpg", (1e9 + fraction, 1e9 + fraction))
+        ((_, row),) = remote.listing(f"file://{tmp_path}")
+        stamps.add(row[3])
+    assert len(stamps) == 2
