@@ -68,8 +68,9 @@ def _is_padding(jpeg: Jpeg, message: str) -> bool:
 def _reads_past_its_end(jpeg: Jpeg) -> bool:
     """Whether noise after the file's data changes the picture, as it can only if a decoder still wants blocks."""
     chance = random.Random(0)
-    restarts = [b"", *(bytes([0xFF, 0xD0 + number]) for number in range(8))]  # a decoder may be waiting for one
-    tails = [b"".join(marker + chance.randbytes(64).replace(b"\xff", b"") for marker in restarts) for _ in range(4)]
+    noise = [chance.randbytes(64).replace(b"\xff", b"") for _ in range(8)]
+    # A decoder may be waiting for a restart marker, and only the right one of the eight makes it go on.
+    tails = [some + bytes([0xFF, 0xD0 + number]) + some for number, some in enumerate(noise)]
     try:
         pictures = (Image.open(io.BytesIO(jpeg.tidy_copy(tail)), formats=["JPEG"]).tobytes() for tail in [b"", *tails])
         plain = next(pictures)

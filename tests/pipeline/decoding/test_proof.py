@@ -3,6 +3,7 @@ import pytest
 import simplejpeg
 
 from pipeline.decoding import libjpeg, proof
+from pipeline.decoding.jpeg import parse
 from pipeline.decoding.screen import screen
 from pipeline.networks.probe.pictures import cut_jpeg
 from tests.pipeline.decoding import cuts
@@ -48,3 +49,10 @@ def test_a_missing_restart_interval_is_noticed(device):
     data = jpeg(0, restart_marker_rows=1)
     shorter = data[: data.index(b"\xff\xd2")] + data[data.index(b"\xff\xd3") :]
     assert decoded(device, [shorter]).items[0].status == "set_aside"
+
+
+@pytest.mark.parametrize("intervals", range(2, 10))
+def test_a_harmless_warning_hides_no_missing_last_interval(intervals):
+    whole = cuts.spare_bytes_inside(encode(scene(0, 32, 16 * (intervals + 1)), restart_marker_rows=1))
+    shorter = whole[: parse(whole).last_restart] + b"\xff\xd9"
+    assert [item.status for item in decoded("cpu", [whole, shorter]).items] == ["stored", "set_aside"]
