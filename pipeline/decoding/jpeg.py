@@ -24,6 +24,7 @@ ARITHMETIC_FRAMES = {frame for frame in FRAMES if frame > 0xC8}
 BETWEEN_SCANS = {SCAN, *TABLES, LINE_COUNT, COMMENT, *range(0xE0, 0xF0)}
 NO_SEGMENT = {0x00, 0x01, 0xFF, *range(0xD0, 0xD8)}  # an FF with one of these after it is filler
 PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
+ADOBE_UP_TO_TRANSFORM = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0"
 
 NO_END = "truncated: it has no end marker"
 MAX_SEGMENTS = 10_000
@@ -184,7 +185,6 @@ def _add_segment(jpeg: Jpeg, marker: int, start: int, end: int) -> None:
     elif marker == ICC and data.startswith(b"ICC_PROFILE\0", body):
         jpeg.profile_parts.append(data[body + 12 : end])
     elif marker == ADOBE and data.startswith(b"Adobe", body):
-        jpeg.tidy.append(data[start:end])
         jpeg.adobe_transform = data[body + 11 : min(end, body + 12)]
 
 
@@ -216,6 +216,10 @@ def _add_scan(jpeg: Jpeg, segment: bytes, start: int, end: int) -> None:
         segment = segment[:-3] + b"\0\x3f\0"
     if jpeg.data[end - 1] == 0xFF:  # filler before the marker
         end = start + len(jpeg.data[start:end].rstrip(b"\xff"))
+    if jpeg.adobe_transform and not jpeg.scans:
+        # libjpeg takes any transform but none for the usual one, YCCK or YCbCr, and warns if it is not.
+        usual = b"\2" if len(jpeg.components) == 12 else b"\1"
+        jpeg.tidy.append(ADOBE_UP_TO_TRANSFORM + (b"\0" if jpeg.adobe_transform == b"\0" else usual))
     jpeg.scans.append(Scan(segment[4:], start, end))
     jpeg.tidy += segment, memoryview(jpeg.data)[start:end]
 

@@ -7,6 +7,7 @@ import random
 import sys
 from collections import Counter
 from contextlib import suppress
+from unittest.mock import patch
 
 import numpy as np
 
@@ -64,7 +65,9 @@ def whole_file(chance):
     }
     pixels = pixels[..., 0] if chance.random() < 0.15 else pixels
     quirk = chance.choice(["none", *QUIRKS])
-    return QUIRKS[quirk](encode(pixels.astype(np.uint8), **options)), f"{pixels.shape}, {options}, {quirk}"
+    with patch("PIL.ImageFile.MAXBLOCK", 1 << 20):  # Pillow's own buffer is too small for optimised noise
+        data = encode(pixels.astype(np.uint8), **options)
+    return QUIRKS[quirk](data), f"{pixels.shape}, {options}, {quirk}"
 
 
 def cut(data, chance):
