@@ -64,6 +64,8 @@ def finished_store(root, crawl, count):
         os.close(os.open(f"{folder}/{number}.jpg", os.O_CREAT))
     with tempfile.TemporaryDirectory() as folder:  # for the real recipes
         pipeline.extract(write(folder, {"a.jpg": jpeg(0)}), root, "tags", quiet=True)
+    for shard in [*root.glob("siglip/*.h5"), *root.glob("tags/*.parquet")]:
+        shard.unlink()
     ((source, files),) = find([crawl], root).items()
     hashes = [content_hash(b"%d" % number) for number in range(count)]
     chance, vocabularies = np.random.default_rng(0), tagging.vocabularies(root)
