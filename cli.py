@@ -15,6 +15,7 @@ import click
 
 from models.registry import MODELS
 from stores.errors import Pool5Error
+from stores.logs import log_line
 
 Command = Callable[..., None]
 
@@ -41,11 +42,20 @@ class Commands(click.Group):
             sys.exit(getattr(error, "exit_status", 1))
 
 
+class LogLines(logging.Formatter):
+    """Adds the time where standard error is a file."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return log_line(super().format(record))
+
+
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="pool5", prog_name="pool5")
 def main() -> None:
     """Turn a crawl of images into a feature store, and train multimodal models from it."""
     log = logging.getLogger("pool5")
     log.handlers = [logging.StreamHandler()]
+    log.handlers[0].setFormatter(LogLines())
     log.setLevel(logging.INFO)
     log.propagate = False
 
@@ -74,6 +84,9 @@ def main() -> None:
 )
 @click.option("--workers", type=click.IntRange(1), help="Start this many Dask workers.  [default: one per GPU]")
 @click.option("--scheduler", metavar="ADDRESS", help="Use the workers of this Dask scheduler.")
+@click.option("--shard", metavar="I/N", help="Take only part I of N of the input, counting from 0. See `merge`.")
+@click.option("--metadata", metavar="NAMES", help="The crawl's fields to keep beside key, url and caption.")
+@click.option("--dry-run", is_flag=True, help="Give the counts and the disk needed, and change nothing.")
 @click.option(
     "--max-set-aside",
     type=click.FloatRange(0, 1),
@@ -92,7 +105,7 @@ def extract(as_json: bool, **options: Any) -> None:
         )
     import pipeline
 
-    def show(summary: pipeline.Summary) -> None:
+    def show(summary: Any) -> None:
         click.echo(json.dumps(asdict(summary)) if as_json else summary)
 
     try:
@@ -153,11 +166,56 @@ def compact(store: str) -> None:
 def remove(as_json: bool, **options: Any) -> None:
     """Erase images' features and tags, for good.
 
-    An IMAGE is the end of a path in the store, a picture on disk, or a content hash.
+    An IMAGE is the end of a path in the store, a URL of the crawl, a picture on disk, or a content hash.
     """
     from pipeline.remove import remove
 
     result = remove(**options)
+    click.echo(json.dumps(asdict(result)) if as_json else result)
+
+
+@main.command()
+@click.option("--source", multiple=True, metavar="PATH", help="Rows of this folder, archive or prefix. Repeatable.")
+@click.option("--before", metavar="DATE", help="Rows first seen before this day or time, in UTC unless it has a zone.")
+@click.option("--missing", is_flag=True, help="Rows of files that have gone.")
+@click.option("--dry-run", is_flag=True, help="Show what would be dropped and freed, and change nothing.")
+@store_option
+@json_option
+def forget(as_json: bool, **options: Any) -> None:
+    """Drop old rows, and free the features that nothing else names.
+
+    A row must meet every option that is given. Nothing is banned: see `remove` for that.
+    """
+    from pipeline.forget import forget
+
+    result = forget(**options)
+    click.echo(json.dumps(asdict(result)) if as_json else result)
+
+
+@main.command()
+@click.argument("others", metavar="OTHER_STORE...", nargs=-1, required=True)
+@store_option
+@json_option
+def merge(others: tuple[str, ...], store: str, as_json: bool) -> None:
+    """Bring other stores into this one, leaving them as they are."""
+    from pipeline.merge import merge
+
+    result = merge(others, store)
+    click.echo(json.dumps(asdict(result)) if as_json else result)
+
+
+@main.command()
+@click.option("--out", required=True, metavar="PLACE", help="FILE.parquet, a folder or s3://PREFIX.")
+@click.option("--features", metavar="NAMES", help="The feature sets to write.  [default: all]")
+@click.option("--run", metavar="ID|last", help="Only the files that this run found new.")
+@click.option("--since", metavar="DATE", help="Only files first seen from this day or time on.")
+@store_option
+@json_option
+def export(as_json: bool, **options: Any) -> None:
+    """Write paths, metadata, vectors and tags as Parquet."""
+    from stores.upkeep.export import export
+
+    result = export(**options)
     click.echo(json.dumps(asdict(result)) if as_json else result)
 
 

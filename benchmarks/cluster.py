@@ -38,7 +38,7 @@ class WaitingEngine(InstantEngine):
 def answer_at_once(self, task, crash_log=None):
     files = task.files
     hashes = [content_hash(file.path.encode()) for file in files]
-    self.contents.look_up(task.id, hashes, np.ones(len(files), bool))
+    self.claim(task.id, hashes, np.ones(len(files), bool))
     return to_table([Item(file, file.path, 1, content_hash=key) for file, key in zip(files, hashes, strict=True)])
 
 

@@ -16,7 +16,7 @@ import click
 
 from pipeline.inputs.find import find
 from pipeline.inputs.read import read
-from pipeline.items import File
+from pipeline.items import File, Task
 
 URL = "s3://crawl"
 FILES_A_CALL = 512
@@ -84,7 +84,7 @@ def main(count, kilobytes, latency, folder):
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
         print(f"first object, with the imports: {seconds:.2f} s, and {cpu:.2f} s of CPU")
         start = time.perf_counter()
-        files = [File(URL, *row.values()) for row in find([URL], Path("store"))[URL].to_pylist()]
+        files = [file for batch in find([URL], Path("store")) for file in Task.of(0, batch).files]
         print(f"listing: {len(files) / (time.perf_counter() - start):,.0f} objects/s")
         print(f"read, {FILES_A_CALL} files a call: {_measure(files, requests)}")
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import pyarrow as pa
 
@@ -57,9 +57,10 @@ class File(NamedTuple):
     fresh: bool = True  # new or changed, as opposed to read again
     was_stored: bool = False  # the catalog has features for it, or for a member, as it once was
     span: Span = WHOLE  # what to read of it, if it is an archive
+    fields: tuple[str, ...] = ()  # of the crawl's metadata, to keep beside the standard ones
 
 
-READER_VERSION = 1  # raise it when files that were refused or misread can be read; see `plan._compare_stamps`
+READER_VERSION = 1  # raise it when files that were refused or misread can be read; see `plan._with_versions`
 
 
 def stamp_of(size: int, mtime_ns: int, change: int) -> int:
@@ -72,25 +73,30 @@ def stamp_of(size: int, mtime_ns: int, change: int) -> int:
 class Task:
     """Some files, or a part of one archive, for one worker process."""
 
+    COLUMNS: ClassVar = File._fields[: File._fields.index("span")]
+
     id: int
     count: int  # of its files
     size: int  # in bytes
     packed: bytes  # their fields as an Arrow stream, which costs the coordinator nothing a file
     span: Span = WHOLE
     first_part: int = 0  # of a span: the id of the task for its archive's start. The other parts follow it.
+    fields: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, number: int, files: pa.Table) -> "Task":
+    def of(cls, number: int, files: pa.Table, fields: tuple[str, ...] = ()) -> "Task":
+        files = files.select(cls.COLUMNS)
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, files.schema) as stream:
             stream.write_table(files)
-        return cls(number, len(files), int(files["size"].to_numpy().sum()), sink.getvalue().to_pybytes())
+        size = int(files["size"].to_numpy().sum())
+        return cls(number, len(files), size, sink.getvalue().to_pybytes(), fields=fields)
 
     @property
     def files(self) -> list[File]:
         table = pa.ipc.open_stream(self.packed).read_all()
-        columns = (table[name].to_pylist() for name in File._fields if name != "span")
-        return list(map(File, *columns, repeat(self.span)))
+        columns = (column.to_pylist() for column in table.columns)
+        return list(map(File, *columns, repeat(self.span), repeat(self.fields)))
 
 
 class Header(NamedTuple):
@@ -144,6 +150,8 @@ class Item:
     needs: tuple[str, ...] = ()  # the array sets to compute
     computed: bool = False
     owner: int | None = None  # the task that computes this content, when it is a copy
+    described: dict[str, str | None] | None = None  # the crawl's metadata: a row's own, or a sidecar's for its picture
+    is_sidecar: bool = False
 
     def refuse(self, refusal: Refusal) -> "Item":
         self.status, self.reason, self.retry = refusal.status, str(refusal), refusal.retry
@@ -179,26 +187,49 @@ def grouped(items: Iterable[Item], size: int, count: int) -> Iterator[list[Item]
 
 
 RESULT = pa.schema(
-    [*catalog.SCHEMA, ("fresh", pa.bool_()), ("computed", pa.bool_()), ("owner", pa.int64()), ("link", pa.string())]
+    [
+        *catalog.SCHEMA,
+        ("fresh", pa.bool_()),
+        ("computed", pa.bool_()),
+        ("owner", pa.int64()),
+        ("link", pa.string()),
+        ("is_sidecar", pa.bool_()),
+    ]
 )
 
 
-def _row(item: Item) -> tuple:
-    width = height = kind = progressive = None
-    if (header := item.header).format:
-        kind, progressive = header.format, header.progressive
-        width, height = (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
-    file = item.file
+def _row(item: Item) -> dict[str, object]:
+    file, header = item.file, item.header
     in_archive = item.in_archive or file.span != WHOLE
     # A file that has gone, or cannot be opened, keeps the row that finds its features.
-    fresh = file.fresh and not (file.was_stored and item.retry and not item.content_hash and not in_archive)
-    return (
-        *(file.source, item.path, item.content_hash, item.status, item.reason, width, height, kind, progressive),
-        *(item.size, file.mtime, file.path if in_archive else None, file.stamp, item.retry, item.features),
-        *(None, fresh, item.computed, item.owner, item.link),
-    )
+    keeps_old_row = file.was_stored and item.retry and not item.content_hash and not in_archive
+    row: dict[str, object] = {
+        "source": file.source,
+        "path": item.path,
+        "content_hash": item.content_hash,
+        "status": item.status,
+        "reason": item.reason,
+        "size": item.size,
+        "mtime": file.mtime,
+        "archive": file.path if in_archive else None,
+        "stamp": file.stamp,
+        "retry": item.retry,
+        "features": item.features,
+        "fresh": file.fresh and not keeps_old_row,
+        "computed": item.computed,
+        "owner": item.owner,
+        "link": item.link,
+        "is_sidecar": item.is_sidecar,
+    }
+    if header.format:
+        is_turned = header.orientation > 4
+        row["width"] = header.height if is_turned else header.width
+        row["height"] = header.width if is_turned else header.height
+        row["format"] = header.format
+        row["progressive"] = header.progressive
+    return row | item.described if item.described else row
 
 
 def to_table(items: list[Item]) -> pa.Table:
     """Catalog rows, plus what the coordinator needs to know about each."""
-    return pa.table([*zip(*map(_row, items), strict=True)], RESULT) if items else RESULT.empty_table()
+    return pa.Table.from_struct_array(pa.array(list(map(_row, items)), pa.struct(RESULT)))

@@ -5,13 +5,14 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from itertools import compress
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.inputs import formats
 from pipeline.inputs.find import find
+from pipeline.inputs.listing import SCHEMA
 from pipeline.inputs.read import read
 from pipeline.items import File, stamp_of
 from stores import FeatureStore, catalog
@@ -58,44 +59,41 @@ class CrawlOnDisk(Crawl):
         urls = {name for name in names if "://" in name}
         files = [file for name in names - urls if (file := self._local(name))]
         with ThreadPoolExecutor(16) as pool:
-            for listings in pool.map(self._list, urls):
-                files += [file for file in _files(listings) if full_path(file.source, file.path) in urls]
+            for listing in pool.map(lambda url: list(self._list(url)), urls):
+                files += [file for batch in listing for file in _files(batch) if full_path(*file[:2]) in urls]
         return {path: key for path, key in self._hash(files).items() if path in paths}
 
     def search(self, references: Collection[str], in_any_archive: bool) -> Contents:
         if not references:
             return {}
-        parts = pa.array(list({part for text in references for part in text.split("/")}), pa.large_string())
+        parts = pa.array(list({part for text in references for part in text.split("/")}), pa.string())
         found: Contents = {}
         for source in self._store.sources():
-            listings = self._list(source) if source != "/" else {}  # a list of paths from all over has that source
-            for name, listing in listings.items():
-                wanted = pc.is_in(pc.replace_substring_regex(listing["path"], r"(?s).*/", ""), parts)
+            for files in self._list(source) if source != "/" else ():  # a list of paths from all over has that source
+                wanted = pc.is_in(pc.replace_substring_regex(files["path"], r"(?s).*/", ""), parts)
                 if in_any_archive:
-                    wanted = pc.or_(wanted, pc.match_substring_regex(listing["path"], formats.ARCHIVE_NAME))
-                found |= self._hash(_files({name: listing.filter(wanted)}))
+                    wanted = pc.or_(wanted, pc.match_substring_regex(files["path"], formats.ARCHIVE_NAME))
+                found |= self._hash(_files(files.filter(wanted)))
         return found
 
     def beside(self, paths: Collection[str]) -> Contents:
         found: Contents = {}
         for folder in {posixpath.dirname(_file_of(path) or path) for path in paths} - {"/"}:
-            for source, listing in self._list(folder).items():
-                listing = listing.filter(pc.invert(pc.match_substring(listing["path"], "/")))
-                names = catalog.full_paths(pa.chunked_array([pa.repeat(source, len(listing))]), listing["path"])
-                listing = listing.filter(self._is_news(names, listing["stamp"]))
-                real = self._hash(_files({source: listing}), report=False)
+            for files in self._list(folder):
+                source = files["source"][0].as_py()
+                real = self._hash(_files(files.filter(pc.invert(pc.match_substring(files["path"], "/")))), report=False)
                 found |= {folder + path.removeprefix(source): key for path, key in real.items()}  # it may be a link
         return found
 
-    def _list(self, place: str) -> dict[str, pa.Table]:
+    def _list(self, place: str) -> Iterable[pa.Table]:
         """A listing of a folder or a URL. A crawl that has gone must not stand in the way of a deletion request."""
         try:
-            return find([unescape(place)], self._store.root) if "://" in place or os.path.isdir(unescape(place)) else {}
+            return find([unescape(place)], self._store.root) if "://" in place or os.path.isdir(unescape(place)) else ()
         except InputError:
-            return {}
+            return ()
         except Pool5Error:
             self.unread.add(place)
-            return {}
+            return ()
 
     def _local(self, name: str) -> File | None:
         try:
@@ -105,25 +103,20 @@ class CrawlOnDisk(Crawl):
         stamp = stamp_of(info.st_size, info.st_mtime_ns, info.st_ctime_ns)
         return File(os.path.dirname(name), os.path.basename(name), info.st_size, info.st_mtime_ns // 1000, stamp)
 
-    @cached_property
-    def _seen(self) -> pa.Table:
-        return self._store.catalog(["source", "path", "archive", "stamp", "retry"])
-
-    def _is_news(self, names: pa.ChunkedArray, stamps: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Which files, given by full path, the catalog has not seen whole with these stamps."""
-        rows = self._seen.filter(pc.is_in(self._seen["stamp"], stamps.combine_chunks()))
-        seen = _versions(catalog.full_paths(rows["source"], catalog.file_column(rows)), rows["stamp"])
-        versions = _versions(names, stamps)
-        unfinished = pc.is_in(versions, seen.filter(rows["retry"]).combine_chunks())
-        return pc.or_(unfinished, pc.invert(pc.is_in(versions, seen.combine_chunks())))
+    def _news(self, files: list[File]) -> list[File]:
+        """Those that the catalog has not seen whole with these stamps."""
+        names = [full_path(file.source, file.path) for file in files]
+        seen, unfinished = set[tuple](), set[tuple]()
+        for rows in self._store.current_catalog().of_files(pa.array(names, pa.string()), ["stamp", "retry"]):
+            versions = list(zip(catalog.full_files(rows).to_pylist(), rows["stamp"].to_pylist(), strict=True))
+            seen.update(versions)
+            unfinished.update(compress(versions, rows["retry"].to_pylist()))
+        seen -= unfinished
+        return [file for name, file in zip(names, files, strict=True) if (name, file.stamp) not in seen]
 
     def _hash(self, files: list[File], report: bool = True) -> Contents:
         """The pictures in those of the files that are news. With `report`, unreadable ones are noted."""
-        if not files:
-            return {}
-        names = pa.chunked_array([[full_path(file.source, file.path) for file in files]])
-        is_news = self._is_news(names, pa.chunked_array([[file.stamp for file in files]], pa.int64()))
-        files = [file for file, news in zip(files, is_news.to_pylist(), strict=True) if news]
+        files = self._news(files) if files else []
         found: Contents = {}
         for start in range(0, len(files), FILES_AT_ONCE):
             for item in read(files[start : start + FILES_AT_ONCE]):
@@ -134,16 +127,8 @@ class CrawlOnDisk(Crawl):
         return found
 
 
-def _versions(names: pa.ChunkedArray, stamps: pa.ChunkedArray) -> pa.ChunkedArray:
-    return catalog.full_paths(stamps.cast(pa.string()), names)
-
-
-def _files(listings: dict[str, pa.Table]) -> list[File]:
-    return [
-        File(source=source, **{name: value for name, value in row.items() if name in File._fields})
-        for source, listing in listings.items()
-        for row in listing.to_pylist()
-    ]
+def _files(listing: pa.Table) -> list[File]:
+    return [File(**row) for row in listing.select(SCHEMA.names).to_pylist()]
 
 
 def _local_file(path: str) -> str | None:

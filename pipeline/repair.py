@@ -32,7 +32,7 @@ def check(store: StrPath = "store", repair: bool = False) -> str:
     if (root / aside.FOLDER).exists():
         lines.append(f"The files taken out of use are in {printable(str(root / aside.FOLDER))}, which you may delete.")
     lines.append("Run `pool5 extract` to compute anything that was lost.")
-    if any(not FeatureStore(root).feature_set(name).shards for name in manifest.recipes(root)):
+    if any(not len(FeatureStore(root).feature_set(name)) for name in manifest.recipes(root)):
         lines.append("If a feature folder is only unmounted, mount it and repair again instead.")
     return "\n".join(lines) + _notes(after)
 

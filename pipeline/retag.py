@@ -12,7 +12,7 @@ from stores import FeatureStore, manifest
 from stores.errors import InputError
 from stores.files import StrPath
 from stores.keys import content_hash
-from stores.upkeep.remove import erase_removed
+from stores.upkeep.erase import erase_removed
 
 
 @dataclass(frozen=True)

@@ -6,24 +6,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.decoding import pillow
 from pipeline.decoding.screen import screen
-from pipeline.inputs import formats
+from pipeline.inputs import formats, presence
 from pipeline.items import Refusal
 from pipeline.specs import SPECS
 from stores import FeatureStore, catalog, manifest, removals
+from stores.catalog.reader import Catalog
 from stores.errors import InputError
 from stores.files import StrPath
-from stores.keys import KeyIndex, as_keys, content_hash
-from stores.names import full_path
+from stores.index import Hits
+from stores.keys import content_hash, packed
 from stores.sets import ArraySet
-from stores.shards import ArrayShard
 
 BLOCK = 128  # rows whose float32 form stays in the CPU's cache
-THREADS = 8
+THREADS = 4  # each maps a whole shard
+COPIES_TRIED = 100
 
 
 class Hit(NamedTuple):
@@ -51,7 +50,7 @@ def search(
     if top < 1:
         raise InputError(f"--top is {top}. Ask for at least 1 image.")
     reader = FeatureStore(store)
-    if not reader.arrays(manifest.EMBEDDING).shards and not reader.arrays(manifest.EMBEDDING).damage:
+    if not len(reader.arrays(manifest.EMBEDDING)) and not reader.arrays(manifest.EMBEDDING).damage:
         raise InputError(f"The store {reader.root} holds no embeddings yet. Run `pool5 extract --features tags`.")
     query = _embed_text(reader, str(text), weights) if like is None else _embed_image(reader, like, weights)
     return nearest(reader, query, top)
@@ -62,60 +61,58 @@ def nearest(store: FeatureStore, query: np.ndarray, top: int) -> list[Hit]:
     embeddings = store.arrays(manifest.EMBEDDING)
     query = query.astype(np.float32)
     query /= np.linalg.norm(query)
-    scores, keys = _scan(embeddings, query), embeddings.keys
-    if removed := sorted(removals.read(store.root)):  # an interrupted `remove` may have left their rows
-        kept = ~KeyIndex(as_keys(removed)).has(keys)
-        scores, keys = scores[kept], keys[kept]
-    best: dict[str, float] = {}
-    for row in np.argsort(-scores):
-        best.setdefault(keys[row].decode(), float(np.clip(scores[row], -1, 1)))
-        if len(best) == top:
-            break
+    removed = removals.read(store.root)  # an interrupted `remove` may have left their rows
+    best = embeddings.retrying(lambda index: _best(embeddings, list(index.files), query, top, removed))
     store.select(manifest.EMBEDDING, list(best)).read()  # the scan skips checksums; those of the hits must hold
-    return _with_paths(store, best)
+    return store.current_catalog().retrying(lambda now: [_hit(now, key, score) for key, score in best.items()])
 
 
-def _scan(embeddings: ArraySet, query: np.ndarray) -> np.ndarray:
+def _best(
+    embeddings: ArraySet, shards: list[str], query: np.ndarray, top: int, removed: frozenset[str]
+) -> dict[str, float]:
+    if damage := embeddings.damage:
+        raise damage[0]
+
+    def scan(name: str) -> tuple[np.ndarray, np.ndarray]:
+        shard = embeddings.shard(name)
+        scores = _cosines(shard.map().features, query)
+        rows = np.flatnonzero(~removals.among(shard.keys, removed)) if removed else np.arange(len(scores))
+        rows = rows[np.argpartition(-scores[rows], top)[:top]] if len(rows) > top else rows
+        return shard.keys[rows], scores[rows]
+
+    best: dict[str, float] = {}
+    worst = -np.inf
+    with ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1)) as pool:
+        for keys, scores in pool.map(scan, shards):
+            if (better := scores > worst).any():
+                best |= zip(keys[better].astype(str).tolist(), np.clip(scores[better], -1, 1).tolist(), strict=True)
+                best = dict(sorted(best.items(), key=lambda pair: -pair[1])[:top])
+                worst = min(best.values()) if len(best) == top else worst
+    return best
+
+
+def _cosines(halves: np.ndarray, query: np.ndarray) -> np.ndarray:
     # numpy widens float16 slowly. Moving its bits into a float32 is exact, but for a factor that the query takes.
     scaled = query * np.float32(2.0**112)
-
-    def scan(shard: ArrayShard) -> np.ndarray:
-        halves = shard.map().features.view(np.int16)
-        scores, buffer = np.empty(len(halves), np.float32), np.empty((BLOCK, len(query)), np.int32)
-        for start in range(0, len(halves), BLOCK):
-            bits = buffer[: len(halves) - start]
-            bits[:] = halves[start : start + BLOCK]
-            bits <<= 13
-            bits &= ~0x70000000  # the copies of the sign bit
-            np.vecdot(bits.view(np.float32), scaled, out=scores[start : start + BLOCK])
-        return scores
-
-    while True:
-        if embeddings.damage:
-            raise embeddings.damage[0]
-        try:
-            with ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1)) as pool:
-                return np.concatenate([np.empty(0, np.float32), *pool.map(scan, embeddings.shards)])
-        except FileNotFoundError:  # compacted since the listing
-            embeddings.refresh()
+    halves = halves.view(np.int16)
+    scores, buffer = np.empty(len(halves), np.float32), np.empty((BLOCK, len(query)), np.int32)
+    for start in range(0, len(halves), BLOCK):
+        bits = buffer[: len(halves) - start]
+        bits[:] = halves[start : start + BLOCK]
+        bits <<= 13
+        bits &= ~0x70000000  # the copies of the sign bit
+        np.vecdot(bits.view(np.float32), scaled, out=scores[start : start + BLOCK])
+    return scores
 
 
-def _with_paths(store: FeatureStore, scores: dict[str, float]) -> list[Hit]:
-    table = store.catalog(["source", "path", "content_hash", "status"])
-    table = table.filter(pc.is_in(table["content_hash"], pa.array(scores, pa.string())))
-    table = table.filter(pc.equal(table["status"], catalog.STORED))
-    groups = table.group_by("content_hash", use_threads=False).aggregate(
-        [("source", "first"), ("path", "first"), ("path", "count")]
-    )
-    found = {
-        row["content_hash"]: (full_path(row["source_first"], row["path_first"]), row["path_count"])
-        for row in groups.to_pylist()
-    }
-    hits = []
-    for key, score in scores.items():
-        path, files = found.get(key, (None, 0))
-        hits.append(Hit(round(score, 4), path, key, files))
-    return hits
+def _hit(now: Catalog, key: str, score: float) -> Hit:
+    """With the path of a file that is still there, if one of the newest few is."""
+    hits = now.index.find(packed([key]))
+    newest = np.argsort(hits.files, kind="stable")[-COPIES_TRIED:]
+    (matches,) = now.matches(Hits(*(column[newest] for column in hits)), 1)
+    paths = [match.path for match in matches if match.status == catalog.STORED]
+    present = list(filter(presence.may_be_there, paths))
+    return Hit(round(score, 4), next(iter(present or paths), None), key, len(hits.files) - len(matches) + len(paths))
 
 
 def _embed_text(store: FeatureStore, text: str, weights: StrPath | None) -> np.ndarray:
@@ -134,7 +131,7 @@ def _embed_image(store: FeatureStore, image: StrPath, weights: StrPath | None) -
     try:
         formats.check_size(os.path.getsize(image))
         data = Path(image).read_bytes()
-        if store.arrays(manifest.EMBEDDING).index.has([key := content_hash(data)])[0]:
+        if store.arrays(manifest.EMBEDDING).has([key := content_hash(data)])[0]:
             return store.select(manifest.EMBEDDING, [key]).read()[0]
         with pillow.settings():
             (pixels,) = pillow.resized(data, screen(data), [SPECS[manifest.EMBEDDING].side])

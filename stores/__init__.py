@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stores.errors import AmbiguousReference, DamagedStore, InputError, Pool5Error
+from stores.errors import AmbiguousReference, Busy, DamagedStore, InputError, Pool5Error
 
 if TYPE_CHECKING:
     from stores.store import FeatureStore
     from stores.tags import Tag
 
-__all__ = ["AmbiguousReference", "DamagedStore", "FeatureStore", "InputError", "Pool5Error", "Tag"]
+__all__ = ["AmbiguousReference", "Busy", "DamagedStore", "FeatureStore", "InputError", "Pool5Error", "Tag"]
 _LAZY = {"FeatureStore": "stores.store", "Tag": "stores.tags"}  # so that `pool5 --help` needs no numpy
 
 

@@ -21,6 +21,12 @@ class AmbiguousReference(InputError):
         self.index = index
 
 
+class Busy(Pool5Error):
+    """Another command is writing to the folder. The same command will work later."""
+
+    exit_status = 75  # EX_TEMPFAIL
+
+
 class DamagedStore(Pool5Error):
     """A file of the store is missing, short or fails its checksum."""
 

@@ -2,21 +2,26 @@
 
 import errno
 import fcntl
+import functools
+import gzip
+import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from stores.errors import InputError, Pool5Error
+from stores.errors import Busy, InputError, damaged
 
-T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 SPARES = ".spare"  # the folder of a store that holds a second copy of each file that cannot be computed again
 TEMPORARY = ".*.tmp"
+FOLDER_FILES = 10_000  # more shards or catalog parts than this go into numbered subfolders
+_LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "apfs", "hfs"}
 
 
 def sync(path: Path) -> None:
@@ -52,6 +57,55 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, temporary)
 
 
+def write_json_gz(path: Path, value: object) -> None:
+    """gzip is there for its checksum."""
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(gzip.compress(json.dumps(value).encode(), 1, mtime=0))
+
+
+def read_json_gz(path: Path) -> Any:
+    try:
+        return json.loads(gzip.decompress(path.read_bytes()))
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
+        raise damaged(path, error) from None
+
+
+def version_of(path: Path) -> list[int] | None:
+    """Changes whenever the file or folder does. It is None for one that is not there."""
+    try:
+        with gone_as_missing():
+            descriptor = os.open(path, os.O_RDONLY)  # on NFS, opening asks the server and `stat` may not
+            try:
+                info = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return [info.st_ino, info.st_size, info.st_ctime_ns]
+
+
+@contextmanager
+def gone_as_missing() -> Iterator[None]:
+    """A file that another host deletes while it is open here is reported as one that is not there."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        raise FileNotFoundError(errno.ENOENT, "deleted by another host", error.filename) from error
+
+
+@functools.lru_cache(maxsize=1024)
+def is_local(folder: Path) -> bool:
+    """Whether a memory map of a file in this folder outlives the file's deletion, whoever deletes it."""
+    import psutil
+
+    real = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    mounts.sort(key=lambda mount: len(mount.mountpoint))
+    return bool(mounts) and mounts[-1].fstype in _LOCAL_FILE_SYSTEMS
+
+
 def clear_temporaries(folder: Path) -> None:
     """Delete what killed writers left. The caller holds the folder's lock."""
     for leftover in folder.glob(TEMPORARY):
@@ -76,7 +130,7 @@ def exclusive(lock_path: Path, option: str = "--store") -> Iterator[None]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Pool5Error(
+            raise Busy(
                 f"Another pool5 command is writing to {lock_path.parent}. Run this one again when it has ended."
             ) from None
         except OSError as error:
@@ -100,31 +154,11 @@ def names_in(folder: Path, suffix: str | re.Pattern[str]) -> list[str]:
     return list(filter(suffix.fullmatch, names))
 
 
-def read_all(folder: Path, suffix: str | re.Pattern[str], read: Callable[[Path], T]) -> list[T]:
-    """Read every file of a folder, in name order, while a writer may be merging them.
-
-    Writers add the merged file before they delete its parts, so the result is whole once a fresh
-    listing shows that none of the files read has gone and that it missed none the first time.
-    """
-    done: dict[str, T] = {}
-    while True:
-        names = names_in(folder, suffix)
-        settled = names == names_in(folder, suffix)
-        for name in names:
-            if name not in done:
-                try:
-                    done[name] = read(folder / name)
-                except FileNotFoundError:
-                    if os.path.lexists(folder / name):  # a dead link would otherwise loop for ever
-                        raise
-                    settled = False
-        if settled:
-            return [done[name] for name in names]
-
-
-def folder_bytes(folder: Path) -> int:
+def folder_bytes(folder: Path, skip: Collection[str] = ()) -> int:
     total = 0
     for entry in os.scandir(folder):
+        if entry.name in skip:
+            continue
         try:
             total += folder_bytes(Path(entry.path)) if entry.is_dir() else entry.stat().st_size
         except (FileNotFoundError, PermissionError):  # a writer's temporary file, or lost+found

@@ -1,42 +1,54 @@
-"""The paths behind the features that a run wrote before it was interrupted.
+"""The paths behind features that have no catalog row, so that `remove` can still find them by name.
 
-A shard reaches the disk before its catalog rows do. The run notes its paths first, so that `remove` can find them by
-name even after `kill -9`. The notes are dropped when the run finishes, and kept when it does not.
+A shard reaches the disk before its catalog rows do, so a run notes its paths first. The notes are dropped once the
+rows are written, and kept when the run does not finish. `forget` likewise notes what it has yet to free.
 """
 
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
 
 from stores import parquet
-from stores.files import make_folder
+from stores.files import make_folder, names_in
 
 RUN_FOLDER = ".run"  # the current writer's scratch space
 FOLDER = ".unfinished"  # while it exists, features with no catalog row have a known cause
+FORGOTTEN = ".forgotten"  # contents whose rows `forget` dropped, and that it has not freed
 SUFFIX = ".paths"
 SCHEMA = pa.schema([("path", pa.large_string()), ("content_hash", pa.string())])
 
 
-def note(root: Path, paths: Sequence[str], hashes: Sequence[str]) -> None:
+def note(root: Path, paths: Sequence[str], hashes: Sequence[str], task: int = 0) -> None:
     """Call this before writing a shard, with the full path of each of its images."""
-    parquet.write(root / RUN_FOLDER / f"{uuid.uuid4().hex}{SUFFIX}", pa.table([list(paths), list(hashes)], SCHEMA))
+    write(root / RUN_FOLDER, pa.table([list(paths), list(hashes)], SCHEMA), f"{task}-")
+
+
+def write(folder: Path, rows: pa.Table, prefix: str = "") -> Path:
+    path = folder / f"{prefix}{uuid.uuid4().hex}{SUFFIX}"
+    parquet.write(path, rows.cast(SCHEMA))
+    return path
+
+
+def drop_notes(root: Path, tasks: Collection[int]) -> None:
+    """The catalog now has these tasks' rows."""
+    for path in _notes(root, RUN_FOLDER):
+        if int(path.name.partition("-")[0]) in tasks:
+            path.unlink()
 
 
 def _notes(root: Path, folder: str) -> list[Path]:
-    return list((root / folder).glob(f"*{SUFFIX}"))
+    return [root / folder / name for name in names_in(root / folder, SUFFIX)]
 
 
-def read(root: Path) -> pa.Table:
-    notes = _notes(root, FOLDER) + _notes(root, RUN_FOLDER)
-    groups = []
-    for path in notes:
+def read(root: Path, folders: Sequence[str] = (FOLDER, RUN_FOLDER, FORGOTTEN)) -> Iterator[tuple[Path, pa.Table]]:
+    """Each file of notes, with as much of it as can be read."""
+    for path in [path for folder in folders for path in _notes(root, folder)]:
         with suppress(FileNotFoundError):  # its run has just ended
-            groups += parquet.salvage(path)
-    return pa.concat_tables([SCHEMA.empty_table(), *groups])
+            yield path, pa.concat_tables([SCHEMA.empty_table(), *parquet.salvage(path)])
 
 
 def end_run(root: Path, finished: bool) -> None:

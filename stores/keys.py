@@ -1,6 +1,7 @@
 """Content hashes, and a compact index over millions of them."""
 
 import binascii
+import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -10,7 +11,9 @@ import xxhash
 
 from stores.errors import InputError
 
+HASH = re.compile(r"[0-9a-f]{32}")
 KEY = np.dtype("S32")  # XXH3-128 of the file's bytes, in hexadecimal
+PACKED = np.dtype("S16")  # a key as the index holds it
 Hashes: TypeAlias = Sequence[str] | np.ndarray | pa.Array | pa.ChunkedArray
 
 
@@ -34,11 +37,15 @@ def join(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, KEY), *parts])
 
 
-def _halves(keys: np.ndarray) -> np.ndarray:
+def packed(hashes: Hashes) -> np.ndarray:
     try:
-        return np.frombuffer(binascii.unhexlify(keys.tobytes()), np.uint64).reshape(-1, 2)
+        return np.frombuffer(binascii.unhexlify(as_keys(hashes).tobytes()), PACKED)
     except binascii.Error:
         raise InputError("These are not content hashes. `store.hashes(images)` gives them.") from None
+
+
+def _halves(keys: np.ndarray) -> np.ndarray:
+    return packed(keys).view(np.uint64).reshape(-1, 2)
 
 
 class KeyIndex:

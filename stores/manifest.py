@@ -5,15 +5,19 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from stores import catalog, journal
-from stores.errors import DamagedStore, InputError, Pool5Error
+from stores import journal, parquet, runs
+from stores.catalog import format1, parts
+from stores.catalog.writer import CatalogWriter
+from stores.errors import Busy, DamagedStore, InputError
 from stores.files import SPARES, TEMPORARY, StrPath, atomic_path, clear_temporaries, exclusive, make_folder, names_in
 from stores.keys import content_hash
+from stores.sets import open_set
 
-FORMAT = 1
+FORMAT = 2
 FILE = "store.json"
 EMBEDDING = "siglip"  # the array set that every tag set is made from
 DEFAULT_TAGS = "tags"
@@ -42,6 +46,12 @@ def read(root: Path) -> dict[str, Any]:
         ) from None
     except ValueError as error:
         raise beyond_use(root, f"is damaged ({error})") from None
+
+
+def existing(root: Path) -> Path:
+    """The same folder, or the error for one that is no store."""
+    read(root)
+    return root
 
 
 def parse(path: Path) -> dict[str, Any]:
@@ -93,8 +103,8 @@ def beyond_use(root: Path, fault: str) -> DamagedStore:
 
 def _was_a_store(root: Path) -> bool:
     """Whether a folder has more of a store in it than a killed `create` leaves."""
-    parts = catalog.part_names(root) if (root / "catalog").is_dir() else []
-    return parts not in ([], ["0000000001.parquet"]) or spare(root) is not None
+    names = parts.on_disk(root / parts.FOLDER) if (root / parts.FOLDER).is_dir() else []
+    return any(parquet.may_have_rows(root / parts.FOLDER / name) for name in names) or spare(root) is not None
 
 
 def write(root: Path, manifest: dict[str, Any]) -> None:
@@ -140,6 +150,20 @@ def unregister(root: Path, name: str) -> None:
         write(root, manifest)
 
 
+def metadata_names(root: Path) -> list[str]:
+    """The crawl's further fields that any run has asked for."""
+    return read(root).get("metadata", [])
+
+
+def add_metadata_names(root: Path, names: list[str]) -> list[str]:
+    """Later runs keep these fields too. Returns all the names."""
+    manifest = read(root)
+    before = manifest.get("metadata", [])
+    if (after := list(dict.fromkeys([*before, *names]))) != before:
+        write(root, manifest | {"metadata": after})
+    return after
+
+
 def vocabulary_path(root: Path, name: str) -> Path:
     return root / "vocabularies" / f"{name}.safetensors"
 
@@ -161,27 +185,28 @@ def create(store: StrPath) -> None:
     if _was_a_store(root):
         read(root)  # says how to get the file back
     others = [name for name in os.listdir(root) if not name.startswith(".") and name not in _NO_OBSTACLE]
-    others += ["catalog"] * (names_in(root / "catalog", "") not in ([], ["0000000001.parquet"]))
+    if set(names_in(root / parts.FOLDER, "")) - {parts.LIST, *parts.on_disk(root / parts.FOLDER)}:
+        others.append(parts.FOLDER)
     if others and FILE not in others:
         raise InputError(f"{root} holds other files ({others[0]}) and no {FILE}. Give --store a new or empty folder.")
     with exclusive(root / ".lock"):
         if not (root / FILE).exists():
-            catalog.append(root, catalog.SCHEMA.empty_table())  # so that no catalog at all always means damage
+            CatalogWriter(root, afresh=True).commit()  # so that no catalog at all always means damage
             write(root, {"format": FORMAT, "feature_sets": {}})
 
 
 @contextmanager
-def writing(store: StrPath) -> Iterator[None]:
-    """Be the store's one writer, and clear away what a killed one left."""
+def locked(store: StrPath) -> Iterator[None]:
+    """Be the store's one writer, and clear away the temporary files that a killed one left."""
     root = locate(store)
-    names = [*recipes(root), "catalog", "vocabularies", f"{SPARES}/catalog", "."]
+    names = [*recipes(root), parts.FOLDER, "vocabularies", f"{SPARES}/{parts.FOLDER}", "."]
     names += [path.name for path in root.glob(".*") if path.is_dir()]
     with exclusive(root / ".lock"):
         journal.end_run(root, finished=False)
         for name in names:
             clear_temporaries(root / name)
         if any((root / "tables").glob(TEMPORARY)):
-            with suppress(Pool5Error), exclusive(root / "tables" / ".lock"):  # or else an `import` is at work
+            with suppress(Busy), exclusive(root / "tables" / ".lock"):  # or else an `import` is at work
                 clear_temporaries(root / "tables")
         try:
             yield
@@ -189,3 +214,38 @@ def writing(store: StrPath) -> Iterator[None]:
             journal.end_run(root, finished=False)
             raise
         journal.end_run(root, finished=True)
+
+
+@contextmanager
+def writing(store: StrPath) -> Iterator[None]:
+    """`locked`, on a store that is in today's format and whose indexes are up to date, before and after."""
+    root = locate(store)
+    with locked(root):
+        migrate(root)
+        save_indexes(root)
+        yield
+        save_indexes(root)
+
+
+def migrate(root: Path) -> None:
+    """Bring a format 1 store to format 2, and finish what a killed writer began. No shard is read but for its keys."""
+    raise_format(root)
+    catalog = CatalogWriter(root)
+    old = [part.newest for part in catalog.parts.values() if format1.RUN in part.runs]
+    if old and not runs.read(root):
+        ended = runs.text_of(datetime.fromtimestamp(max(old), UTC))
+        runs.record(root, runs.Run(format1.RUN, "extract", ended, catalog.sources, ended=ended, outcome=runs.DONE))
+    catalog.commit()
+
+
+def raise_format(root: Path) -> None:
+    """Before any other change, so that an earlier release refuses the store and does not misread it."""
+    manifest = read(root)
+    if manifest["format"] != FORMAT:
+        make_folder(root / journal.FOLDER)  # format 1 kept no record of its interrupted runs
+        write(root, manifest | {"format": FORMAT})
+
+
+def save_indexes(root: Path) -> None:
+    for name, recipe in recipes(root).items():
+        open_set(root / name, recipe).save_index()

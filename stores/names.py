@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 
@@ -22,6 +22,17 @@ def unescape(text: str) -> str:
 
 def full_path(source: str, path: str) -> str:
     return f"{source.removesuffix('/')}/{path}"
+
+
+def holds(folder: str, path: str) -> bool:
+    """Whether a full path is this folder, or is in it."""
+    return f"{path}/".startswith(folder.removesuffix("/") + "/")
+
+
+def split_names(names: str | Iterable[str], tidy: Callable[[str], str] = str) -> list[str]:
+    """From a list, or from text that joins them by commas. Each is given once."""
+    parts = names.split(",") if isinstance(names, str) else names
+    return list(dict.fromkeys(filter(None, (tidy(name.strip()) for name in parts))))
 
 
 def printable(text: str) -> str:

@@ -2,29 +2,44 @@
 
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stores.errors import DamagedStore, damaged
-from stores.files import atomic_path
+from stores.files import atomic_path, gone_as_missing
 
 ROW_GROUP = 32_768  # also the most rows that one damaged page can cost
 
 
-def write(path: Path, table: pa.Table) -> None:
+def write(path: Path, table: pa.Table, row_group: int | None = None) -> None:
     with atomic_path(path) as temporary, pa.OSFile(os.fsencode(temporary), "w") as file:
-        pq.write_table(table, file, row_group_size=ROW_GROUP, write_page_checksum=True, write_statistics=False)
+        pq.write_table(table, file, row_group or ROW_GROUP, write_page_checksum=True, write_statistics=False)
+
+
+def write_parts(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> int:
+    """Write tables as they come, and count their rows."""
+    rows = 0
+    with (
+        atomic_path(path) as temporary,
+        pa.OSFile(os.fsencode(temporary), "w") as file,
+        pq.ParquetWriter(file, schema, write_page_checksum=True) as writer,
+    ):
+        for table in tables:
+            writer.write_table(table, ROW_GROUP)
+            rows += len(table)
+    return rows
 
 
 @contextmanager
 def _opened(path: Path, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
     """The file, or `data` in its place."""
     try:
-        with pa.OSFile(os.fsencode(path)) if data is None else pa.BufferReader(data) as file:
+        with gone_as_missing(), pa.OSFile(os.fsencode(path)) if data is None else pa.BufferReader(data) as file:
             yield pq.ParquetFile(file, page_checksum_verification=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, not the file's
@@ -38,6 +53,19 @@ def read(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
         if len(table) != file.metadata.num_rows or (columns and len(columns) != table.num_columns):
             raise damaged(path, "rows or columns are missing")
         return table
+
+
+def take(path: Path, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
+    """These rows, in this order. Only their row groups are read."""
+    with _opened(path) as file:
+        sizes = np.array([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
+        groups = np.searchsorted(sizes.cumsum(), rows, "right")
+        is_read = np.isin(np.arange(len(sizes)), groups)
+        table = file.read_row_groups(np.flatnonzero(is_read).tolist(), columns, use_threads=False)
+        if len(table) != sizes[is_read].sum() or len(columns) != table.num_columns or groups.max() >= len(sizes):
+            raise damaged(path, "rows or columns are missing")
+        skipped = np.where(is_read, 0, sizes).cumsum()
+        return table.take(rows - skipped[groups])
 
 
 def parts(path: Path, rows: int) -> Iterator[pa.Table]:
@@ -72,6 +100,17 @@ def _mended(data: bytes) -> Iterator[bytes]:
         for start in range(schema, max(schema - 12, 0), -1):
             if data[start] == 0x15:  # the footer's first field
                 yield data + struct.pack("<I", len(data) - start) + b"PAR1"
+
+
+def column_names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return file.schema_arrow.names
+
+
+def may_have_rows(path: Path) -> bool:
+    with suppress(DamagedStore):
+        return row_count(path) > 0
+    return True
 
 
 def row_count(path: Path) -> int:

@@ -1,38 +1,26 @@
-"""Image references: any trailing part of a path, or a content hash."""
+"""Image references: any trailing part of a path, the URL that the crawl gives, or a content hash."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import chain
-from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from stores.catalog import STORED, entries
+from stores.catalog.reader import Catalog, Match
 from stores.errors import AmbiguousReference
 from stores.files import StrPath
-from stores.names import escape, full_path, listed
+from stores.keys import HASH
+from stores.names import escape, listed
 
-COLUMNS = ["source", "path", "content_hash", "status", "reason", "earlier"]
-HASH = re.compile(r"[0-9a-f]{32}")
-_HASHES = 0  # stands for content hashes among the depths of trailing parts
-
-
-class Match(NamedTuple):
-    content_hash: str | None
-    status: str
-    reason: str | None
-    path: str  # in full; the hash itself for a content that no file holds any more
-    source: str | None = None
-    earlier: str | None = None
+FIRST_BATCH = 16  # batches of references grow, so that a name that thousands of files have is refused early
+LARGEST_BATCH = 262_144
 
 
 def location(path: StrPath) -> str:
     """A folder or URL as the catalog's `source` spells it."""
     text = os.fspath(path)
-    return text.rstrip("/") if "://" in text else escape(os.path.realpath(text))
+    return text.rstrip("/") if "://" in text else escape(os.path.realpath(os.path.expanduser(text)))
 
 
 def tidy(reference: StrPath) -> str:
@@ -41,6 +29,10 @@ def tidy(reference: StrPath) -> str:
     if not text.isprintable():  # may be a name from os.listdir, whose undecodable bytes are surrogates
         text = escape(text) if re.search("[\udc80-\udcff]", text) else text
     return text if "://" in text else os.path.normpath(text)
+
+
+def ends_with(path: str, reference: str) -> bool:
+    return path == reference or (path.endswith(f"/{reference}") and not reference.startswith("/"))
 
 
 def ending_with(references: Iterable[str], paths: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -52,105 +44,84 @@ def ending_with(references: Iterable[str], paths: Iterable[str]) -> Iterator[tup
         yield from ((reference, path) for reference in tails & wanted)
 
 
-class _Column:
-    """Finds the rows of a text column that hold some values: by a scan the first time, by an index after that."""
-
-    def __init__(self, values: pa.ChunkedArray) -> None:
-        self._values, self._scanned = values, False
-
-    @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        texts = (self._values[at : at + 65_536].to_pylist() for at in range(0, len(self._values), 65_536))
-        hashes = np.fromiter(map(hash, chain.from_iterable(texts)), np.int64, len(self._values))
-        order = np.argsort(hashes)
-        return hashes[order], order
-
-    def rows(self, wanted: set[str]) -> np.ndarray:
-        """In order. There may be a few more than were asked for."""
-        if not self._scanned:
-            self._scanned = True
-            return np.flatnonzero(pc.is_in(self._values, pa.array(wanted, self._values.type)).to_numpy())
-        hashes, order = self._index
-        probes = np.fromiter(map(hash, wanted), np.int64)
-        spans = zip(np.searchsorted(hashes, probes), np.searchsorted(hashes, probes, "right"), strict=True)
-        return np.sort(np.concatenate([order[start:end] for start, end in spans]))
-
-
 class Resolver:
-    def __init__(self, catalog: pa.Table) -> None:
-        self._batches = catalog.select(COLUMNS).to_batches()
-        self._starts = np.cumsum([0] + [len(batch) for batch in self._batches])
-        rooted = pc.binary_join_element_wise("", catalog["path"], "/")  # so that every path splits in two
-        self._names = _Column(pc.list_element(pc.split_pattern(rooted, "/", max_splits=1, reverse=True), 1))
-        self._hashes = _Column(catalog["content_hash"])
-        self._sources = catalog["source"]
+    """Finds the rows that references name. With `within`, only paths under that folder count."""
 
-    def _matches(self, rows: np.ndarray) -> Iterator[Match]:
-        cuts = np.searchsorted(rows, self._starts)
-        for number in np.flatnonzero(np.diff(cuts)):  # batch by batch, as Table.take first joins them all
-            some = self._batches[number].take(rows[cuts[number] : cuts[number + 1]] - self._starts[number])
-            for source, path, content, status, reason, earlier in zip(
-                *(column.to_pylist() for column in some.columns), strict=True
-            ):
-                yield Match(content, status, reason, full_path(source, path), source, earlier)
+    def __init__(
+        self, catalog: Catalog, within: StrPath | None, unlisted: Callable[[list[str]], dict[str, Match]]
+    ) -> None:
+        """`unlisted` finds the hashes that no row has."""
+        self._catalog, self._unlisted = catalog, unlisted
+        self._root = root = None if within is None else location(within)
+        self._parts = None if root is None else [name for name, part in catalog.parts.items() if part.may_hold(root)]
 
-    def _find(self, references: list[str], depths: list[int]) -> list[list[Match]]:
-        """The rows whose path's last `depth` parts are the reference."""
-        index: dict[str, list[Match]] = {reference: [] for reference in references}
-        path_depths = set(depths) - {_HASHES}
-        if names := {text.rpartition("/")[2] for text, depth in zip(references, depths, strict=True) if depth}:
-            for match in self._matches(self._names.rows(names)):
-                parts = match.path.split("/")
-                for key in {"/".join(parts[-depth:]) for depth in path_depths}:
-                    index.get(key, []).append(match)
-        if hashes := {text for text, depth in zip(references, depths, strict=True) if depth == _HASHES}:
-            for match in self._matches(self._hashes.rows(hashes)):
-                index.get(match.content_hash or "", []).append(match)
-        return [index[reference] for reference in references]
-
-    def matches(
-        self, references: Sequence[StrPath], within: StrPath | None, unlisted: Callable[[list[str]], dict[str, Match]]
-    ) -> list[list[Match]]:
-        """Every row that each reference names, the one that counts first. `unlisted` finds hashes that no row has."""
+    def matches(self, references: Sequence[StrPath]) -> list[list[Match]]:
+        """Every row that each reference names, the one that counts first."""
         texts = [tidy(reference) for reference in references]
-        hashes = list(filter(HASH.fullmatch, texts))
-        found = dict(zip(hashes, self._find(hashes, [_HASHES] * len(hashes)), strict=True))
-        if others := [text for text in hashes if not found[text]]:
-            found |= {text: [match] for text, match in unlisted(others).items()}
+        distinct = list(dict.fromkeys(texts))
+        found: dict[str, list[Match]] = {}
+        size = FIRST_BATCH
+        while len(found) < len(distinct):
+            for text, matches in self._find(distinct[len(found) : len(found) + size]).items():
+                if len(matches := _ranked(matches)) > 1 and _differ(matches):
+                    raise AmbiguousReference(
+                        f"{text!r} matches different images. Give more of its path, or its content hash:"
+                        + listed([match.path for match in matches]),
+                        texts.index(text),
+                    )
+                found[text] = matches
+            size = min(16 * size, LARGEST_BATCH)
+        return [found[text] for text in texts]
 
-        paths = [text for text in texts if not found.get(text)]  # a file can be named like a hash
-        found.update(zip(paths, self._find_paths(paths), strict=True))
-        if within is not None:
-            root = location(within)
-            is_source = pc.index(self._sources, root).as_py() >= 0
-            found |= {text: _within(root, is_source, text, found[text]) for text in paths}
-        else:  # a full path may lead through a link
+    def _find(self, texts: list[str]) -> dict[str, list[Match]]:
+        found: dict[str, list[Match]] = {text: [] for text in texts}
+        if hashes := list(filter(HASH.fullmatch, texts)):
+            found.update(zip(hashes, self._catalog.holding(hashes), strict=True))
+        if others := [text for text in hashes if not found[text]]:
+            found |= {text: [match] for text, match in self._unlisted(others).items()}
+        paths = [text for text in texts if not found[text]]  # a file can be named like a hash
+        found.update(zip(paths, self._by_path(paths), strict=True))
+        urls = [text for text in paths if not found[text] and "://" in text]
+        found.update(zip(urls, self._by_url(urls), strict=True))
+        if self._root is None:  # a full path may lead through a link
             linked = [text for text in paths if not found[text] and text.startswith(("/", "../"))]
             real = [os.path.join(location(os.path.dirname(text)), os.path.basename(text)) for text in linked]
-            found.update(zip(linked, self._find_paths(real), strict=True))
-        return [_ranked(text, found[text], place) for place, text in enumerate(texts)]
+            found.update(zip(linked, self._by_path(real), strict=True))
+        return found
 
-    def _find_paths(self, paths: list[str]) -> list[list[Match]]:
-        return self._find(paths, [path.count("/") + 1 for path in paths])
+    def _by_path(self, references: list[str]) -> list[list[Match]]:
+        if not references:
+            return []
+        hits = self._catalog.index.find(*entries.ending_keys(references), among=self._parts)
+        candidates = self._catalog.matches(hits, len(references))
+        return [
+            [match for match in matches if ends_with(match.path, text) and self._counts(match, len(text))]
+            for text, matches in zip(references, candidates, strict=True)
+        ]
+
+    def _by_url(self, urls: list[str]) -> list[list[Match]]:
+        """A download that failed does not count beside one that gave a picture."""
+        if not urls:
+            return []
+        hits = self._catalog.index.find(entries.url_keys(pa.array(urls, pa.string())), among=self._parts)
+        found = []
+        for matches in self._catalog.matches(hits, len(urls)):
+            matches = [match for match in matches if self._counts(match, len(match.path))]
+            found.append([match for match in matches if match.content_hash] or matches)
+        return found
+
+    def _counts(self, match: Match, length: int) -> bool:
+        """For a reference of this length. A file of a source inside the source `within` must be named from there."""
+        if self._root is None:
+            return True
+        prefix = self._root.removesuffix("/") + "/"
+        is_nested = len(str(match.source)) > len(self._root) and self._root in self._catalog.sources
+        return match.path.startswith(prefix) and (not is_nested or len(prefix) + length >= len(match.path))
 
 
-def _within(root: str, is_source: bool, reference: str, matches: list[Match]) -> list[Match]:
-    """The matches under `root`. A file that only a source nested in it lists must be named from `root` down."""
-    prefix = root.removesuffix("/") + "/"
-    matches = [match for match in matches if match.path.startswith(prefix)]
-    own = {match.path for match in matches if not is_source or match.source == root}
-    return [match for match in matches if match.path in own or len(prefix + reference) >= len(match.path)]
+def _differ(matches: list[Match]) -> bool:
+    return len({match.content_hash for match in matches}) > 1
 
 
-def _ranked(reference: str, matches: list[Match], place: int) -> list[Match]:
-    if len(matches) <= 1:
-        return matches
-    # Nested sources can list one file twice. The later row is the newer.
-    current = list({match.path: match for match in matches}.values())
-    if len({match.content_hash for match in current}) > 1:
-        paths = listed([match.path for match in current])
-        raise AmbiguousReference(
-            f"{reference!r} matches different images. Give more of its path, or its content hash:{paths}", place
-        )
-    best = max(current, key=lambda match: match.status == "stored")
-    return [best, *(match for match in matches if match is not best)]
+def _ranked(matches: list[Match]) -> list[Match]:
+    return sorted(matches, key=lambda match: match.status != STORED) if len(matches) > 1 else matches

@@ -12,8 +12,7 @@ import numpy as np
 
 from stores.errors import DamagedStore, Pool5Error
 from stores.files import SPARES, atomic_path
-from stores.keys import Hashes, KeyIndex, as_keys
-from stores.references import HASH
+from stores.keys import HASH, Hashes, KeyIndex, as_keys
 
 FILE = "removed.txt"
 T = TypeVar("T")

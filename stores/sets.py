@@ -1,23 +1,26 @@
 """A feature set: a folder of shards, looked up by content hash."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from stores import removals
+from stores.batches import batched
 from stores.errors import DamagedStore, Pool5Error, damaged
-from stores.files import names_in, read_all
-from stores.keys import KEY, Hashes, KeyIndex, as_keys, join
-from stores.shards import ArrayShard, Rows
-from stores.tags import Tag, TagShard, to_tags
+from stores.index import FOLDER, Index, grouped
+from stores.keys import Hashes, as_keys, join, packed
+from stores.selection import Selection
+from stores.shard_folder import ShardFolder
+from stores.shards import ArrayShard
+from stores.tags import COLUMNS, Tag, TagShard, to_tags
 
 S = TypeVar("S", ArrayShard, TagShard)
 T = TypeVar("T")
-MAX_MAPS = 30_000  # Linux allows a process 65,530
-_BLANK = -1  # in place of a shard's number, for a row of zeros
+KEYS_AT_ONCE = 500_000  # that a pass over a whole set looks up together
+ATTEMPTS = 100  # of a read whose shards a writer keeps replacing
 
 
 class Absent(Pool5Error):
@@ -28,205 +31,182 @@ class Absent(Pool5Error):
         self.index = index
 
 
-class _Snapshot(Generic[S]):
-    """The shards that a folder held at one moment. It never changes, so threads can share it."""
+class Located(NamedTuple, Generic[S]):
+    """Some of the rows asked for: their shard, their rows in it, and their places among those asked for."""
 
-    def __init__(self, found: list[S | DamagedStore]) -> None:
-        self.shards: list[S] = [shard for shard in found if not isinstance(shard, DamagedStore)]
-        self.damage = [error for error in found if isinstance(error, DamagedStore)]
-        self.starts = np.cumsum([0] + [len(shard.keys) for shard in self.shards])
-
-    def keys(self) -> np.ndarray:
-        return join([shard.keys for shard in self.shards])
-
-    @cached_property
-    def index(self) -> KeyIndex:
-        return KeyIndex(self.keys())
+    shard: S
+    rows: np.ndarray
+    places: np.ndarray
 
 
 class FeatureSet(Generic[S]):
-    """The shards that a folder held when it was last listed. A lookup that misses lists it again."""
+    """Lookups go through the saved index. One that misses looks at the folder for shards that the index lacks."""
 
     shard_type: type[S]
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.refresh()
+        self._shards = ShardFolder(folder, self.shard_type)
+        self._index = Index.load(folder.parent / FOLDER / folder.name)
 
-    def refresh(self) -> _Snapshot[S]:
-        def load(path: Path) -> S | DamagedStore:
-            try:
-                return self.shard_type(path)
-            except DamagedStore as error:
-                return error
+    def refresh(self) -> Index:
+        """Catch up with the folder."""
+        self._index = index = self._shards.follow(self._index.latest())
+        return index
 
-        snapshot: _Snapshot[S] = _Snapshot(read_all(self.folder, self.shard_type.suffix, load))
-        self._now: _Snapshot[S] = snapshot
-        return snapshot
-
-    @property
-    def shards(self) -> list[S]:
-        return self._now.shards
+    def save_index(self, in_one_segment: bool = False) -> list[str]:
+        """Catch up with the folder and save the index. Returns the new shards. The caller holds the store's lock."""
+        index = self._index.latest()
+        first_new = index.saved_ids
+        index = self._shards.spread(self._shards.follow(index, may_save=True))
+        self._index = index.save(in_one_segment)
+        return [name for name, file in index.files.items() if file.id >= first_new]
 
     @property
     def damage(self) -> list[DamagedStore]:
-        """One error for each file that could not be opened."""
-        return self._now.damage
-
-    @property
-    def keys(self) -> np.ndarray:
-        """Every row's key, shard after shard. A key can repeat after an interrupted `compact`."""
-        return self._now.keys()
-
-    @property
-    def index(self) -> KeyIndex:
-        return self._now.index
+        """One error for each new file that could not be indexed."""
+        self.refresh()
+        return list(self._shards.damage.values())
 
     def __len__(self) -> int:
-        return int(self._now.starts[-1])
+        """Its rows. A key can have two after an interrupted `compact`."""
+        return self.refresh().count
+
+    def shard(self, name: str) -> S:
+        return self.shard_type(self.folder / name)
 
     def has(self, hashes: Hashes) -> np.ndarray:
-        """Which hashes have a row, counting shards written since the last listing."""
-        held = self.index.has(hashes)
-        if held.all() or names_in(self.folder, self.shard_type.suffix) == [shard.path.name for shard in self.shards]:
-            return held
-        return self.refresh().index.has(hashes)
+        return self.retrying(lambda index: index.has(packed(hashes)), self.refresh())
 
-    def distinct(self) -> Iterator[tuple[S, np.ndarray]]:
-        """Each shard, with a mask of the rows that lookups use: every key is in exactly one mask."""
-        now = self._now
-        used = now.index.find(now.keys()) == np.arange(now.starts[-1])
-        for shard, start in zip(now.shards, now.starts, strict=False):
-            yield shard, used[start : start + len(shard.keys)]
+    def had(self, hashes: Hashes) -> np.ndarray:
+        """`has` as of the last look at the index, for a worker that asks often and needs no news."""
+        return self.retrying(lambda index: index.has(packed(hashes)), self._index)
 
-    def _read(self, hashes: Hashes, read: Callable[[list[S], np.ndarray, np.ndarray], T]) -> T:
-        """Call `read` with the shards, and the shard number and row of each hash."""
-        keys, now, fresh = as_keys(hashes), self._now, False
-        while True:
-            at = now.index.find(keys)
-            if at.min(initial=0) >= 0:
-                numbers = np.searchsorted(now.starts, at, side="right") - 1
-                try:
-                    return read(now.shards, numbers, at - now.starts[numbers])
-                except FileNotFoundError:  # compacted since the listing
-                    pass
-            elif fresh and now.damage:
-                raise now.damage[0]
-            elif fresh:
-                first = int(at.argmin())
-                raise Absent(
-                    f"{self.folder} has no row for {(at < 0).sum():,} of the images asked for (the first has content "
-                    f"hash {keys[first].decode()}). Run `pool5 extract --features {self.folder.name}` on their crawl; "
-                    "if it has been run, a shard is missing: run `pool5 verify`.",
-                    first,
-                )
-            now, fresh = self.refresh(), True
+    def retrying(self, job: Callable[[Index], T], index: Index | None = None) -> T:
+        """Call `job`, and call it again with a fresh index if a writer has deleted a file under it."""
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return job(index or self.refresh())
+            except FileNotFoundError:
+                index = None
+        return job(self.refresh())
+
+    def distinct(self, names: Iterable[str] | None = None) -> Iterator[tuple[S, np.ndarray]]:
+        """Each shard, or these, with a mask of the rows that lookups use: every key is in exactly one mask.
+
+        It raises FileNotFoundError if a writer replaces a shard meanwhile: see `retrying`.
+        """
+        index = self.refresh()
+        for group in _batches(index, index.files if names is None else names):
+            shards = [self.shard(name) for name in group]
+            files, rows = index.first(packed(join([shard.keys for shard in shards])))
+            start = 0
+            for name, shard in zip(group, shards, strict=True):
+                own = slice(start, start := start + len(shard.keys))
+                yield shard, (files[own] == index.files[name].id) & (rows[own] == np.arange(len(shard.keys)))
+
+    def key_batches(self, names: Iterable[str] | None = None) -> Iterator[np.ndarray]:
+        """The keys of all the shards, or of these, in batches."""
+        index = self.refresh()
+        for group in _batches(index, index.files if names is None else names):
+            yield join([self.shard(name).keys for name in group])
+
+    def lacking(self, origin: "FeatureSet") -> Iterator[np.ndarray]:
+        """The keys of `origin` that this set has no row for, in batches. The caller may add them as they come."""
+        mine, theirs = self.refresh(), origin.refresh()
+        if mine.fingerprint == theirs.fingerprint:
+            return
+        twins = {file.key_sum for file in mine.files.values()}  # shards that were written together
+        for keys in origin.key_batches([name for name, file in theirs.files.items() if file.key_sum not in twins]):
+            keys = keys[~self.has(keys)]
+            if len(keys):
+                yield keys[np.sort(np.unique(keys, return_index=True)[1])]
+
+    def read(self, keys: np.ndarray, read: Callable[[Iterator[Located[S]]], T]) -> T:
+        """Call `read` with where the rows are, and again if a writer moves them meanwhile."""
+
+        def attempt(index: Index) -> T:
+            files, rows = index.first(packed(keys))
+            if files.min(initial=0) < 0:
+                index = self.refresh()
+                files, rows = index.first(packed(keys))
+            if files.min(initial=0) < 0:
+                raise self._why_absent(keys, files < 0)
+            return read(Located(self.shard(index.names[file]), rows[some], some) for file, some in grouped(files))
+
+        return self.retrying(attempt, self._index)
+
+    def _why_absent(self, keys: np.ndarray, absent: np.ndarray) -> Pool5Error:
+        first = int(absent.argmax())
+        return next(iter(self._shards.damage.values()), None) or Absent(
+            f"{self.folder} has no row for {absent.sum():,} of the images asked for (the first has content "
+            f"hash {keys[first].decode()}). Run `pool5 extract --features {self.folder.name}` on their crawl; "
+            "if it has been run, a shard is missing: run `pool5 verify`.",
+            first,
+        )
 
 
-class Selection:
-    """Chosen rows of a feature set, numbered from 0. They stay readable while the store is extended or compacted."""
-
-    def __init__(
-        self,
-        arrays: "ArraySet",
-        keys: np.ndarray,
-        maps: dict[int, tuple[Path, Rows]],
-        shards: np.ndarray,
-        rows: np.ndarray,
-    ) -> None:
-        self.shape, self.dtype = arrays.shape, arrays.dtype
-        self._folder, self._keys = arrays.folder, keys
-        self._maps, self._shards, self._rows = maps, shards, rows
-        self._features = {number: mapped.features for number, (_, mapped) in maps.items()}
-        self._checked = shards == _BLANK
-        self.scales: np.ndarray | None = None
-        if self.dtype == np.uint8:
-            scales = [maps[shard][1].scales[row] for shard, row in self._places(slice(None))]  # type: ignore[index]
-            self.scales = np.array(scales, np.float32)
-
-    def __reduce__(self) -> tuple:
-        return _select_again, (self._folder, self.shape, self.dtype.name, self._keys)  # the copy maps the store afresh
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def _places(self, indices: np.ndarray | slice) -> Iterator[tuple[int, int]]:
-        return zip(self._shards[indices].tolist(), self._rows[indices].tolist(), strict=True)
-
-    def gather(self, indices: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """Copy rows as they are stored. Each row's checksum is checked the first time it is read."""
-        indices = np.arange(0) if len(indices) == 0 else np.asarray(indices)
-        indices = np.flatnonzero(indices) if indices.dtype == bool else indices
-        unchecked = indices[~self._checked[indices]]
-        for shard, row in self._places(unchecked):
-            path, mapped = self._maps[shard]
-            if mapped.checksum(row) != mapped.checksums[row]:
-                raise damaged(path, f"row {row} fails its checksum")
-        self._checked[unchecked] = True
-        out = np.empty((len(indices), *self.shape), self.dtype) if out is None else out[: len(indices)]
-        for position, (shard, row) in enumerate(self._places(indices)):
-            out[position] = self._features[shard][row]
-        return out
-
-    def read(self) -> np.ndarray:
-        """All rows, as float16."""
-        values = self.gather(np.arange(len(self)))
-        if self.scales is None:
-            return values
-        out = np.empty(values.shape, np.float16)
-        for row, scale in enumerate(self.scales):  # a table per row, as numpy converts to float16 slowly
-            (np.arange(256) * scale).astype(np.float16).take(values[row], out=out[row], mode="clip")
-        return out
+def _batches(index: Index, names: Iterable[str]) -> Iterator[list[str]]:
+    return batched([name for name in names if name in index.files], lambda n: index.files[n].entries, KEYS_AT_ONCE)
 
 
 class ArraySet(FeatureSet[ArrayShard]):
+    """A set of arrays of one shape and type."""
+
     shard_type = ArrayShard
 
     def __init__(self, folder: Path, shape: tuple[int, ...], dtype: str) -> None:
         super().__init__(folder)
         self.shape, self.dtype = shape, np.dtype(dtype)
 
-    def select(self, hashes: Hashes, blank: np.ndarray | None = None) -> Selection:
-        """The rows of these hashes. Those in the mask `blank` are not looked up, and read as zeros."""
+    def shard(self, name: str) -> ArrayShard:
+        shard = super().shard(name)
+        if shard.layout.shape != self.shape or shard.layout.dtype != self.dtype.name:
+            raise damaged(shard.path, "its rows are not of the shape and type that store.json gives")
+        return shard
+
+    def select(self, hashes: Hashes, blank: np.ndarray | None = None, mapped: bool = True) -> Selection:
+        """The rows of these hashes. Those in the mask `blank` are not looked up, and read as zeros.
+
+        Rows that are read only once come sooner without `mapped`.
+        """
         keys = as_keys(hashes).copy()
-        wanted = np.ones(len(keys), bool) if blank is None else ~blank
+        return Selection(self, keys, np.zeros(len(keys), bool) if blank is None else blank, mapped)
 
-        def read(files: list[ArrayShard], shards: np.ndarray, rows: np.ndarray) -> Selection:
-            numbers = np.unique(shards).tolist()
-            if len(numbers) > MAX_MAPS:
-                raise Pool5Error(f"These rows lie in {len(numbers):,} shards, too many to map. Run `pool5 compact`.")
-            maps = {number: (files[number].path, files[number].map()) for number in numbers}
-            for path, mapped in maps.values():
-                if mapped.features.shape[1:] != self.shape or mapped.features.dtype != self.dtype:
-                    raise damaged(path, "its rows are not of the shape and type that store.json gives")
-            maps[_BLANK] = self.folder, self._zeros()
-            all_shards, all_rows = np.full(len(keys), _BLANK), np.zeros(len(keys), np.int64)
-            all_shards[wanted], all_rows[wanted] = shards, rows
-            return Selection(self, keys, maps, all_shards, all_rows)
+    def select_unless_removed(self, keys: np.ndarray, mapped: bool = True) -> Selection:
+        """Pictures that have been removed are zeros, so that `remove` does not end a training run."""
+        root = self.folder.parent
+        return removals.despite(root, lambda removed: self.select(keys, removals.among(keys, removed), mapped))
 
-        return self._read(keys[wanted], read)
-
-    def _zeros(self) -> Rows:
-        features = np.zeros((1, *self.shape), self.dtype)
-        return Rows(np.zeros(1, KEY), np.zeros(1, np.uint64), features, np.zeros(1, np.float32))
-
-
-def _select_again(folder: Path, shape: tuple[int, ...], dtype: str, keys: np.ndarray) -> Selection:
-    """Unpickle a selection. Pictures removed meanwhile are zeros, so that `remove` does not end a training run."""
-    arrays = ArraySet(folder, shape, dtype)
-    return removals.despite(folder.parent, lambda removed: arrays.select(keys, removals.among(keys, removed)))
+    def __reduce__(self) -> tuple:
+        return ArraySet, (self.folder, self.shape, self.dtype.name)
 
 
 class TagSet(FeatureSet[TagShard]):
+    """A set of tags from one vocabulary."""
+
     shard_type = TagShard
 
-    def tags(self, hashes: Hashes) -> list[list[Tag]]:
-        def read(files: list[TagShard], shards: np.ndarray, rows: np.ndarray) -> list[list[Tag]]:
-            found: dict[int, list[Tag]] = {}
-            order = np.argsort(shards, kind="stable")
-            numbers, starts = np.unique(shards[order], return_index=True)
-            for number, places in zip(numbers, np.split(order, starts[1:]), strict=False):
-                found.update(zip(places.tolist(), to_tags(files[number].take(rows[places])), strict=True))
-            return [found[place] for place in range(len(rows))]
+    def table(self, hashes: Hashes) -> pa.Table:
+        """The rows of these hashes, in this order."""
+        keys = as_keys(hashes)
 
-        return self._read(hashes, read)
+        def read(found: Iterator[Located[TagShard]]) -> pa.Table:
+            tables, order = [], []
+            for shard, rows, places in found:
+                tables.append(shard.take(rows))
+                order.append(places)
+                if (as_keys(tables[-1]["content_hash"]) != keys[places]).any():
+                    raise damaged(shard.path, "it has other rows than the index says")
+            if not tables:
+                return pa.table({name: [] for name in COLUMNS})
+            return pa.concat_tables(tables).take(np.argsort(np.concatenate(order)))
+
+        return self.read(keys, read)
+
+    def tags(self, hashes: Hashes) -> list[list[Tag]]:
+        return to_tags(self.table(hashes))
+
+
+def open_set(folder: Path, recipe: dict) -> ArraySet | TagSet:
+    return TagSet(folder) if recipe["kind"] == "tags" else ArraySet(folder, tuple(recipe["shape"]), recipe["dtype"])

@@ -1,8 +1,11 @@
 """Shards of feature arrays: written once, checksummed by row, read through memory maps."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,7 @@ import xxhash
 
 from stores import hdf5
 from stores.errors import damaged
-from stores.files import atomic_path
+from stores.files import atomic_path, gone_as_missing, is_local
 from stores.keys import KEY, Hashes, as_keys, digest
 
 
@@ -42,7 +45,15 @@ class Rows:
         return xxhash.xxh3_64_intdigest(self.features[row].data, xxhash.xxh3_64_intdigest(label))
 
     def sound(self) -> np.ndarray:
-        return np.array([self.checksum(row) for row in range(len(self.keys))], np.uint64) == self.checksums
+        return self.computed_checksums() == self.checksums
+
+    def computed_checksums(self) -> np.ndarray:
+        """`checksum` for all rows, with no Python for each."""
+        labels = self.keys.tolist()
+        if self.scales is not None:
+            labels = map(bytes.__add__, labels, self.scales.view("V4").tolist())
+        seeds = map(xxhash.xxh3_64_intdigest, labels)
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, self.features, seeds), np.uint64, len(self.keys))
 
     def save(self, folder: Path) -> Path:
         columns = {"keys": self.keys, "checksums": self.checksums}
@@ -76,35 +87,74 @@ def _is_finite(halves: np.ndarray) -> bool:
 
 
 class ArrayShard:
-    """One HDF5 file. Opening it reads its keys alone, and no file descriptor stays open."""
+    """One HDF5 file. Opening it reads its header alone, and no file descriptor stays open."""
 
     suffix = ".h5"
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb", buffering=0) as file:
+        with self._opened() as descriptor:
+            header = os.pread(descriptor, hdf5.BLOCK, 0)
+            self.size = os.fstat(descriptor).st_size
+        try:
+            self.layout = hdf5.parse_header(header)
+        except ValueError as error:
+            raise damaged(path, error) from None
+        self._check_size(self.size)
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        with gone_as_missing():
+            descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                self.layout = hdf5.parse_header(file.read(hdf5.BLOCK))
-            except ValueError as error:
-                raise damaged(path, error) from None
-            self.size = os.fstat(file.fileno()).st_size
-            self._check_size(self.size)
-            data = os.pread(file.fileno(), self.layout.rows * KEY.itemsize, self.layout.offsets["keys"])
-        self.keys = np.frombuffer(data, KEY, len(data) // KEY.itemsize)
-        if digest(self.keys) != self.layout.keys_hash:
-            raise damaged(path, "its keys fail their checksum")
+                yield descriptor
+            finally:
+                os.close(descriptor)
 
     def _check_size(self, size: int) -> None:
         if size != self.layout.file_bytes:
             raise damaged(self.path, f"it has {size:,} bytes and should have {self.layout.file_bytes:,}")
 
+    @cached_property
+    def keys(self) -> np.ndarray:
+        with self._opened() as descriptor:
+            keys = self._column(descriptor, "keys", 0, self.layout.rows)
+        if digest(keys) != self.layout.keys_hash:
+            raise damaged(self.path, "its keys fail their checksum")
+        return keys
+
+    def scales(self) -> np.ndarray:
+        with self._opened() as descriptor:
+            return self._column(descriptor, "scales", 0, self.layout.rows)
+
+    def _column(self, descriptor: int, name: str, start: int, stop: int) -> np.ndarray:
+        values = np.empty(stop - start, hdf5.COLUMNS[name])
+        self._fill(descriptor, values, self.layout.offsets[name] + start * values.itemsize)
+        return values
+
+    def _fill(self, descriptor: int, array: np.ndarray, offset: int) -> None:
+        if os.preadv(descriptor, [array.view(np.uint8).data], offset) != array.nbytes:
+            raise damaged(self.path, "it is shorter than its header says")
+
     def map(self) -> Rows:
+        """All the rows, unchecked."""
         data = _map(self.path)
         self._check_size(len(data))
         return _view(data, self.layout, self.layout.rows)
 
     def take(self, index: np.ndarray) -> Rows:
-        rows = self.map()[index]
+        """A checked copy of these rows, by plain reads."""
+        layout = self.layout
+        features = np.empty((len(index), *layout.shape), layout.dtype)
+        start, stop = int(index.min()), int(index.max()) + 1
+        with self._opened() as descriptor:
+            names = [name for name in hdf5.COLUMNS if name in layout.offsets]
+            columns = {name: self._column(descriptor, name, start, stop)[index - start] for name in names}
+            gaps = np.flatnonzero(index[1:] != index[:-1] + 1) + 1
+            for first, end in pairwise([0, *gaps.tolist(), len(index)]):  # neighbours come in one read
+                offset = layout.offsets["features"] + int(index[first]) * layout.row_bytes
+                self._fill(descriptor, features[first:end], offset)
+        rows = Rows(features=features, **columns)
         if not rows.sound().all():
             raise damaged(self.path, "a row fails its checksum")
         return rows
@@ -157,6 +207,9 @@ class ArrayShard:
 
 
 def _map(path: Path) -> np.ndarray:
+    if not is_local(path.parent):  # there, touching the map of a deleted file would kill the process
+        with gone_as_missing():
+            return np.frombuffer(path.read_bytes(), np.uint8)
     # Unlike Python's mmap, Arrow's keeps no descriptor: thousands of shards fit under any `ulimit -n`.
     with pa.memory_map(os.fsencode(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)

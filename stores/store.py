@@ -8,12 +8,15 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from stores import catalog, manifest, references, removals
+from stores import catalog, manifest, removals
+from stores.catalog import metadata
+from stores.catalog.reader import Catalog, Match
 from stores.errors import InputError, Pool5Error
 from stores.files import StrPath
-from stores.keys import Hashes, as_keys
-from stores.references import HASH, Match, Resolver
-from stores.sets import Absent, ArraySet, Selection, TagSet
+from stores.keys import HASH, Hashes, as_keys
+from stores.references import Resolver
+from stores.selection import Selection
+from stores.sets import Absent, ArraySet, TagSet, open_set
 from stores.tags import Tag
 
 T = TypeVar("T")
@@ -22,14 +25,14 @@ T = TypeVar("T")
 class FeatureStore:
     """A read-only view of a store. It is safe beside a running `extract` or `compact`, and sees what they add.
 
-    An image is named by any trailing part of its path, or by its content hash.
+    An image is named by any trailing part of its path, by the URL that the crawl gives, or by its content hash.
     """
 
     def __init__(self, path: StrPath = "store") -> None:
         self.root = manifest.locate(path)
         self.recipes = manifest.recipes(self.root)
         self._sets: dict[str, ArraySet | TagSet] = {}
-        self._resolver: tuple[list[str], Resolver] | None = None
+        self._catalog: Catalog | None = None
 
     def __repr__(self) -> str:
         return f"FeatureStore({str(self.root)!r})"
@@ -39,7 +42,8 @@ class FeatureStore:
 
     def features(self, name: str, images: Iterable[StrPath]) -> np.ndarray:
         """float16 features, one row per image, in the order asked."""
-        return self._read(name, images, self.arrays(name).select).read()
+        arrays = self.arrays(name)
+        return self._read(name, images, lambda hashes: arrays.select(hashes, mapped=False).read())
 
     def tags(self, images: Iterable[StrPath], name: str = manifest.DEFAULT_TAGS) -> list[list[Tag]]:
         """Each image's tags, best first."""
@@ -49,11 +53,29 @@ class FeatureStore:
         return self._read(name, images, tags.tags)
 
     def catalog(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """One row per file seen."""
-        return catalog.read(self.root, columns)
+        """One row per file seen, with a column for each further field that `--metadata` named."""
+
+        def read(now: Catalog) -> pa.Table:
+            fields = {metadata.column_name(name, self.recipes): name for name in now.metadata_fields}
+            known = [*catalog.SCHEMA.names, *fields]
+            wanted = list(columns or known)
+            if unknown := set(wanted) - set(known):
+                raise InputError(f"The catalog has no column {unknown.pop()!r}. It has: {', '.join(known)}.")
+            kinds = {fields[name]: now.metadata_fields[fields[name]] for name in wanted if name in fields}
+            table = now.table(list(dict.fromkeys("metadata" if name in fields else name for name in wanted)))
+            further = metadata.expand(table["metadata"], kinds) if kinds else {}
+            return pa.table({name: further[fields[name]] if name in fields else table[name] for name in wanted})
+
+        return self.current_catalog().retrying(read)
+
+    def current_catalog(self) -> Catalog:
+        """For reading the catalog a part at a time, or through its index."""
+        if self._catalog is None or not self._catalog.is_current():
+            self._catalog = Catalog(self.root)
+        return self._catalog
 
     def sources(self) -> list[str]:
-        return sorted(self.catalog(["source"])["source"].unique().to_pylist())
+        return self.current_catalog().sources
 
     def select(self, name: str, hashes: Hashes) -> Selection:
         """Rows by content hash, mapped for gathering many batches from."""
@@ -68,10 +90,9 @@ class FeatureStore:
 
     def matches(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[list[Match]]:
         """Every catalog row that each image names. The first is the one that `resolve` gives."""
-        parts, known = catalog.part_names(self.root), self._resolver
-        if known is None or known[0] != parts:
-            known = self._resolver = parts, Resolver(self.catalog(references.COLUMNS))
-        return self._up_to_date(known[1].matches(_texts(images), within, self._unlisted))
+        texts = _texts(images)
+        found = self.current_catalog().retrying(lambda now: Resolver(now, within, self._unlisted).matches(texts))
+        return self._up_to_date(found)
 
     def _up_to_date(self, found: list[list[Match]]) -> list[list[Match]]:
         """Correct the catalog where it lags: after an interrupted `remove`, or when a lost folder is back."""
@@ -122,9 +143,7 @@ class FeatureStore:
                     f"The store {self.root} has no {name} (it has: {', '.join(self.recipes) or 'nothing yet'}). "
                     f"Add it with `pool5 extract --features {'tags' if name == manifest.EMBEDDING else name}`."
                 )
-            recipe, folder = self.recipes[name], self.root / name
-            is_tags = recipe["kind"] == "tags"
-            self._sets[name] = TagSet(folder) if is_tags else ArraySet(folder, tuple(recipe["shape"]), recipe["dtype"])
+            self._sets[name] = open_set(self.root / name, self.recipes[name])
         return self._sets[name]
 
     def arrays(self, name: str) -> ArraySet:
@@ -142,9 +161,10 @@ class FeatureStore:
 
     def _are_keys(self, name: str, images: list[str]) -> bool:
         """Whether all are content hashes that the set may give out, so that the catalog need not be loaded."""
+        held = self.feature_set(name)
         return (
             all(map(HASH.fullmatch, images))
-            and bool(self.feature_set(name).has(images).all())
+            and bool(held.had(images).all() or held.has(images).all())
             and removals.read(self.root).isdisjoint(images)  # an interrupted `remove` leaves rows behind
         )
 

@@ -1,6 +1,7 @@
 """Shards of tags: Parquet files with one row per image."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from stores.errors import DamagedStore
 from stores.keys import Hashes, as_keys, digest
 
 COLUMNS = ["content_hash", "labels", "scores", "mids"]
+ROW_GROUP = 2048  # reading one image's tags decodes this many
 
 
 class Tag(NamedTuple):
@@ -31,20 +33,29 @@ def to_tags(table: pa.Table) -> list[list[Tag]]:
 
 
 class TagShard:
+    """One Parquet file."""
+
     suffix = ".parquet"
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.keys = as_keys(parquet.read(path, ["content_hash"])["content_hash"])
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return as_keys(parquet.read(self.path, ["content_hash"])["content_hash"])
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
 
     def take(self, index: np.ndarray) -> pa.Table:
-        return parquet.read(self.path, COLUMNS).take(index)
+        return parquet.take(self.path, index, COLUMNS)
 
     @staticmethod
     def merge(folder: Path, parts: Sequence[pa.Table]) -> Path:
         table = pa.concat_tables(parts)
         path = folder / f"{digest(as_keys(table['content_hash']))}.parquet"
-        parquet.write(path, table)
+        parquet.write(path, table, ROW_GROUP)
         return path
 
     @classmethod

@@ -1,11 +1,14 @@
 """Stores made straight from arrays, for tests and benchmarks that need no extraction."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stores import FeatureStore, catalog, manifest
+from stores.catalog.writer import CatalogWriter
 from stores.keys import content_hash
 from stores.shards import write_shard
 from stores.tags import write_tags
@@ -50,5 +53,19 @@ def build_store(root, paths, arrays=None, tags=None, set_aside=(), source="/craw
     stored = {**common, "status": "stored", "width": 640, "height": 480, "features": ",".join(arrays) or None}
     rows = [{**stored, "path": path, "content_hash": value} for path, value in zip(paths, hashes, strict=True)]
     rows += [{**common, "path": path, "status": "set_aside", "reason": "truncated"} for path in set_aside]
-    catalog.append(root, pa.Table.from_pylist(rows, catalog.SCHEMA))
+    put_rows(root, pa.Table.from_pylist(rows, catalog.SCHEMA))
+    manifest.save_indexes(root)
     return FeatureStore(root)
+
+
+def put_rows(root, rows, afresh=False):
+    """Add catalog rows in place of those of the same files or, with `afresh`, of all."""
+    rows = catalog.with_values(rows, pc.is_null(rows["run"]), run="built", first_seen=datetime.now(UTC))
+    writer = CatalogWriter(Path(root), afresh)
+    writer.put(rows)
+    writer.commit()
+
+
+def keys_in(feature_set):
+    """The hash of each of its rows."""
+    return [key for keys in feature_set.key_batches() for key in keys.astype(str).tolist()]

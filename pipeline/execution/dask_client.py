@@ -43,9 +43,11 @@ def run(coordinator: Coordinator, workers: int | None, scheduler: str | None) ->
         tasks = stack.enter_context(closing(_tasks(coordinator, threads)))
         _run_tasks(coordinator, client, threads, tasks)
     # A worker may have died between two writes, and a killed run's workers may have finished what they held.
+    coordinator.ledger.flush()
     store = FeatureStore(job.store)
     for name in store.recipes:
-        drop_repeats(store.feature_set(name))
+        feature_set = store.feature_set(name)
+        drop_repeats(feature_set, [*coordinator.ledger.new_shards[name], *feature_set.save_index()])
     tagging.fill(store)
 
 
@@ -173,7 +175,7 @@ def _dismiss_workers(client: Client, job: Job) -> dict[int, pa.Table]:
 
 def _tasks(coordinator: Coordinator, threads: dict[str, int]) -> Generator[Task, None, None]:
     # A small job must reach every worker. A large one gets several shards a task, which spares the scheduler.
-    images = coordinator.plan.total("images")
+    images = coordinator.plan.images
     shards = min(4, max(1, images // (4 * TASK_IMAGES * sum(threads.values()))))
     images_each = min(shards * TASK_IMAGES, images // (4 * len(threads)) + 1)
     return spread(coordinator.plan, images_each, sum(threads.values()), coordinator.processes)

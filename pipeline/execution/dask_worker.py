@@ -11,11 +11,12 @@ from typing import NamedTuple
 import pyarrow as pa
 from distributed import Client, get_client, get_worker
 
+from pipeline.execution.contents import Claims
 from pipeline.execution.cores import allowed_cores, own_cores
 from pipeline.execution.crash_log import CrashLog
 from pipeline.execution.processes import Processes
 from pipeline.execution.task import check_run
-from pipeline.execution.worker import Claims, Worker
+from pipeline.execution.worker import Worker
 from pipeline.items import Job, Task
 from stores import FeatureStore, manifest
 from stores.errors import Pool5Error
@@ -65,7 +66,7 @@ def _worker(job: Job) -> Worker:
         def claim_here(task: int, hashes: list[str]) -> list[int]:
             return json.loads(client.run_on_scheduler(claim, str(job.store), job.id, task, " ".join(hashes)))
 
-        worker = Worker(job, store, claim_here, cores, Processes())
+        worker = Worker(job, claim_here, cores, Processes())
         with ExitStack() as on_failure:
             on_failure.callback(worker.close)
             worker.start(engine := Engine(job, cores))

@@ -6,11 +6,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
 
+from pipeline.execution.contents import Claims
 from pipeline.execution.coordinator import Coordinator
 from pipeline.execution.cores import own_cores
 from pipeline.execution.plan import TASK_IMAGES
 from pipeline.execution.split import spread
-from pipeline.execution.worker import MOST_TASKS, Claims, Worker, tasks_at_once
+from pipeline.execution.worker import MOST_TASKS, Worker, tasks_at_once
 from pipeline.items import Job, Task
 from stores import FeatureStore
 
@@ -28,7 +29,7 @@ def run(coordinator: Coordinator, store: FeatureStore) -> None:
     images_each = min(TASK_IMAGES, max(FEWEST_TASK_IMAGES, job.images // slots + 1))
     running: dict[Future, Task] = {}
     with (
-        closing(Worker(job, store, Claims(), cores, coordinator.processes)) as worker,
+        closing(Worker(job, Claims(), cores, coordinator.processes)) as worker,
         closing(spread(coordinator.plan, images_each, slots, coordinator.processes)) as tasks,
     ):
         worker.on_progress = coordinator.progress.advance

@@ -1,9 +1,11 @@
-"""Which files a run must read: the listing, less what the catalog shows to be done."""
+"""Which files a run must read: the listing, less what the catalog shows to be done.
+
+Each batch of the listing is joined to the catalog's rows for those files alone, so the history costs nothing.
+"""
 
 import os
-import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -11,15 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.inputs import formats
-from pipeline.inputs.read import read
-from pipeline.items import READER_VERSION, Task
-from pipeline.specs import Spec
+from pipeline import items
+from pipeline.inputs import formats, listing, metadata
+from pipeline.inputs.spool import Spool
+from pipeline.items import Task
 from stores import FeatureStore, catalog
-from stores.errors import Pool5Error
-from stores.files import human_bytes
-from stores.keys import as_keys
-from stores.names import full_path, unescape
+from stores.catalog import history
+from stores.names import unescape
 
 TASK_IMAGES = 512
 TASK_FILES = 8192
@@ -28,42 +28,149 @@ ARCHIVED_IMAGE_BYTES = 100_000  # a guess, for estimates only
 # Files whose rows an earlier reader may have got wrong without setting any aside.
 MISREAD_NAME = r"(?i)\.(parquet|arrow|tgz|tar\.(gz|bz2|xz)|np[yz]|h5)$"
 MISJUDGED_FORMATS = ["TIFF", "HEIF", "AVIF", "WEBP", "BMP", "PPM", "JPEG2000"]  # camera RAW, HDR or zeros passed
+STATUSES = [catalog.STORED, catalog.SET_ASIDE, catalog.IGNORED]
+ROW_COLUMNS = ["stamp", "status", "retry", "content_hash", "format", "metadata_stamp"]
+VERSION = ["file", "row_stamp", "row_source"]  # the rows that one reading of a file gave
 
 
 @dataclass
 class Plan:
-    todo: dict[str, pa.Table] = field(default_factory=dict)  # by source: File's fields, and `images`
+    """The files to read, and what is known without reading any."""
+
+    fields: tuple[str, ...] = ()  # of the crawl's metadata, beyond the standard ones
+    todo: Spool = field(default_factory=Spool)  # batches of the listing, with `fresh`, `was_stored` and `images`
+    files: int = 0
+    size: int = 0  # in bytes
+    images: int = 0  # an estimate
+    has_archives: bool = False
     rows: Counter[str] = field(default_factory=Counter)  # an estimate of what each set will gain
     unchanged: Counter[str] = field(default_factory=Counter)  # catalog rows, by status
-    retries: set[tuple[str, str]] = field(default_factory=set)  # set-aside rows that this run confirms or drops
+    retried: set[str] = field(default_factory=set)  # listed files that have a row to retry
+    outer_sources: dict[str, str] = field(default_factory=dict)  # for each source that this run names by a parent
 
-    def total(self, column: str) -> int:
-        return sum(pc.sum(table[column], min_count=0).as_py() for table in self.todo.values())
-
-    @property
-    def files(self) -> int:
-        return sum(map(len, self.todo.values()))
-
-    @property
-    def has_archives(self) -> bool:
-        return any(pc.any(_named(table, formats.ARCHIVE_NAME)).as_py() for table in self.todo.values())
+    def add(self, files: pa.Table) -> None:
+        self.todo.append(files)
+        self.files += len(files)
+        self.size += int(files["size"].to_numpy().sum())
+        self.images += int(files["images"].to_numpy().sum())
+        self.has_archives |= pc.any(_named(files, formats.ARCHIVE_NAME)).as_py()
 
     def tasks(self, images_each: int = TASK_IMAGES) -> Iterator[Task]:
-        files = pa.concat_tables(self.todo.values())
-        images, size = (np.append(0, np.cumsum(files[name].to_numpy())) for name in ("images", "size"))
-        start, numbers = 0, count()
-        while start < len(files):
-            most = (
-                np.searchsorted(images, images[start] + images_each, "right"),
-                np.searchsorted(size, size[start] + TASK_BYTES, "right"),
-            )
-            end = int(np.clip(min(most) - 1, start + 1, start + TASK_FILES))
-            yield Task.of(next(numbers), files[start:end])
-            start = end
+        """A picture and its sidecars are in the same task."""
+        numbers = count()
+        for files in self.todo:
+            starts = np.append(np.flatnonzero(listing.starts(files["group"])), len(files))
+            images, size = (np.append(0, np.cumsum(files[name].to_numpy()))[starts] for name in ("images", "size"))
+            first = 0  # group
+            while first < len(starts) - 1:
+                too_far = min(
+                    np.searchsorted(images, images[first] + images_each, "right"),
+                    np.searchsorted(size, size[first] + TASK_BYTES, "right"),
+                    np.searchsorted(starts, starts[first] + TASK_FILES, "right"),
+                )
+                end = max(int(too_far) - 1, first + 1)
+                yield Task.of(next(numbers), files[starts[first] : starts[end]], self.fields)
+                first = end
 
 
 def _named(table: pa.Table, pattern: str) -> pa.ChunkedArray:
     return pc.match_substring_regex(table["path"], pattern)
+
+
+def plan(store: FeatureStore | None, batches: Iterable[pa.Table], sets: list[str], fields: Sequence[str]) -> Plan:
+    """`store` is None when there is none yet."""
+    result = Plan(tuple(fields))
+    for files in batches:
+        versions = _known_versions(store, files, sets, metadata.stamp(fields))
+        if len(versions):
+            files = _decide(_with_versions(files, versions, result), sets, result)
+        else:
+            files = files.append_column("fresh", pa.repeat(True, len(files)))
+            files = files.append_column("was_stored", pa.repeat(False, len(files)))
+        if len(files):
+            images = _likely_images(files)
+            result.add(files.select([*Task.COLUMNS, "file", "group"]).append_column("images", pa.array(images)))
+            result.rows.update(dict.fromkeys(sets, int(images[files["fresh"].to_numpy()].sum())))
+    return result
+
+
+def _known_versions(store: FeatureStore | None, files: pa.Table, sets: list[str], metadata_stamp: int) -> pa.Table:
+    """For each reading of a listed file that the catalog has, how many of its rows are of each kind."""
+    batches = store.current_catalog().of_files(files["file"], ROW_COLUMNS) if store else ()
+    sums = [_summed(_kinds(store, rows, sets, metadata_stamp)) for rows in batches if store and len(rows)]
+    return _summed(pa.concat_tables(sums)) if len(sums) > 1 else sums[0] if sums else pa.table({})
+
+
+def _kinds(store: FeatureStore, rows: pa.Table, sets: list[str], metadata_stamp: int) -> pa.Table:
+    kinds = {status: pc.equal(rows["status"], status) for status in STATUSES}
+    kinds["members"] = pc.is_valid(rows["archive"])
+    kinds["to_retry"] = rows["retry"]
+    kinds["doubtful"] = pc.or_(pc.is_in(rows["format"], pa.array(MISJUDGED_FORMATS)), kinds[catalog.SET_ASIDE])
+    kinds["other_fields"] = pc.not_equal(rows["metadata_stamp"], metadata_stamp).fill_null(True)
+    is_stored = kinds[catalog.STORED].to_numpy()
+    hashes = rows["content_hash"].filter(is_stored)
+    for name in sets:  # the shards themselves say what is there, so that lost features are computed again
+        lacks = is_stored.copy()
+        if name in store.recipes:
+            lacks[is_stored] = ~store.feature_set(name).has(hashes)
+        kinds[f"lacking {name}"] = pa.array(lacks)
+    version = dict(zip(VERSION, [catalog.full_files(rows), rows["stamp"], rows["source"]], strict=True))
+    return pa.table(version | {name: flags.cast(pa.int64()) for name, flags in kinds.items()})
+
+
+def _summed(table: pa.Table) -> pa.Table:
+    counts = [name for name in table.schema.names if name not in VERSION]
+    sums = table.group_by(VERSION).aggregate([(name, "sum") for name in counts])
+    return sums.rename_columns({f"{name}_sum": name for name in counts})
+
+
+def _with_versions(files: pa.Table, versions: pa.Table, result: Plan) -> pa.Table:
+    """The listing, with the counts of the version that describes each file as it is now. A `fresh` file has none.
+
+    A stamp counts the reader's version in, so `behind` tells how much older the reader was that wrote the rows.
+    """
+    versions = versions.join(files.select(["file", "source", "stamp"]), "file", join_type="inner")
+    inner = versions.filter(history.takes_over(versions["source"], versions["row_source"]))
+    for pair in (
+        inner.filter(pc.field("row_source") != "/").group_by(["row_source", "source"]).aggregate([]).to_pylist()
+    ):
+        result.outer_sources[pair["row_source"]] = pair["source"]
+    result.retried.update(versions.filter(pc.field("to_retry") > 0)["file"].to_pylist())
+    once_stored = versions.filter(pc.field(catalog.STORED) > 0)["file"].combine_chunks()
+
+    versions = versions.append_column("behind", pc.subtract(versions["stamp"], versions["row_stamp"]))
+    current = versions.filter((pc.field("behind") >= 0) & (pc.field("behind") <= items.READER_VERSION)).sort_by(
+        "behind"
+    )
+    current = current.take(pc.index_in(files["file"], current["file"].combine_chunks()))
+    for name in current.drop_columns([*VERSION, "source", "stamp"]).schema.names:
+        files = files.append_column(name, current[name].fill_null(0))
+    files = files.append_column("fresh", pc.is_null(current["file"]))
+    return files.append_column("was_stored", pc.is_in(files["file"], once_stored))
+
+
+def _decide(files: pa.Table, sets: list[str], result: Plan) -> pa.Table:
+    """The files to read. The others' rows are counted as unchanged."""
+
+    def has(kind: str) -> np.ndarray:
+        return files[kind].to_numpy() > 0
+
+    groups = listing.starts(files["group"]).cumsum() - 1
+
+    def in_group(mask: np.ndarray) -> np.ndarray:
+        return np.bincount(groups, mask)[groups] > 0
+
+    is_sidecar = _named(files, metadata.sidecar_pattern(result.fields)).to_numpy()
+    is_described = in_group(is_sidecar) & in_group(~is_sidecar)
+    lacks_features = np.any([has(f"lacking {name}") for name in sets], axis=0)
+    lacks_metadata = has("other_fields") & (has("members") | is_described)
+    may_be_misread = has("behind") & (has("doubtful") | _named(files, MISREAD_NAME).to_numpy())
+    todo = has("fresh") | has("to_retry") | lacks_features | lacks_metadata | may_be_misread
+    todo |= is_described & in_group(todo)
+
+    result.unchanged.update({status: int(files[status].to_numpy()[~todo].sum()) for status in STATUSES})
+    result.rows.update({name: int(files[f"lacking {name}"].to_numpy().sum()) for name in sets})
+    return files.filter(todo)
 
 
 def _likely_images(files: pa.Table) -> np.ndarray:
@@ -72,88 +179,9 @@ def _likely_images(files: pa.Table) -> np.ndarray:
     return np.where(_named(files, formats.ARCHIVE_NAME).to_numpy(), archived, ~other)
 
 
-def plan(store: FeatureStore, listings: dict[str, pa.Table], names: list[str]) -> Plan:
-    result = Plan()
-    everything = store.catalog(["source", "path", "archive", "stamp", "status", "retry", "content_hash", "format"])
-    for source, files in listings.items():
-        mine = pc.equal(everything["source"], source)
-        rows = everything if pc.all(mine).as_py() else everything.filter(mine)
-        at = pc.index_in(catalog.file_column(rows).cast(pa.large_string()), files["path"]).fill_null(-1).to_numpy()
-        same, outdated = _compare_stamps(rows, files, at)
-        retry, stored = rows["retry"].to_numpy(), pc.equal(rows["status"], catalog.STORED).to_numpy()
-
-        # The shards themselves say what is there, so that lost features are computed again.
-        unfinished, lacking = retry | outdated, {}
-        keys = as_keys(rows["content_hash"].filter(same & stored))
-        for name in names:
-            held = store.feature_set(name).index.has(keys) if name in store.recipes else np.zeros(len(keys), bool)
-            unfinished[same & stored] |= ~held
-            lacking[name] = int((~held).sum())
-
-        fresh, was_stored = np.ones(len(files), bool), np.zeros(len(files), bool)
-        fresh[at[same]], was_stored[at[stored & (at >= 0)]] = False, True
-        todo = fresh.copy()
-        todo[at[same & unfinished]] = True
-        result.unchanged.update(catalog.tally(rows["status"].filter(same & ~todo[at])))
-        unread = retry & pc.is_null(rows["content_hash"]).to_numpy()
-        for path, listed in zip(rows["path"].filter(unread).to_pylist(), at[unread] >= 0, strict=True):
-            if listed or is_past(source, path):
-                result.retries.add((source, path))
-        if todo.any():
-            files = files.append_column("fresh", pa.array(fresh)).append_column("was_stored", pa.array(was_stored))
-            files = files.filter(todo).sort_by("path")
-            images = _likely_images(files)
-            result.todo[source] = files.append_column("images", pa.array(images)).append_column(
-                "source", pa.DictionaryArray.from_arrays(np.zeros(len(files), np.int8), [source])
-            )
-            result.rows.update(
-                {name: old + int(images[files["fresh"].to_numpy()].sum()) for name, old in lacking.items()}
-            )
-    return result
-
-
-def _compare_stamps(rows: pa.Table, files: pa.Table, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows describe their file as it is now, and which of those this reader might write otherwise.
-
-    `at` is each row's place in `files`, or -1. A stamp counts the reader's version in, so a row tells who wrote it.
-    """
-    versions_behind = np.where(at >= 0, files["stamp"].to_numpy()[at] - rows["stamp"].to_numpy(), -1)
-    current = versions_behind == 0
-    was_read_again = np.zeros(len(files), bool)
-    was_read_again[at[current]] = True
-    earlier = (versions_behind > 0) & (versions_behind <= READER_VERSION) & ~was_read_again[at]
-    if not earlier.any():
-        return current, earlier
-    misread = _named(files, MISREAD_NAME).to_numpy()[at]
-    misjudged = pc.is_in(rows["format"], pa.array(MISJUDGED_FORMATS)).to_numpy()
-    set_aside = pc.equal(rows["status"], catalog.SET_ASIDE).to_numpy()
-    return current | earlier, earlier & (misread | misjudged | set_aside)
-
-
-def is_past(source: str, path: str) -> bool:
+def is_past(full_path: str) -> bool:
     """Whether something that could not be read has since gone, or is a folder that now can be."""
-    location = unescape(full_path(source, path))
-    return "://" not in source and (
+    location = unescape(full_path)
+    return "://" not in full_path and (
         not os.path.lexists(location) or (os.path.isdir(location) and os.access(location, os.R_OK))
     )
-
-
-def check_space(store: FeatureStore, work: Plan, specs: dict[str, Spec], say: Callable[[str], None]) -> None:
-    """Stop now if the disk cannot hold the result."""
-    free = shutil.disk_usage(store.root).free
-    estimate = sum(work.rows[name] * spec.row_bytes for name, spec in specs.items())
-    if estimate <= free:
-        return
-    say("The disk may be too small. Hashing the files to find out, as copies and moved files take no space.")
-    needed, counted = 0, set[str]()
-    for task in work.tasks():
-        hashes = list({item.content_hash for item in read(task.files) if item.content_hash} - counted)
-        counted.update(hashes)
-        for name, spec in specs.items():
-            held = store.feature_set(name).index.has(hashes).sum() if name in store.recipes else 0
-            needed += (len(hashes) - held) * spec.row_bytes
-        if needed > free:
-            raise Pool5Error(
-                f"The features need up to {human_bytes(max(estimate, needed))}, and the disk under {store.root} has "
-                f"{human_bytes(free)} free. Free some space, use another --store, or ask for fewer --features."
-            )

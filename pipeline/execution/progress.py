@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from pipeline.execution.plan import Plan
 from pipeline.items import Task
+from stores.logs import log_line
 
 LINE_SECONDS = 10
 
@@ -15,7 +16,7 @@ LINE_SECONDS = 10
 class Progress:
     def __init__(self, plan: Plan, quiet: bool) -> None:
         self._quiet = quiet
-        self._files, self._bytes, self._archives = plan.files, plan.total("size"), plan.has_archives
+        self._files, self._bytes, self._archives = plan.files, plan.size, plan.has_archives
         self._done = [0.0, 0.0]  # files (an archive's members count one each) and bytes
         self._partly: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._bar: tqdm | None = None
@@ -23,7 +24,7 @@ class Progress:
 
     def say(self, message: str) -> None:
         if not self._quiet:
-            tqdm.write(message, sys.stderr)
+            tqdm.write(log_line(message), sys.stderr)
 
     def restart_clock(self) -> None:
         """Loading the networks is no part of the rate."""

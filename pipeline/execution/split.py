@@ -17,7 +17,7 @@ PARTS_A_SLOT = 4  # more would even out the end of a run, but each part reads a 
 
 def spread(plan: Plan, images_each: int, slots: int, processes: Processes) -> Generator[Task, None, None]:
     """The plan's tasks, numbered anew. An archive is cut only if it is more than a slot's share of the work."""
-    part_bytes = max(images_each * ARCHIVED_IMAGE_BYTES, plan.total("size") // (PARTS_A_SLOT * slots))
+    part_bytes = max(images_each * ARCHIVED_IMAGE_BYTES, plan.size // (PARTS_A_SLOT * slots))
     numbers = count()
     for task in plan.tasks(images_each):
         first = next(numbers)

@@ -12,6 +12,7 @@ class Summary:
 
     store: str
     features: list[str]
+    run: str = ""  # its id
     seen: int = 0  # = stored + set_aside + ignored, over every file that --images named
     stored: int = 0
     set_aside: int = 0
@@ -20,18 +21,25 @@ class Summary:
     new: int = 0  # new or changed, and not ignored
     new_set_aside: int = 0
     computed: int = 0  # images that went through a network
+    moved: int = 0  # rows that followed their files from a place that has gone
     to_retry: int = 0  # set aside for now: the next run reads them again
     reasons: dict[str, int] = field(default_factory=dict)  # why files read in this run were set aside
     seconds: float = 0.0
     load_seconds: float = 0.0  # the part of `seconds` spent starting workers and loading networks
     store_bytes: int = 0
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """For the run's record."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, int) and name != "store_bytes"}
+
     def __str__(self) -> str:
         lines = [
             f"{self.seen:,} files seen: {self.stored:,} stored, {self.set_aside:,} set aside, {self.ignored:,} ignored "
             f"({self.unchanged:,} unchanged).",
             *(f"  {count:,} set aside in this run: {reason}" for reason, count in self.reasons.items()),
-            f"{self.computed:,} images computed in {self.seconds:.1f} s. "
+            *([f"{self.moved:,} rows followed their files to a new place."] if self.moved else []),
+            f"{self.computed:,} images computed in {self.seconds:.1f} s by run {self.run}. "
             f"The store {self.store} takes {human_bytes(self.store_bytes)}.",
         ]
         return "\n".join(lines)

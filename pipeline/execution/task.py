@@ -14,11 +14,12 @@ from pipeline.decoding import jpeg, pillow
 from pipeline.decoding.screen import screen
 from pipeline.decoding.shard import Shard
 from pipeline.decoding.shared import BATCH, JPEG_BYTES, Inputs, Setup, Slot, feature_slots
+from pipeline.execution.contents import HeldContents
 from pipeline.execution.guard import HUGE_PIXELS, Guard, ParserGuard, give_back_free_memory
 from pipeline.inputs.read import read
 from pipeline.items import UNKNOWN, Item, Job, Refusal, Task, grouped, refusing, to_table
 from pipeline.tags import tagging
-from stores import catalog, journal, manifest
+from stores import FeatureStore, catalog, journal, manifest
 from stores.errors import Pool5Error
 from stores.names import full_path
 from stores.shards import NonFinite, write_shard
@@ -78,11 +79,13 @@ class TaskRun:
     def _new_content(self, group: list[Item]) -> list[Item]:
         """The items that this task must compute. The others let go of their bytes."""
         hashed = [item for item in group if item.content_hash]
-        sound = np.array([bool(item.data) for item in hashed], bool)
-        removed, held, owners = self._parent.look_up([str(item.content_hash) for item in hashed], sound)
+        hashes = [str(item.content_hash) for item in hashed]
+        wanted = tuple(self._job.specs)
+        held = _held_contents(self._job.store).look_up(hashes)
+        lacking = [bool(item.data and _sets(has, wanted)[0]) for item, has in zip(hashed, held, strict=True)]
+        removed, owners = self._parent.claim(hashes, np.array(lacking, bool))
         for item in compress(hashed, removed):
             item.refuse(Refusal(catalog.REMOVED, catalog.IGNORED)).header = UNKNOWN
-        wanted = tuple(self._job.specs)
         for item, has, owner in zip(hashed, held, owners, strict=True):
             if not item.data:
                 continue
@@ -149,7 +152,7 @@ class TaskRun:
     def _note_paths(self, items: list[Item]) -> None:
         check_run(self._job)
         paths = [full_path(item.file.source, item.path) for item in items]
-        journal.note(self._job.store, paths, [str(item.content_hash) for item in items])
+        journal.note(self._job.store, paths, [str(item.content_hash) for item in items], self._task.id)
 
     def _write(self, name: str, items: list[Item], arrays: list[np.ndarray]) -> None:
         check_run(self._job)
@@ -176,6 +179,11 @@ def _sets(has: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[tuple[str, ...
 def _connect(parent: Any) -> tuple[Setup, Inputs, list[Slot]]:
     setup = parent.setup()  # waits for the networks to load
     return setup, Inputs(parent.memory, setup), feature_slots(parent.common_memory, setup)
+
+
+@functools.cache
+def _held_contents(store: Path) -> HeldContents:
+    return HeldContents(FeatureStore(store))
 
 
 @functools.cache

@@ -4,64 +4,114 @@ So each run lists its new files in the store before it begins, and the list stay
 them set aside. Each list is judged alone, so that a good night does not hide a bad one.
 """
 
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from pipeline.execution.plan import Plan, is_past
 from pipeline.execution.summary import Summary, TooManySetAside
+from pipeline.inputs.listing import Listing
 from stores import catalog, parquet
+from stores.catalog.reader import Catalog
 from stores.errors import DamagedStore
 from stores.files import names_in
+from stores.names import holds
 
 FOLDER = ".unaccepted"
-NAME = ["source", "path"]
-STAMPED = pa.schema([("source", pa.large_string()), ("path", pa.large_string()), ("stamp", pa.int64())])
+SCHEMA = pa.schema([("file", pa.string())])  # a full path
 
 
-class NewFiles(NamedTuple):
-    """The files that were new in one run."""
+class NewFiles:
+    """The files that were new in one run, by a hash of each, and which of them this run names."""
 
-    list_path: Path
-    named: pa.Table  # those that this run's `--images` names, with their stamps now
-    others: pa.Table  # those that are left for a run that names them
-    earlier: bool
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._hashes = np.unique(np.concatenate([np.zeros(1, np.uint64), *map(_hashes, self._batches())]))
+        self._is_named = np.zeros(len(self._hashes), bool)
+
+    def _batches(self) -> Iterator[pa.Table]:
+        try:
+            yield from parquet.parts(self.path, 4 * parquet.ROW_GROUP)
+        except DamagedStore:
+            raise DamagedStore(
+                f"{self.path} is damaged. It only lists an earlier run's new files, so delete it."
+            ) from None
+
+    def _places(self, files: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+        hashes = _hashes(files)
+        places = np.searchsorted(self._hashes, hashes, "right") - 1
+        return places, self._hashes[places] == hashes
+
+    def name(self, files: pa.Table) -> np.ndarray:
+        """Which of these listed files are among them."""
+        places, is_there = self._places(files)
+        self._is_named[places[is_there]] = True
+        return is_there
+
+    def keep_others(self, sources: Iterable[str]) -> None:
+        """Leave on the list only the files that are for a run that names them.
+
+        Only under a source of this run does a missing file mean a deleted one, and not a disk that is not mounted.
+        """
+
+        def others(files: pa.Table) -> pa.Table:
+            paths = files["file"].filter(~self._is_named[self._places(files)[0]]).to_pylist()
+            kept = [path for path in paths if not (any(holds(source, path) for source in sources) and is_past(path))]
+            return pa.table([kept], SCHEMA)
+
+        if not parquet.write_parts(self.path, SCHEMA, map(others, self._batches())):
+            self.path.unlink()
+
+
+def _hashes(files: pa.Table) -> np.ndarray:
+    paths = files["file"].cast(pa.binary()).to_pylist()
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, paths), np.uint64, len(paths))
 
 
 class Verdict:
     """Made before a run's first catalog row, and asked after its last."""
 
-    def __init__(self, root: Path, run: str, listings: dict[str, pa.Table], plan: Plan) -> None:
-        self._root = root
-        self._lists: list[NewFiles] = []
-        fresh = _stamped({source: files.filter(files["fresh"]) for source, files in plan.todo.items()})
-        for name in names_in(root / FOLDER, ".parquet"):
-            files = _read(root / FOLDER / name)
-            named = _stamped(listings).join(files, NAME, join_type="left semi")
-            others = _still_there(files.join(named, NAME, join_type="left anti"), listings)
-            self._lists.append(NewFiles(root / FOLDER / name, named, others, earlier=True))
-            fresh = fresh.join(files, NAME, join_type="left anti")
-        if len(fresh):
-            path = root / FOLDER / f"{run}.parquet"
-            parquet.write(path, fresh.select(NAME))
-            self._lists.append(NewFiles(path, fresh, fresh[:0], earlier=False))
+    def __init__(self, root: Path, listing: Listing, plan: Plan) -> None:
+        self._root, self._listing, self._plan = root, listing, plan
+        self._earlier = [NewFiles(root / FOLDER / name) for name in names_in(root / FOLDER, ".parquet")]
+        self._own = root / FOLDER / f"{uuid.uuid4().hex}.parquet"
+        if plan.files:
+            parquet.write_parts(self._own, SCHEMA, (files.select(["file"]) for files in self._new()))
+
+    def _new(self) -> Iterator[pa.Table]:
+        for files in self._plan.todo:
+            files = files.filter(files["fresh"])
+            for earlier in self._earlier:
+                files = files.filter(~earlier.name(files))
+            yield files
 
     def judge(self, summary: Summary, max_set_aside: float) -> TooManySetAside | None:
         """Drop the lists that pass, and give the failure of the first that does not."""
+        now = Catalog(self._root)
         failures = []
-        for files in self._lists:
-            counts = self._statuses(files.named) if summary.set_aside and len(files.named) else {}
-            set_aside = counts.get(catalog.SET_ASIDE, 0)
-            total = set_aside + counts.get(catalog.STORED, 0)
+
+        def passes(batches: Iterable[pa.Table], which: str) -> bool:
+            counts = Counter[str]()
+            for files in batches:
+                counts.update(_statuses(now, files) if summary.set_aside else {})
+            set_aside = counts[catalog.SET_ASIDE]
+            total = set_aside + counts[catalog.STORED]
             if set_aside > max_set_aside * total:
-                which = "files that an earlier run found new are still" if files.earlier else "new files were"
                 failures.append(f"{set_aside:,} of the {total:,} {which} set aside")
-            elif not len(files.others):
-                files.list_path.unlink()
-            elif len(files.named):
-                parquet.write(files.list_path, files.others)
+            return set_aside <= max_set_aside * total
+
+        for earlier in self._earlier:
+            named = (files.filter(earlier.name(files)) for files in self._listing)
+            if passes(named, "files that an earlier run found new are still"):
+                earlier.keep_others(self._listing.sources)
+        if self._plan.files and passes(self._new(), "new files were"):
+            self._own.unlink()
         if not failures:
             return None
         return TooManySetAside(
@@ -71,32 +121,11 @@ class Verdict:
             summary,
         )
 
-    def _statuses(self, files: pa.Table) -> dict[str, int]:
-        """Of these files' rows, and their members'. A row with another stamp tells of what the file was before."""
-        rows = catalog.read(self._root, ["source", "path", "archive", "stamp", "status"])
-        rows = rows.filter(pc.is_in(rows["stamp"], files["stamp"].combine_chunks()))
-        by_file = pa.table([rows["source"], catalog.file_column(rows), rows["stamp"]], STAMPED.names).cast(STAMPED)
-        theirs = by_file.append_column("status", rows["status"]).join(files, STAMPED.names, join_type="left semi")
-        return catalog.tally(theirs["status"])
 
-
-def _stamped(by_source: dict[str, pa.Table]) -> pa.Table:
-    tables = [
-        pa.table([pa.repeat(source, len(files)), files["path"], files["stamp"]], STAMPED.names).cast(STAMPED)
-        for source, files in by_source.items()
-    ]
-    return pa.concat_tables([STAMPED.empty_table(), *tables])
-
-
-def _still_there(files: pa.Table, listings: dict[str, pa.Table]) -> pa.Table:
-    """Only under a source of this run does a missing file mean a deleted one, and not a disk that is not mounted."""
-    names = zip(*(files[column].to_pylist() for column in NAME), strict=True)
-    kept = [source not in listings or not is_past(source, path) for source, path in names]
-    return files.filter(pa.array(kept, pa.bool_()))
-
-
-def _read(path: Path) -> pa.Table:
-    try:
-        return parquet.read(path, NAME)
-    except DamagedStore:
-        raise DamagedStore(f"{path} is damaged. It only lists an earlier run's new files, so delete it.") from None
+def _statuses(now: Catalog, files: pa.Table) -> Counter[str]:
+    """Of these files' rows, and their members'. A row with another stamp tells of what the file was before."""
+    counts = Counter[str]()
+    for rows in now.of_files(files["file"], ["stamp", "status"]):
+        stamps = files["stamp"].take(pc.index_in(catalog.full_files(rows), files["file"].combine_chunks()))
+        counts.update(catalog.tally(rows["status"].filter(pc.equal(rows["stamp"], stamps))))
+    return counts

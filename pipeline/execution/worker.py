@@ -8,7 +8,7 @@ import queue
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import compress, repeat
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,9 +22,8 @@ from pipeline.execution.processes import Child, Died, Processes
 from pipeline.execution.task import Attempt, run_task
 from pipeline.inputs.formats import MAX_PIXELS
 from pipeline.items import RESULT, Job, Task
-from stores import FeatureStore, removals
+from stores import removals
 from stores.errors import Pool5Error
-from stores.keys import KeyIndex, as_keys
 
 if TYPE_CHECKING:
     from pipeline.networks.engine import Engine
@@ -41,41 +40,6 @@ def tasks_at_once(on_gpu: bool, cores: int) -> int:
     return min(MOST_TASKS, cores + 4, 2 * cores) if on_gpu else min(16, 2 + cores // 4)
 
 
-class Claims(dict[str, int]):
-    """Gives each content to the first task that meets it. A task that runs again gets the same answers."""
-
-    def __call__(self, task: int, hashes: list[str]) -> list[int]:
-        return list(map(self.setdefault, hashes, repeat(task)))
-
-
-class Contents:
-    """Which contents the store had when the run began, which were removed from it, and who computes the others."""
-
-    def __init__(self, job: Job, store: FeatureStore, claim: Claim) -> None:
-        self._claim, self._wanted = claim, set(job.specs)
-        arrays = [name for name, recipe in store.recipes.items() if recipe["kind"] == "array"]
-        self._held = {name: store.feature_set(name).index for name in arrays}
-        self._removed = KeyIndex(as_keys(list(removals.read(job.store))))
-
-    def look_up(self, task: int, hashes: list[str], sound: np.ndarray) -> tuple[np.ndarray, list, list]:
-        """For each hash: whether it was removed, the sets that hold it, and the task to compute it, or None."""
-        keys = as_keys(hashes)
-        removed = self._removed.has(keys)
-        patterns = np.zeros(len(keys), np.int64)  # a bit for each set
-        for bit, index in enumerate(self._held.values()):
-            patterns |= index.has(keys).astype(np.int64) << bit
-        names = {
-            pattern: tuple(name for bit, name in enumerate(self._held) if pattern >> bit & 1)
-            for pattern in set(patterns.tolist())
-        }
-        lacking = [pattern for pattern, has in names.items() if not self._wanted <= set(has)]
-        wanted = sound & ~removed & np.isin(patterns, lacking)
-        owners = np.full(len(keys), None)
-        if wanted.any():
-            owners[wanted] = self._claim(task, list(compress(hashes, wanted.tolist())))
-        return removed, list(map(names.get, patterns.tolist())), owners.tolist()
-
-
 class Seat:
     """A worker process and, from its first new content on, its lane to the device."""
 
@@ -87,9 +51,10 @@ class Seat:
 class Worker:
     """Runs tasks, each in the thread that calls `run`. The first error stops them all."""
 
-    def __init__(self, job: Job, store: FeatureStore, claim: Claim, cores: int, processes: Processes) -> None:
+    def __init__(self, job: Job, claim: Claim, cores: int, processes: Processes) -> None:
         """`processes` is closed with this worker."""
-        self.job, self.contents = job, Contents(job, store, claim)
+        self.job, self._claim = job, claim
+        self._removed = removals.read(job.store)
         self.cores = cores
         self.large_pictures = Budget(MAX_PIXELS * max(1, cores // 8))
         self.on_progress: Callable[[int, float, float], None] = lambda task, files, size: None
@@ -137,6 +102,15 @@ class Worker:
     def check(self) -> None:
         if self._error is not None:
             raise self._error
+
+    def claim(self, task: int, hashes: list[str], lacking: np.ndarray) -> tuple[np.ndarray, list[int | None]]:
+        """For each hash: whether it was removed and, for those in the mask `lacking`, the task that computes it."""
+        removed = removals.among(hashes, self._removed)
+        wanted = lacking & ~removed
+        owners = np.full(len(hashes), None)
+        if wanted.any():
+            owners[wanted] = self._claim(task, list(compress(hashes, wanted.tolist())))
+        return removed, owners.tolist()
 
     def loaded_engine(self) -> "Engine":
         self.wants_engine.set()
@@ -209,8 +183,8 @@ class Services:
         self._trial.close()
         self._release_lane()
 
-    def look_up(self, hashes: list[str], sound: np.ndarray) -> tuple[np.ndarray, list, list]:
-        return self._worker.contents.look_up(self._task, hashes, sound)
+    def claim(self, hashes: list[str], lacking: np.ndarray) -> tuple[np.ndarray, list[int | None]]:
+        return self._worker.claim(self._task, hashes, lacking)
 
     def setup(self) -> Setup:
         return self._worker.loaded_engine().setup

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
-from pipeline.inputs import formats, remote
+from pipeline.inputs import formats, metadata, remote
 from pipeline.inputs.archives import reader
+from pipeline.inputs.archives.member import refuse_other
 from pipeline.inputs.archives.reader import Guard, unguarded
 from pipeline.items import File, Item, Refusal, stamp_of, unreadable
 from stores import pointers
@@ -50,7 +51,7 @@ def _is_object(file: File) -> bool:
 
 def _item(file: File, data: bytes) -> Item:
     item = Item(file, file.path, len(data), data)
-    return item if formats.image_format(data) else item.refuse(formats.why_not_an_image(data, file.path))
+    return item if formats.image_format(data) else refuse_other(item, formats.why_not_an_image(data, file.path), data)
 
 
 def _stream(file: File, stream: BinaryIO, guard: Guard, check_first: bool) -> Iterator[Item]:
@@ -104,7 +105,7 @@ def _content(file: File, stream: BinaryIO) -> bytes | BinaryIO:
     if not is_image and formats.archive_format(head, file.path):
         return stream
     with stream:
-        if not is_image:
+        if not is_image and not metadata.is_wanted(file.path, file.size, file.fields):
             raise formats.why_not_an_image(head + stream.read(formats.PEEK_BYTES), file.path)
         formats.check_size(file.size)
         stream.seek(0)

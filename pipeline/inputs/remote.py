@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from pipeline.inputs import patterns
@@ -64,25 +64,50 @@ def _row(name: str, info: dict[str, Any]) -> tuple:
     return escape(name), info["size"], micros, stamp_of(info["size"], time, zlib.crc32(str(etag).encode())), None
 
 
-def listing(url: str) -> list[tuple[str, tuple]]:
-    """The source and the find.SCHEMA row of each object that a key, a prefix or a pattern names."""
+def listing(url: str) -> Iterator[tuple]:
+    """The listing.SCHEMA row of each object that a key, a prefix or a pattern names."""
     system, path = _locate(url)
     protocol = url.partition("://")[0]
-    path = path.rstrip("/")
+    is_empty = True
+    with _listing_errors(url):
+        for base, found in _pages(system, protocol, path.rstrip("/")):
+            source = escape(f"{protocol}://{base}")
+            for name, info in found.items():
+                if info["type"] == "file" and not name.endswith("/"):
+                    is_empty = False
+                    yield source, *_row(name[len(base) :].removeprefix("/"), info)
+    if is_empty:
+        raise InputError(f"There is nothing at {url}.")
+
+
+@contextmanager
+def _listing_errors(url: str) -> Iterator[None]:
     try:
-        found = system.find(path, detail=True)  # first as it is written: a name may hold brackets
-        base = path.rpartition("/")[0] if found.get(path, {}).get("type") == "file" else path
-        if not found and patterns.is_pattern(path):
-            base, found = _matches(system, protocol, path)
+        yield
     except Pool5Error:
         raise
     except Exception as error:  # each store's client has its own errors
         raise Pool5Error(f"Cannot list {url}: {error}. Check the address and your credentials.") from error
-    files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
-    if not files:
-        raise InputError(f"There is nothing at {url}.")
-    source = escape(f"{protocol}://{base}")
-    return [(source, _row(name[len(base) :].removeprefix("/"), info)) for name, info in files.items()]
+
+
+def _pages(system: Any, protocol: str, path: str) -> Iterator[tuple[str, Found]]:
+    """What is at a path, with the folder that it starts from. Only a prefix on S3 comes a page at a time."""
+    is_empty = True
+    for found in system.pages(path) if hasattr(system, "pages") and not patterns.is_pattern(path) else ():
+        is_empty = False
+        yield path, found
+    if is_empty:
+        found = system.find(path, detail=True)  # first as it is written: a name may hold brackets
+        base = path.rpartition("/")[0] if found.get(path, {}).get("type") == "file" else path
+        yield _matches(system, protocol, path) if not found and patterns.is_pattern(path) else (base, found)
+
+
+def names_at(url: str) -> set[str]:
+    """The names in a folder, an object's own name, or none if nothing is there."""
+    system, path = _locate(url)
+    with _listing_errors(url), suppress(FileNotFoundError):
+        return {name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)}
+    return set()
 
 
 def _matches(system: Any, protocol: str, pattern: str) -> tuple[str, Found]:
@@ -104,10 +129,10 @@ def _matches(system: Any, protocol: str, pattern: str) -> tuple[str, Found]:
     return folder.removesuffix("/"), matches
 
 
-def objects(urls: list[str]) -> Iterator[tuple[str, tuple]]:
+def objects(urls: list[str]) -> Iterator[tuple]:
     """The same for objects named one by one. Their source is their bucket."""
 
-    def look_up(url: str) -> tuple[str, tuple]:
+    def look_up(url: str) -> tuple:
         protocol, _, rest = url.partition("://")
         bucket, _, name = rest.partition("/")
         system, path = _locate(url)
@@ -116,7 +141,7 @@ def objects(urls: list[str]) -> Iterator[tuple[str, tuple]]:
                 row = _row(name, system.info(path))
         except OSError as error:
             row = escape(name), 0, 0, 0, str(unreadable(error))
-        return escape(f"{protocol}://{bucket}"), row
+        return escape(f"{protocol}://{bucket}"), *row
 
     with ThreadPoolExecutor(REQUESTS_AT_ONCE, "list") as pool:
         for start in range(0, len(urls), 4096):

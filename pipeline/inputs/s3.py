@@ -1,6 +1,7 @@
 """s3fs, with one request for each object, our own retries, and less work for each request."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -65,6 +66,18 @@ class S3(s3fs.S3FileSystem):
                 self._retries.answered()
                 return body
             return await super()._cat_file(path, *arguments, **options)
+
+    def pages(self, path: str) -> Iterator[dict[str, dict[str, Any]]]:
+        """The objects under a prefix, as `find` describes them, a thousand at a time."""
+        bucket, _, key = path.partition("/")
+        request = {"Bucket": bucket, "Prefix": f"{key}/" if key else "", **self.req_kw}
+        while True:
+            page = self.call_s3("list_objects_v2", **request)
+            if objects := page.get("Contents"):
+                yield {f"{bucket}/{one['Key']}": {**one, "type": "file", "size": one["Size"]} for one in objects}
+            if not page.get("IsTruncated"):
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
 
     def _before_call(self, params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
         context["pool5"] = params, self._retries.deadline()

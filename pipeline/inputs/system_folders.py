@@ -6,8 +6,6 @@ from collections.abc import Collection, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stores.names import full_path
-
 REASON = "system file"
 
 # No plain word is among them: `trash` and `thumbnails` can be a data set's own folders.
@@ -43,14 +41,14 @@ def _names_in(path: str) -> set[str]:
     return {match[0].lstrip("/") for match in _IN_PYTHON.finditer(path)}
 
 
-def mark(source: str, files: pa.Table, asked_for: Collection[str]) -> pa.Table:
-    """The listing, with a problem for each file in such a folder, unless a full path in `asked_for` leads into it."""
+def mark(files: pa.Table, asked_for: Collection[str]) -> pa.Table:
+    """A listing, with a problem for each file in such a folder, unless a full path in `asked_for` leads into it."""
     ignored = pc.match_substring_regex(files["path"], _IN_ARROW).to_numpy().copy()
     if not ignored.any():
         return files
     if asked_for:
-        paths = files["path"].filter(ignored).to_pylist()
-        ignored[ignored.nonzero()] = [not _is_asked_for(full_path(source, path), asked_for) for path in paths]
+        paths = files["file"].filter(ignored).to_pylist()
+        ignored[ignored.nonzero()] = [not _is_asked_for(path, asked_for) for path in paths]
     # The stamp differs from the file's own, so this row replaces one that says "stored", and the reverse.
     for name, value in {"size": 0, "stamp": 0, "problem": REASON}.items():
         files = files.set_column(files.column_names.index(name), name, pc.if_else(ignored, value, files[name]))

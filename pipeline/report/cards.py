@@ -58,10 +58,10 @@ def make_cards(
     cards = {}
     for key, (row, picture) in zip(hashes, pictures, strict=True):
         activation, tags = None, {}
-        if map_set and store.arrays(map_set).index.has([key])[0]:
+        if map_set and store.arrays(map_set).has([key])[0]:
             activation = _data_url(heat_map(store.select(map_set, [key]).read()[0], picture))
         for name, top in tag_sets.items():
-            if isinstance(tag_set := store.feature_set(name), TagSet) and tag_set.index.has([key])[0]:
+            if isinstance(tag_set := store.feature_set(name), TagSet) and tag_set.has([key])[0]:
                 tags[name] = tag_set.tags([key])[0][:top]
         cards[key] = Card(row, _data_url(picture) if picture else None, activation, tags)
     return cards

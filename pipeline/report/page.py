@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 from pipeline.report.cards import make_cards, with_depth
 from stores import FeatureStore, catalog, manifest, parquet, removals
 from stores.errors import InputError
-from stores.files import StrPath, atomic_path, human_bytes, read_all
+from stores.files import StrPath, atomic_path, human_bytes
 from stores.names import full_path
+from stores.sets import FeatureSet
 from stores.upkeep.status import status
 
 TEMPLATE = Path(__file__).with_name("page.html")
@@ -80,7 +81,7 @@ def _facts(store: FeatureStore) -> dict[str, Any]:
         "sides": _histogram(pc.max_element_wise(stored["width"], stored["height"]), SIDES, "{:,} px".format),
         "sizes": _histogram(stored["size"], BYTES, lambda size: human_bytes(size).replace(".0", "")),
         "repeats": [(cards[key], count) for key, count in repeats.items()],
-        "common_tags": {name: _common_tags(store.root / name, top) for name, top in tag_sets.items()},
+        "common_tags": {name: _common_tags(store.feature_set(name), top) for name, top in tag_sets.items()},
         "samples": [cards[key] for key in samples],
         "map_set": map_set,
     }
@@ -111,7 +112,7 @@ def _histogram(column: pa.ChunkedArray, edges: tuple[int, ...], spell: Callable[
     return dict(zip([f"under {spell(edges[0])}", *middle, f"{spell(edges[-1])} or more"], counts.tolist(), strict=True))
 
 
-def _common_tags(folder: Path, top: int) -> dict[str, Any]:
+def _common_tags(tags: FeatureSet, top: int) -> dict[str, Any]:
     """The labels that are most often among an image's first `top`, counted a shard at a time."""
     names: dict[str, int] = {}
 
@@ -121,7 +122,7 @@ def _common_tags(folder: Path, top: int) -> dict[str, Any]:
         numbers = [names.setdefault(label, len(names)) for label in tally]
         return len(labels), np.array(numbers, np.int32), np.array(list(tally.values()), np.int32)
 
-    shards = read_all(folder, ".parquet", count)
+    shards = tags.retrying(lambda index: [count(tags.folder / name) for name in index.files])
     totals = np.zeros(len(names), np.int64)
     for _, numbers, counts in shards:
         totals[numbers] += counts

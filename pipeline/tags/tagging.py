@@ -60,14 +60,16 @@ def fill(store: FeatureStore) -> dict[str, int]:
     for name, recipe in store.recipes.items():
         if recipe["kind"] == "tags" and manifest.EMBEDDING in store.recipes:
             embeddings, tags = store.arrays(manifest.EMBEDDING), store.feature_set(name)
-            keys = embeddings.keys
-            lacking = np.flatnonzero(~tags.index.has(keys))
-            missing = keys[lacking[embeddings.index.find(keys[lacking]) == lacking]]  # each once, in shard order
-            sets = {name: _load(store.root, name, recipe)} if len(missing) else {}
-            for start in tqdm(range(0, len(missing), MERGED_TAG_ROWS), name, delay=2, disable=None):
-                hashes = missing[start : start + MERGED_TAG_ROWS]
-                write(store.root, sets, hashes, embeddings.select(hashes).read())
-            if len(missing):
-                tags.refresh()
-            counts[name] = len(missing)
+            counts[name] = 0
+            with tqdm(desc=name, unit=" images", delay=2, disable=None) as progress:
+                for missing in tags.lacking(embeddings):
+                    sets = {name: _load(store.root, name, recipe)}
+                    rows = embeddings.select(missing, mapped=False)
+                    for places in np.split(
+                        np.arange(len(missing)), range(MERGED_TAG_ROWS, len(missing), MERGED_TAG_ROWS)
+                    ):
+                        write(store.root, sets, missing[places], rows.read(places))
+                        progress.update(len(places))
+                    tags.save_index()
+                    counts[name] += len(missing)
     return counts

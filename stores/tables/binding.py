@@ -1,15 +1,18 @@
 """Bind each row's image reference to the content that it names, within one source."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
 
 from stores import catalog, manifest
+from stores.catalog.reader import Match
 from stores.errors import AmbiguousReference, InputError
 from stores.files import StrPath
-from stores.references import Match, location
+from stores.names import holds
+from stores.references import location
 from stores.store import FeatureStore
 from stores.tables.table import HASH_COLUMN, Table
 
@@ -70,7 +73,7 @@ class Binder:
         references = [WINDOWS_SEPARATOR.sub("/", table["image"][row]) for row in rows]
         root, sources = self.root, self.sources
         listed = "".join(f"\n  {source}" for source in sources[:10])
-        if root is not None and not any(_holds(s, location(root)) or _holds(location(root), s) for s in sources):
+        if root is not None and not _overlaps(location(root), sources):
             raise InputError(f"Nothing was extracted from {root}. Extract it, or give --images-root one of:{listed}")
         try:
             matches = store.resolve(references, root)
@@ -79,8 +82,9 @@ class Binder:
                 f"{table.places[rows[error.index]]}: {error}\nOr name the table's own crawl with --images-root."
             ) from None
         if root is None and len(sources) > 1:
+            endings = Counter(ending for source in sources for ending in _endings(source))
             for row, reference, match in zip(rows, references, matches, strict=True):
-                if match and not _names_its_source(reference, match, sources):
+                if match and not _names_its_source(reference, match, endings):
                     raise InputError(
                         f"{table.places[row]}: the store has several sources, and {reference!r} does not say which "
                         f"one it is from. Crawlers reuse names, so give --images-root the table's own:{listed}"
@@ -88,15 +92,26 @@ class Binder:
         return matches
 
 
-def _names_its_source(reference: str, match: Match, sources: list[str]) -> bool:
-    """Whether the reference could not mean a file, present or not, of any other source."""
-    if reference == match.content_hash or reference.startswith(("/", "../")):
+def _overlaps(root: str, sources: list[str]) -> bool:
+    return any(holds(source, root) or holds(root, source) for source in sources)
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _names_its_source(reference: str, match: Match, endings: Counter[str]) -> bool:
+    """Whether the reference could not mean a file, present or not, of any other source.
+
+    `endings` counts the trailing parts of all the sources.
+    """
+    if reference == match.content_hash or reference.startswith(("/", "../")) or "://" in reference:
         return True
     parts = [part for part in reference.split("/") if part not in ("", ".")]
-    depths = (match.path.count("/") - s.removesuffix("/").count("/") for s in sources if _holds(s, match.path))
-    leads = filter(None, ("/".join(parts[:-depth]) for depth in depths))  # what it has of a source's own path
-    return any(sum(f"/{source}".endswith(f"/{lead}") for source in sources) == 1 for lead in leads)
-
-
-def _holds(folder: str, path: str) -> bool:
-    return f"{path}/".startswith(folder.removesuffix("/") + "/")
+    folders = match.path.split("/")
+    for depth in range(1, len(parts)):  # of the file under a source
+        lead = "/".join(parts[:-depth])  # what the reference has of that source's own path
+        if "/".join(folders[:-depth]) in endings and endings[lead] == 1:
+            return True
+    return False

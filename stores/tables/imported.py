@@ -9,13 +9,15 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from stores import manifest, parquet, removals
 from stores.errors import DamagedStore, InputError
-from stores.files import StrPath, atomic_path, clear_temporaries, exclusive, make_folder
+from stores.files import StrPath, clear_temporaries, exclusive, make_folder
+from stores.keys import as_keys, join
 from stores.tables.binding import Binder
 from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, TableSource, read_parts, without_collection
@@ -76,9 +78,39 @@ def import_table(
             elif path.exists():
                 before = parquet.row_count(path)
                 schemas.insert(0, pq.read_schema(path))
-                parts = chain((incoming.survivors(Table(kind, old)) for old in parquet.parts(path, PART_ROWS)), parts)
+                parts = chain(map(incoming.survivors, _stored_parts(path)), parts)
             total = _write(path, pa.unify_schemas(schemas), parts)
     return Imported(kind, columns, dict(pictures), before + pictures.total() - total, total)
+
+
+def merge_tables(other: Path, root: Path) -> None:
+    """Add another store's tables, whose rows replace those with the same id."""
+    for theirs in sorted(other.glob("tables/*.parquet")):
+        path = _path(theirs.stem, root)
+        make_folder(path.parent)
+        with exclusive(path.parent / ".lock"):
+            incoming = _Incoming()
+            schemas, parts = [pq.read_schema(theirs)], parquet.parts(theirs, PART_ROWS)
+            if path.exists():
+                for part in _stored_parts(theirs):
+                    incoming.add(part)
+                schemas.insert(0, pq.read_schema(path))
+                parts = chain(map(incoming.survivors, _stored_parts(path)), parts)
+            _write(path, pa.unify_schemas(schemas), parts)
+
+
+def pictures_in_tables(root: Path) -> np.ndarray:
+    """The content hashes that the store's tables name."""
+    keys = []
+    for path in sorted(root.glob("tables/*.parquet")):
+        with _naming_the_remedy(path.stem, path):
+            if HASH_COLUMN in parquet.column_names(path):
+                keys.append(as_keys(parquet.read(path, [HASH_COLUMN])[HASH_COLUMN].drop_null().unique()))
+    return join(keys)
+
+
+def _stored_parts(path: Path) -> Iterator[Table]:
+    return (Table(path.stem, rows) for rows in parquet.parts(path, PART_ROWS))
 
 
 def imported_table(kind: str, store: StrPath = "store") -> Table:
@@ -137,12 +169,8 @@ def _unspooled(spool: IO[bytes], count: int) -> Iterator[pa.Table]:
 
 
 def _write(path: Path, schema: pa.Schema, parts: Iterator[pa.Table]) -> int:
-    rows = 0
-    with atomic_path(path) as temporary, pq.ParquetWriter(temporary, schema, write_page_checksum=True) as writer:
-        for part in parts:
-            writer.write_table(pa.concat_tables([schema.empty_table(), part], promote_options="default"), PART_ROWS)
-            rows += len(part)
-    return rows
+    empty = schema.empty_table()
+    return parquet.write_parts(path, schema, (pa.concat_tables([empty, p], promote_options="default") for p in parts))
 
 
 def _path(kind: str, store: StrPath) -> Path:

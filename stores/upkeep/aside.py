@@ -1,11 +1,13 @@
 """damaged/: where `verify --repair` puts the files that it takes out of use, and how `remove` reaches into them."""
 
+import os
 from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
 from stores import removals
 from stores.files import copy_file, sync
+from stores.shard_folder import SUBFOLDER
 from stores.shards import ArrayShard
 from stores.tags import TagShard
 
@@ -26,8 +28,13 @@ def move(root: Path, path: Path) -> None:
 
 def stray_shards(folder: Path, suffix: str) -> list[Path]:
     """Copies of shards in a feature folder that no reader opens, such as x.h5.bak and old/x.h5."""
-    found = (path for path in folder.rglob(f"[!.]*{suffix}*") if path.parent != folder or path.suffix != suffix)
-    return sorted(path for path in found if path.is_file())
+    found = []
+    for parent, _, names in os.walk(folder):
+        inside = os.path.relpath(parent, folder)
+        is_read = inside == "." or SUBFOLDER.fullmatch(inside)
+        copies = [name for name in names if suffix in name and not name.startswith(".")]
+        found += [Path(parent, name) for name in copies if not (is_read and name.endswith(suffix))]
+    return sorted(found)
 
 
 def shards(root: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Checking store.json against its spare copy and against the shards, and putting it right."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 from stores import manifest
 from stores.errors import DamagedStore
 from stores.files import exclusive, names_in
-from stores.sets import ArraySet
+from stores.shard_folder import ShardFolder
+from stores.shards import ArrayShard
+from stores.store import FeatureStore
 from stores.upkeep import aside
 
 _SHARD = re.compile(r"[0-9a-f]{32}\.(h5|parquet)")
@@ -36,6 +39,20 @@ def require_listed(root: Path) -> None:
             f"{root / name} holds shards, and {manifest.FILE} has no such feature set. Move the folder out of the "
             f"store, or correct {root / manifest.FILE}."
         )
+
+
+def require_every_shard(store: FeatureStore) -> None:
+    """Refuse a store that could hold a row where it cannot be seen."""
+    require_listed(store.root)
+    for name in store.recipes:
+        if damage := store.feature_set(name).damage:
+            raise damage[0]
+
+
+def absent_sets(store: FeatureStore, promised: set[str]) -> list[Path]:
+    """The folders that should hold something and have no shards at all, as when their disk is not mounted."""
+    empty = [name for name in store.recipes if not len(store.feature_set(name))]
+    return [store.root / name for name in empty if name in promised or is_dead_link(store.root / name)]
 
 
 def check(root: Path, repair: bool) -> list[str]:
@@ -76,9 +93,14 @@ def _examine(root: Path) -> tuple[list[str], dict[str, Any]]:
 
 def _layout(folder: Path, recipe: manifest.Recipe) -> manifest.Recipe:
     """The shape and dtype of an array set's shards, if they all agree."""
-    shards = ArraySet(folder, (), "float16").shards if recipe["kind"] == "array" else []
-    layouts = {(shard.layout.shape, shard.layout.dtype) for shard in shards}
-    if len(layouts) != 1:
-        return {}
-    shape, dtype = layouts.pop()
-    return {"shape": list(shape), "dtype": dtype} if shards[0].map()[np.arange(1)].sound().all() else {}
+    examples = {}
+    for name in ShardFolder(folder, ArrayShard).names() if recipe["kind"] == "array" else []:
+        with suppress(DamagedStore, FileNotFoundError):
+            shard = ArrayShard(folder / name)
+            examples[shard.layout.shape, shard.layout.dtype] = shard
+    if len(examples) == 1:
+        (shape, dtype), shard = examples.popitem()
+        with suppress(DamagedStore, FileNotFoundError):
+            shard.take(np.arange(1))  # its checksum shows that the header is right
+            return {"shape": list(shape), "dtype": dtype}
+    return {}

@@ -8,14 +8,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stores import catalog, manifest, removals
+from stores import catalog, journal, manifest, removals
 from stores.errors import InputError, Pool5Error
 from stores.files import StrPath
-from stores.keys import KeyIndex, as_keys
+from stores.keys import KeyIndex, as_keys, packed
 from stores.names import escape, listed
 from stores.store import FeatureStore
 from stores.upkeep import aside, recipes, unnamed
-from stores.upkeep.compact import rewrite
+from stores.upkeep.erase import erase_removed, scrub_catalog_copies
 from stores.upkeep.targets import Crawl, choose
 
 
@@ -71,19 +71,21 @@ def remove(
     crawl = crawl or Crawl()
     with nullcontext() if dry_run else manifest.writing(store):
         reader = FeatureStore(store)
-        _require_every_shard(reader)
-        orphans = unnamed.unnamed(reader, reader.catalog(unnamed.COLUMNS))
+        recipes.require_every_shard(reader)
+        may_have_orphans = journal.is_unfinished(reader.root) or manifest.read(reader.root)["format"] == 1
+        orphans = unnamed.unnamed(reader, reader.current_catalog()) if may_have_orphans else as_keys([])
         targets = choose(reader, list(map(str, images)), crawl, KeyIndex(orphans))
         hashes = frozenset(targets.erase)
         sets = reader.holding([*targets.erase, *targets.keep])
         contents = [Content(key, paths, sets.get(key, [])) for key, paths in sorted(targets.erase.items())]
         files = aside.holding(_out_of_use(reader), hashes, or_unknown=True) if hashes else []
         if not dry_run:
-            absent = _absent_sets(reader, hashes)
+            absent = recipes.absent_sets(reader, _promised_sets(reader, hashes))
             removals.add(reader.root, hashes)
             for path in files:
                 aside.scrub(reader.root, path, removals.read(reader.root))
             erase_removed(reader)
+            scrub_catalog_copies(reader.root)
             if absent:
                 raise Pool5Error(
                     f"The images are blocked, but {absent[0]} is missing or empty, so their features there were not "
@@ -100,49 +102,17 @@ def remove(
     )
 
 
-def _require_every_shard(store: FeatureStore) -> None:
-    """Refuse a store that could hold a row where it cannot be seen."""
-    recipes.require_listed(store.root)
-    for name in store.recipes:
-        if damage := store.feature_set(name).damage:
-            raise damage[0]
-
-
-def _absent_sets(store: FeatureStore, hashes: frozenset[str]) -> list[Path]:
-    """The folders that should hold these contents and have no shards at all, as when their disk is not mounted."""
-    empty = [name for name in store.recipes if not store.feature_set(name).shards]
-    if not empty:
-        return []
-    table = store.catalog(["content_hash", "features"])
-    values = table["features"].filter(pc.is_in(table["content_hash"], pa.array(list(hashes), pa.string())))
-    promised = {name for value in values.drop_null().unique().to_pylist() for name in value.split(",")}
-    return [store.root / name for name in empty if name in promised or recipes.is_dead_link(store.root / name)]
+def _promised_sets(store: FeatureStore, hashes: frozenset[str]) -> set[str]:
+    """The sets that the catalog says these contents are in."""
+    now = store.current_catalog()
+    found: set[str] = set()
+    for part in now.parts_of(now.index.find(packed(list(hashes)))):
+        rows = now.read(part, ["content_hash", "features"])
+        found |= catalog.promised_sets(rows["features"].filter(pc.is_in(rows["content_hash"], pa.array(list(hashes)))))
+    return found
 
 
 def _out_of_use(store: FeatureStore) -> list[Path]:
     sets = map(store.feature_set, store.recipes)
     strays = [path for held in sets for path in aside.stray_shards(held.folder, held.shard_type.suffix)]
     return aside.shards(store.root) + strays
-
-
-def erase_removed(store: FeatureStore) -> None:
-    """Carry out removed.txt; this also finishes an interrupted `remove`. The caller holds the store's lock."""
-    table = store.catalog(["content_hash", "status", "reason"])
-    marked = catalog.has_reason(table, catalog.REMOVED)
-    keys = as_keys(table["content_hash"].filter(marked).drop_null())
-    if not removals.among(keys, removals.read(store.root)).all():  # the list was lost
-        removals.add(store.root, keys.astype(str).tolist())
-    if not (removed := removals.read(store.root)):
-        return
-
-    pending = pc.and_not(pc.is_in(table["content_hash"], pa.array(list(removed))), marked)
-    if pc.any(pending).as_py():
-        blank = dict.fromkeys(("features", "width", "height", "format", "progressive"))
-        values = {"status": catalog.IGNORED, "reason": catalog.REMOVED, "retry": False, **blank}
-        catalog.rewrite(store.root, catalog.with_values(store.catalog(), pending, **values))
-    for name in store.recipes:
-        feature_set = store.feature_set(name)
-        if removals.among(feature_set.keys, removed).any():
-            rewrite(feature_set, ([(shard, ~removals.among(shard.keys, removed))] for shard in feature_set.shards))
-    for path in aside.holding(aside.shards(store.root), removed, or_unknown=False):
-        aside.scrub(store.root, path, removed)

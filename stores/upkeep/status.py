@@ -1,42 +1,45 @@
-"""What a store holds, in numbers."""
+"""What a store holds, in numbers. It reads summaries, and opens no shard and no part of the catalog."""
 
+from collections import Counter
 from typing import Any
 
-import pyarrow.compute as pc
-
-from stores import catalog, manifest, parquet
-from stores.files import StrPath, folder_bytes, human_bytes, read_all
-from stores.names import escape
+from stores import catalog, manifest, parquet, runs
+from stores.files import StrPath, folder_bytes, human_bytes
+from stores.names import escape, printable
 from stores.store import FeatureStore
+
+LISTED = 10  # of the sources and the runs, in words; JSON has them all
 
 
 def status(store: StrPath = "store") -> dict[str, Any]:
     reader = FeatureStore(store)
-    table = reader.catalog(["source", "status", "reason"])
-    counts = catalog.tally(table["status"])
-    set_aside = table["reason"].filter(pc.equal(table["status"], catalog.SET_ASIDE))
+    now = reader.current_catalog()
+    counts = now.total(lambda part: part.statuses)
     sets = {}
     for name, recipe in reader.recipes.items():
-        folder = reader.root / name
-        if recipe["kind"] == "tags":
-            rows = read_all(folder, ".parquet", parquet.row_count)
-        else:
-            if damage := reader.feature_set(name).damage:
-                raise damage[0]
-            rows = [len(shard.keys) for shard in reader.feature_set(name).shards]
-        size = folder_bytes(folder) if folder.is_dir() else 0
-        sets[name] = {"images": sum(rows), "shards": len(rows), "bytes": size, "recipe": recipe}
+        feature_set = reader.feature_set(name)
+        if damage := feature_set.damage:
+            raise damage[0]
+        index = feature_set.refresh()
+        sets[name] = {"images": index.count, "shards": len(index.files), "bytes": index.size, "recipe": recipe}
+    stored_by_run = now.total(lambda part: part.runs)
     return {
         "store": escape(str(reader.root)),
-        "format": manifest.FORMAT,
-        "bytes": folder_bytes(reader.root),
-        "seen": len(table),
+        "format": manifest.read(reader.root)["format"],
+        "bytes": store_bytes(reader),
+        "seen": sum(counts.values()),
         **{name: counts.get(name, 0) for name in (catalog.STORED, catalog.SET_ASIDE, catalog.IGNORED)},
-        "reasons": catalog.reason_tally(set_aside),
-        "sources": catalog.tally(table["source"]),
+        "reasons": now.total(lambda part: part.reasons),
+        "sources": now.total(lambda part: {part.source: part.rows} if part.rows else {}),
+        "runs": [runs.as_json(run, stored_by_run) for run in runs.read(reader.root)],
         "feature_sets": sets,
         "tables": {path.stem: parquet.row_count(path) for path in sorted(reader.root.glob("tables/*.parquet"))},
     }
+
+
+def store_bytes(store: FeatureStore) -> int:
+    names = manifest.recipes(store.root)
+    return folder_bytes(store.root, skip=names) + sum(store.feature_set(name).refresh().size for name in names)
 
 
 def describe(state: dict[str, Any]) -> str:
@@ -49,13 +52,25 @@ def describe(state: dict[str, Any]) -> str:
         f"{name:<14} {human_bytes(entry['bytes']):>9} in {entry['shards']:,} shards": entry["images"]
         for name, entry in state["feature_sets"].items()
     }
+    sources, all_runs = state["sources"], state["runs"]
     sections = {
         "Distinct images in each feature set": sets,
-        "Files by source": state["sources"],
+        "Files by source" + _which("largest", len(sources)): dict(Counter(sources).most_common(LISTED)),
+        "Stored files by run" + _which("latest", len(all_runs)): {_run(r): r["stored"] for r in all_runs[-LISTED:]},
         "Set aside": state["reasons"],
         "Table rows": state["tables"],
     }
     for title, counts in sections.items():
         if counts:
-            lines += ["", title, *(f"{count:>12,}  {name}" for name, count in counts.items())]
+            lines += ["", title, *(f"{count:>12,}  {printable(name)}" for name, count in counts.items())]
     return "\n".join(lines)
+
+
+def _which(kind: str, total: int) -> str:
+    return f" (the {LISTED} {kind} of {total:,}; --json has all)" if total > LISTED else ""
+
+
+def _run(run: dict[str, Any]) -> str:
+    inputs = ", ".join(run["inputs"][:2]) + (f" and {len(run['inputs']) - 2:,} more" if len(run["inputs"]) > 2 else "")
+    shard = f", shard {run['shard']}" if run["shard"] else ""
+    return f"{run['id']}  {run['started']}  {run['outcome']}  {run['command']} {inputs}{shard}"

@@ -4,14 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from stores import catalog, journal, removals
+from stores import journal, removals
+from stores.catalog.reader import Match
 from stores.errors import AmbiguousReference, InputError
-from stores.keys import KeyIndex
+from stores.keys import HASH, KeyIndex
 from stores.names import listed
-from stores.references import HASH, Match, ending_with, tidy
+from stores.references import ending_with, ends_with, tidy
 from stores.store import FeatureStore
 
 Contents = dict[str, str]  # a content hash by full path
@@ -67,7 +65,7 @@ class Targets:
 
 def choose(store: FeatureStore, images: Sequence[str], crawl: Crawl, unnamed: KeyIndex) -> Targets:
     """What to erase. `unnamed` holds the features that have no catalog row."""
-    references = list(dict.fromkeys(map(tidy, images)))
+    references = _with_hashes_for_urls(store, list(dict.fromkeys(map(tidy, images))))
     hash_like = [text.lower() for text in references if HASH.fullmatch(text.lower())]
     known = removals.read(store.root).intersection(hash_like).union(store.holding(hash_like))
     names = [text for text in references if text.lower() not in known]  # a file can be named like a hash
@@ -86,6 +84,17 @@ def choose(store: FeatureStore, images: Sequence[str], crawl: Crawl, unnamed: Ke
     return _sort_out(store, hashes, named, crawl)
 
 
+def _with_hashes_for_urls(store: FeatureStore, references: list[str]) -> list[str]:
+    """A URL means the picture that it gave, and not whatever else that picture's path has held."""
+    urls = [text for text in references if "://" in text]
+    hashes = {
+        url: match.content_hash
+        for url, match in zip(urls, store.resolve(urls), strict=True)
+        if match and match.content_hash and not ends_with(match.path, url)
+    }
+    return [hashes.get(text, text) for text in references]
+
+
 def _follow(
     store: FeatureStore, references: list[str], crawl: Crawl, unnamed: KeyIndex
 ) -> tuple[dict[str, set[str]], dict[str, History]]:
@@ -95,18 +104,17 @@ def _follow(
     files = {text: path for text in references if (path := crawl.locate(text))}
     asked = [*references, *files.values()]
     for text, matches in zip([*references, *files], store.matches(asked), strict=True):
-        for match in [*matches[1:], *matches[:1]]:  # the one that counts is first, so it goes in last
+        for match in matches:
             _add_row(histories[match.path], match)
             paths[text].add(match.path)
     for text, path in files.items():
         paths[text].add(path)
 
-    noted = journal.read(store.root) if len(unnamed) else journal.SCHEMA.empty_table()
-    noted = noted.filter(unnamed.has(noted["content_hash"]))
-    for path, key in zip(noted["path"].to_pylist(), noted["content_hash"].to_pylist(), strict=True):
+    noted = _noted(store)
+    for path, key in noted:
         histories[path].earlier.add(key)
         histories[path].in_store = True
-    for text, path in ending_with(references, noted["path"].to_pylist()):
+    for text, path in ending_with(references, [path for path, _ in noted]):
         paths[text].add(path)
 
     # A file with no row counts if it has features, or if the reference can mean nothing else.
@@ -123,9 +131,17 @@ def _follow(
     return paths, histories
 
 
+def _noted(store: FeatureStore) -> list[tuple[str, str]]:
+    """The journal's paths and contents, for the features that no catalog row names."""
+    found: list[tuple[str, str]] = []
+    for _, notes in journal.read(store.root):
+        notes = notes.filter(~store.current_catalog().names(notes["content_hash"]))
+        held = store.holding(notes["content_hash"].to_pylist()).keys() - removals.read(store.root)
+        found += [(row["path"], row["content_hash"]) for row in notes.to_pylist() if row["content_hash"] in held]
+    return found
+
+
 def _add_row(history: History, match: Match) -> None:
-    if history.stored:  # nested sources can list one file twice
-        history.earlier.add(history.stored)
     history.stored = match.content_hash
     history.earlier.update(match.earlier.split(",") if match.earlier else [])
     history.in_store = True
@@ -177,14 +193,5 @@ def _sort_out(store: FeatureStore, hashes: set[str], named: dict[str, History], 
 
 def _holders(store: FeatureStore, hashes: set[str]) -> dict[str, list[str]]:
     """The full paths for which the store gives each of these contents."""
-    table = store.catalog(["source", "path", "content_hash"])
-    paths = catalog.full_paths(table["source"], table["path"])
-    candidates = paths.filter(pc.is_in(table["content_hash"], pa.array(list(hashes), pa.string())))
-    rows = pc.is_in(paths, candidates.combine_chunks())
-    # Nested sources can list one file twice, and then the later row counts.
-    latest = dict(zip(paths.filter(rows).to_pylist(), table["content_hash"].filter(rows).to_pylist(), strict=True))
-    holders: dict[str, list[str]] = {}
-    for path, key in latest.items():
-        if key in hashes:
-            holders.setdefault(key, []).append(path)
-    return holders
+    found = store.current_catalog().holding(keys := sorted(hashes))
+    return {key: [match.path for match in matches] for key, matches in zip(keys, found, strict=True) if matches}

@@ -3,29 +3,32 @@
 import shutil
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from stores import journal, removals
+from stores.catalog.reader import Catalog
 from stores.keys import KeyIndex, as_keys, join
+from stores.sets import FeatureSet
 from stores.store import FeatureStore
 
-COLUMNS = ["content_hash", "earlier"]
 
+def unnamed(store: FeatureStore, catalog: Catalog) -> np.ndarray:
+    """The keys in any feature set that no path holds or once held, each once. It reads every shard's keys."""
 
-def unnamed(store: FeatureStore, table: pa.Table) -> np.ndarray:
-    """The keys in any feature set that no path of the catalog `table` holds or once held, each once."""
-    earlier = pc.list_flatten(pc.split_pattern(table["earlier"].drop_null(), ","))
-    named = KeyIndex(join([as_keys(table["content_hash"].drop_null()), as_keys(earlier)]))
-    held = (store.feature_set(name).keys for name in store.recipes)
-    keys = np.unique(join([keys[~named.has(keys)] for keys in held]))
-    return keys[~removals.among(keys, removals.read(store.root))]
+    def of_set(feature_set: FeatureSet) -> np.ndarray:
+        return feature_set.retrying(lambda _: join([keys[~catalog.names(keys)] for keys in feature_set.key_batches()]))
+
+    sets = {held.refresh().fingerprint: held for held in map(store.feature_set, store.recipes)}  # most are alike
+    keys = np.unique(join(list(map(of_set, sets.values()))))
+    keys = keys[~removals.among(keys, removals.read(store.root))]
+    for _, notes in journal.read(store.root, [journal.FORGOTTEN]) if len(keys) else ():
+        keys = keys[~KeyIndex(as_keys(notes["content_hash"])).has(keys)]
+    return keys
 
 
 def drop_spent_journal(store: FeatureStore) -> None:
     """Forget interrupted runs once all their features have rows. The caller holds the store's lock."""
     folder = store.root / journal.FOLDER
-    if not folder.exists() or not all(store.feature_set(name).shards for name in store.recipes):
+    if not folder.exists() or not all(len(store.feature_set(name)) for name in store.recipes):
         return  # a feature folder may be unmounted
-    if not len(unnamed(store, store.catalog(COLUMNS))):
+    if not len(unnamed(store, store.current_catalog())):
         shutil.rmtree(folder)

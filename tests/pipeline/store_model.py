@@ -29,6 +29,7 @@ from stores import FeatureStore, InputError, Pool5Error
 from stores.keys import content_hash
 from stores.upkeep.compact import compact
 from stores.upkeep.verify import verify
+from tests.builders import keys_in
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 SET = "resnet50"
@@ -142,7 +143,7 @@ class World:
             self.glimpsed[path].add(key)
             if path in rows and rows[path] == key:
                 self.see(path)
-        self.held |= set(store.arrays(SET).keys.astype(str)) & set(self.disk.values()) - self.removed
+        self.held |= set(keys_in(store.arrays(SET))) & set(self.disk.values()) - self.removed
 
     def remove(self):
         changed = [path for path in PATHS if self.disk.get(path) != self.stored.get(path)]
@@ -179,7 +180,7 @@ class World:
         harm = self.chance.choice(["shard", "catalog", "removals", "manifest", "unmount"])
         folder = self.root / SET
         if harm == "shard":
-            shard = self.chance.choice(FeatureStore(self.root).arrays(SET).shards or [None])
+            shard = self.chance.choice([shard for shard, _ in FeatureStore(self.root).arrays(SET).distinct()] or [None])
             if shard:
                 os.truncate(shard.path, shard.size - 1)
                 self.held.discard(shard.keys[-1].decode())
@@ -196,7 +197,7 @@ class World:
 
     def check(self):
         store = FeatureStore(self.root)
-        assert set(store.arrays(SET).keys.astype(str)) == self.held
+        assert set(keys_in(store.arrays(SET))) == self.held
         expected = {key: key for key in self.held | self.removed} | {path: self.stored.get(path) for path in PATHS}
         for reference, key in expected.items():
             if key in self.held:

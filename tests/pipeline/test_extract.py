@@ -253,7 +253,7 @@ def test_files_that_change_or_vanish_after_the_listing(extract, crawl, monkeypat
         (crawl / "1.jpg").unlink()
 
     with monkeypatch.context() as patch:
-        patch.setattr(sys.modules["pipeline.extract"], "check_space", meddle)
+        patch.setattr("pipeline.execution.space.check_space", meddle)
         summary = extract(crawl)
     assert outcomes(summary.store)["1.jpg"] == ("set_aside", "could not be read")
     assert FeatureStore(summary.store).catalog()["width"][0].as_py() == 300

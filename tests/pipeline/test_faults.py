@@ -72,7 +72,7 @@ def test_a_disk_that_fills_up_loses_nothing(
         ("here", "pipeline.decoding.dali.Dali._build", "MemoryError()", "Out of memory"),
         ("here", "pipeline.networks.backbone.Backbone.__call__", "RuntimeError('out of memory')", "GPU ran out of"),
         ("here", "pipeline.execution.worker.Services.compute", "ValueError('computing')", "computing"),
-        ("here", "stores.catalog.append", "OSError(30, 'Read-only')", "Read-only"),
+        ("here", "stores.catalog.writer.CatalogWriter.put", "OSError(30, 'Read-only')", "Read-only"),
     ],
 )
 def test_a_failure_in_any_stage_ends_the_run_and_blames_no_file(

@@ -10,9 +10,10 @@ from click.testing import CliRunner
 import cli
 from pipeline import repair
 from pipeline.remove import remove
-from stores import FeatureStore, InputError, Pool5Error, catalog, journal, removals
+from stores import FeatureStore, InputError, Pool5Error, journal, removals
 from stores.keys import content_hash
 from stores.lists import read_list
+from tests.builders import keys_in, put_rows
 from tests.pipeline.pictures import jpeg, write
 from tests.pipeline.store_model import tar_of
 
@@ -21,7 +22,7 @@ KEYS = [content_hash(jpeg(number)) for number in range(12)]
 
 def held(root):
     """The numbers of the pictures that have features."""
-    return sorted(KEYS.index(key) for key in FeatureStore(root).arrays("resnet50").keys.astype(str))
+    return sorted(KEYS.index(key) for key in keys_in(FeatureStore(root).arrays("resnet50")))
 
 
 def everything(root):
@@ -41,7 +42,8 @@ def lose_rows(root, extract, crawl):
     """Run `extract`, and leave the catalog as `kill -9` would have."""
     before = FeatureStore(root).catalog()
     extract(crawl)
-    catalog.rewrite(root, before)
+    put_rows(root, before, afresh=True)
+    (root / journal.FOLDER).mkdir(exist_ok=True)
 
 
 def test_a_renumbered_picture_stays(root, extract, crawl):

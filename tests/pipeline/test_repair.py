@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pipeline.repair import check
-from stores import DamagedStore, FeatureStore, InputError, catalog, manifest, removals
+from stores import DamagedStore, FeatureStore, InputError, manifest, removals
 from stores.files import SPARES, exclusive
 from stores.keys import content_hash
 from stores.shards import write_shard
@@ -22,7 +22,6 @@ MAPS = np.random.default_rng(0).random((6, 2, 2, 16)).astype(np.float16)
 @pytest.fixture
 def root(tmp_path):
     store = build_store(tmp_path / "store", PATHS, {"vgg16": MAPS}, shard_rows=3)
-    catalog.rewrite(store.root, store.catalog())
     return store.root
 
 
@@ -72,7 +71,7 @@ def test_a_dead_link_stops_the_repair(root, tmp_path):
 
 @pytest.mark.parametrize("cut", [1, 4, 8])
 def test_a_catalog_with_its_end_cut_off_loses_no_row(root, has_spares, cut):
-    (path,) = root.glob("catalog/*")
+    (path,) = root.glob("catalog/*.parquet")
     path.write_bytes(short := path.read_bytes()[:-cut])
     find_and_repair(root, path.name)
     assert_whole(root)
@@ -81,13 +80,13 @@ def test_a_catalog_with_its_end_cut_off_loses_no_row(root, has_spares, cut):
 
 @pytest.mark.parametrize("harm", [lambda path: path.write_bytes(path.read_bytes()[1:99]), lambda path: path.unlink()])
 def test_a_ruined_catalog_comes_back_from_its_spare(root, harm):
-    harm(*root.glob("catalog/*"))
+    harm(*root.glob("catalog/*.parquet"))
     find_and_repair(root, "spare copy is whole")
     assert_whole(root)
 
 
 def test_a_renamed_catalog_comes_back(root, has_spares):
-    next(root.glob("catalog/*")).rename(root / "catalog/mine.parquet")
+    next(root.glob("catalog/*.parquet")).rename(root / "catalog/mine.parquet")
     find_and_repair(root, "missing")
     assert_whole(root)
 
@@ -104,7 +103,7 @@ def test_damaged_shards_are_kept_even_when_they_share_a_name(root):
 
 @pytest.mark.parametrize("name", ["backup.parquet", "99.parquet", "0000000003 (1).parquet", "old/0000000003.parquet"])
 def test_a_stray_catalog_file_is_never_read(root, name):
-    old = next(root.glob("catalog/*")).read_bytes()
+    old = next(root.glob("catalog/*.parquet")).read_bytes()
     new = overwrite(FeatureStore(root), "/crawl", "1.jpg", b"new")
     (root / "catalog" / name).parent.mkdir(exist_ok=True)
     (root / "catalog" / name).write_bytes(old)
@@ -156,7 +155,7 @@ def test_a_shard_of_another_shape_is_set_aside(root):
     [
         (None, None),
         ("}", ""),
-        ('"format": 1', '"format": "1"'),
+        ('"format": 2', '"format": "2"'),
         ("feature_sets", "features"),
         ("recipe", "recipes"),
         ("array", "aray"),

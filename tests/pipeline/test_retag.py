@@ -108,7 +108,7 @@ def test_remove_compact_and_verify_cover_the_set(root, pets):
     retag(root, pets)
     remove(["cat.jpg"], root)
     compact(root)
-    (shard,) = FeatureStore(root).feature_set("tags-my-pets").shards
+    ((shard, _),) = FeatureStore(root).feature_set("tags-my-pets").distinct()
     assert len(shard.keys) == 3
     assert first_tags(root, ["fox.jpg", "new.jpg"]) == ["fox", "dog"]
     shard.path.unlink()

@@ -6,7 +6,7 @@ from stores import DamagedStore, InputError, catalog, removals
 from stores.shards import write_shard
 from stores.upkeep.compact import compact
 from stores.upkeep.remove import remove
-from tests.builders import build_store
+from tests.builders import build_store, put_rows
 from tests.pipeline.tags.test_vocabulary import unit
 
 PATHS = [f"{number}.jpg" for number in range(700)]
@@ -40,7 +40,7 @@ def test_like_takes_a_reference_or_a_hash(store):
 
 def test_copies_and_repeated_rows_are_one_hit(store):
     row = store.catalog().slice(5, 1)
-    catalog.append(store.root, catalog.with_values(row, np.array([True]), path="repost.jpg"))
+    put_rows(store.root, catalog.with_values(row, np.array([True]), path="repost.jpg"))
     write_shard(store.root / "siglip", row["content_hash"], VECTORS[5:6])
     hits = search(store.root, like="5.jpg")
     assert [hit.files for hit in hits] == [2] + [1] * 9

@@ -21,7 +21,7 @@ from stores.upkeep import compact
 from stores.upkeep.remove import remove
 from stores.upkeep.status import describe, status
 from stores.upkeep.verify import verify
-from tests.builders import build_store
+from tests.builders import build_store, keys_in
 from tests.stores.builders import overwrite
 
 PATHS = [f"day{number % 2}/{number}.jpg" for number in range(12)]
@@ -103,11 +103,8 @@ def test_any_name_survives_escaping():
         assert unescape(escape(name).encode().decode()) == name
 
 
-@pytest.mark.parametrize("lookups", [0, 2])  # the catalog is first scanned, then indexed
-def test_references(store, lookups):
+def test_references(store):
     build_store(store.root, ["day0/0.jpg"], {"vgg16": MAPS[5:6]}, source="/feb")
-    for _ in range(lookups):
-        store.resolve(["1.jpg"])
     (one,) = store.hashes(["1.jpg"])
     assert store.hashes(["day1/1.jpg", "./day1//1.jpg", "crawl/day1/1.jpg", "/crawl/day1/1.jpg", one]) == [one] * 5
     assert store.resolve(["ay1/1.jpg", "/day1/1.jpg", "day0/1.jpg", ""]) == [None] * 4
@@ -130,7 +127,7 @@ def test_reading_mistakes_name_their_cause(store, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             call()
-    (store.root / "store.json").write_text(json.dumps({"format": 2}))
+    (store.root / "store.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(InputError, match="Upgrade pool5"):
         FeatureStore(store.root)
 
@@ -166,7 +163,7 @@ def test_damage_is_an_error_on_read_and_repair_keeps_every_sound_row(harm, kept,
     assert "vgg16" in verify(store.root).problems[0]
     assert verify(store.root, repair=True).problems and not verify(store.root).problems
     store = FeatureStore(store.root)
-    sound = store.arrays("vgg16").index.has(store.hashes(PATHS))
+    sound = store.arrays("vgg16").has(store.hashes(PATHS))
     assert sound.sum() == kept
     np.testing.assert_array_equal(store.features("vgg16", np.array(PATHS)[sound]), MAPS[sound])
 
@@ -174,9 +171,11 @@ def test_damage_is_an_error_on_read_and_repair_keeps_every_sound_row(harm, kept,
 def test_no_flipped_bit_gives_wrong_values(store):
     chance = random.Random(0)
     tags = store.tags(PATHS)
-    for path in [max(store.root.glob(f"{name}/*")) for name in ("vgg16", "tags", "catalog")]:
+    files = ["vgg16/*", "tags/*", "catalog/*.parquet", "catalog/*.gz", ".index/catalog/rows/*"]
+    files += [f".index/{name}/*.{suffix}" for name in ("vgg16", "catalog") for suffix in ("keys", "gz")]
+    for path in [max(store.root.glob(pattern)) for pattern in files]:
         whole = path.read_bytes()
-        for at in [*chance.sample(range(min(200, len(whole))), 15), *chance.sample(range(len(whole)), 45)]:
+        for at in [*chance.sample(range(min(200, len(whole))), 5), *chance.sample(range(len(whole)), 20)]:
             flip(path, at)
             try:
                 reader = FeatureStore(store.root)
@@ -190,7 +189,8 @@ def test_no_flipped_bit_gives_wrong_values(store):
 def test_repair_keeps_the_readable_part_of_a_catalog(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "ROW_GROUP", 4)
     store = build_store(tmp_path, PATHS, {"vgg16": MAPS})
-    path = max(tmp_path.glob("catalog/*"))
+    shutil.rmtree(tmp_path / ".spare")
+    path = max(tmp_path.glob("catalog/*.parquet"))
     flip(path, path.read_bytes().index(b"day0/0.jpg"))
     with pytest.raises(DamagedStore):
         store.catalog()
@@ -236,7 +236,7 @@ def test_remove_erases_what_any_source_saw_at_the_path(tmp_path, source, path):
     overwrite(store, "/crawl/feb", "1.jpg", b"second")
     overwrite(store, source, path, b"third")
     assert len(remove(["feb/1.jpg"], tmp_path).erased) == 3
-    assert FeatureStore(tmp_path).arrays("vgg16").keys.astype(str).tolist() == store.hashes(["2.jpg"])
+    assert keys_in(FeatureStore(tmp_path).arrays("vgg16")) == store.hashes(["2.jpg"])
 
 
 def test_remove_by_hash_erases_that_content_alone(tmp_path):
@@ -244,7 +244,7 @@ def test_remove_by_hash_erases_that_content_alone(tmp_path):
     (first,) = store.hashes(["1.jpg"])
     second, third = (overwrite(store, "/crawl", "1.jpg", data) for data in (b"second", b"third"))
     assert [len(remove([key], tmp_path).erased) for key in (third, first, first)] == [1, 1, 0]
-    assert FeatureStore(tmp_path).arrays("vgg16").keys.astype(str).tolist() == [second]
+    assert keys_in(FeatureStore(tmp_path).arrays("vgg16")) == [second]
     with pytest.raises(InputError, match="removed on request"):
         store.features("vgg16", [first])
 
@@ -265,7 +265,7 @@ def test_a_file_named_like_a_hash_yields_only_to_that_content(store):
 
 def test_a_hash_is_unreadable_once_its_removal_reaches_the_catalog(store, monkeypatch):
     hashes = store.hashes(["3.jpg"])
-    monkeypatch.setattr("stores.upkeep.remove.rewrite", lambda *_: None)  # killed before the shards were rewritten
+    monkeypatch.setattr("stores.upkeep.erase.drop_rows", lambda *_: None)  # killed before the shards were rewritten
     remove(hashes, store.root)
     for read in store.features, store.select:
         with pytest.raises(InputError, match="removed on request"):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from pipeline.inputs import formats, system_folders
+from pipeline.inputs import formats, metadata, system_folders
 from pipeline.inputs.archives import arrays
 from pipeline.items import File, Item, Refusal, unreadable
 from stores.catalog import IGNORED
@@ -76,13 +76,26 @@ def member(file: File, name: str, size: int, read: Callable[[int], bytes]) -> It
     data = read(size if size <= formats.MAX_BYTES else formats.HEAD_BYTES)
     try:
         if not formats.image_format(data):
-            raise _why_not_an_image(data, item.path)
+            return refuse_other(item, _why_not_an_image(data, item.path), data)
         formats.check_size(size)
         if len(data) < size:
             raise Refusal("truncated: the archive ends inside it")
     except Refusal as refusal:
         return item.refuse(refusal)
     item.data = data
+    return item
+
+
+def refuse_other(item: Item, refusal: Refusal, data: bytes) -> Item:
+    """For a file that is no picture. A sidecar keeps what it says of one."""
+    item.refuse(refusal)
+    fields = item.file.fields
+    if item.reason == "sidecar" and metadata.is_wanted(item.path, item.size, fields):
+        try:
+            item.described = metadata.of_sidecar(item.path, data, fields)
+            item.is_sidecar = True
+        except (ValueError, RecursionError):
+            item.reason = "sidecar: its JSON cannot be read"
     return item
 
 

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from pipeline.inputs import formats
+from pipeline.inputs import formats, metadata
 from pipeline.inputs.archives import columns
 from pipeline.inputs.archives.columns import Cell, Field
 from pipeline.inputs.archives.member import DAMAGE, member, refusal_for, refused, whole_archive
@@ -25,10 +25,12 @@ def members(open_table: Callable[[BinaryIO], Table], file: File, stream: BinaryI
     damage = survey.damage
     if fields or {KEY, STATUS, ERROR} <= set(table.schema.names):
         wanted = {KEY, STATUS, ERROR, *(field.column for field in fields)}
+        described = set(metadata.wanted_columns(table.schema.names, file.fields)) - {field.column for field in fields}
+        wanted |= described
         names = [name for name in table.schema.names if name in wanted]
         for part in table.parts():
             try:
-                yield from _items(file, part, names, fields)
+                yield from _items(file, part, names, fields, described)
             except DAMAGE as error:  # the other parts may be whole
                 damage = refusal_for(error)
                 if damage.retry:
@@ -41,8 +43,8 @@ def members(open_table: Callable[[BinaryIO], Table], file: File, stream: BinaryI
         yield whole_archive(file, Refusal(f"sidecar: {table.format} with no images", IGNORED))
 
 
-def _items(file: File, part: Part, names: list[str], fields: list[Field]) -> Iterator[Item]:
-    """For those of the part's rows that lie in the file's span."""
+def _items(file: File, part: Part, names: list[str], fields: list[Field], described: set[str]) -> Iterator[Item]:
+    """For those of the part's rows that lie in the file's span. `described` are the columns with metadata."""
     start = max(file.span.start, part.first_row)
     part_end = part.first_row + part.rows
     stop = part_end if file.span.stop is None else min(file.span.stop, part_end)
@@ -51,7 +53,9 @@ def _items(file: File, part: Part, names: list[str], fields: list[Field]) -> Ite
         arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
         for index in range(max(0, start - number), min(len(batch), stop - number)):
             row = Row(file, arrays, index, number + index)
-            yield from row.pictures(fields) if fields else row.logged_failure()
+            for item in row.pictures(fields) if fields else row.logged_failure():
+                item.described = metadata.of_values({name: row.value(name) for name in described}, file.fields)
+                yield item
         number += len(batch)
         if stop <= number < part_end:
             return
@@ -62,7 +66,7 @@ class Row:
 
     def __init__(self, file: File, arrays: dict[str, pa.Array], index: int, number: int) -> None:
         self._file, self._arrays, self._index = file, arrays, index
-        self._key = self._value(KEY)
+        self._key = self.value(KEY)
         self._name = str(number if self._key is None else self._key)
 
     def pictures(self, fields: list[Field]) -> Iterator[Item]:
@@ -76,7 +80,7 @@ class Row:
             yield self._failure()
 
     def logged_failure(self) -> Iterator[Item]:
-        if str(self._value(STATUS)).startswith(FAILED):
+        if str(self.value(STATUS)).startswith(FAILED):
             yield self._failure()
 
     def _item(self, cell: Cell, is_main: bool) -> Item:
@@ -90,8 +94,8 @@ class Row:
         return member(self._file, name, len(data), lambda count: data[:count])
 
     def _failure(self) -> Item:
-        error = self._value(ERROR)
+        error = self.value(ERROR)
         return refused(self._file, self._name, 0, Refusal(f"download failed: {error}" if error else "download failed"))
 
-    def _value(self, column: str) -> object:
+    def value(self, column: str) -> object:
         return self._arrays[column][self._index].as_py() if column in self._arrays else None

@@ -67,7 +67,7 @@ def main(stores: tuple[str, ...], weights: str | None) -> None:
     """Write default.safetensors again from labels.tsv."""
     if stores:
         sets = [FeatureStore(store).arrays(manifest.EMBEDDING) for store in stores]
-        total = sum(shard.map().features.sum(axis=0, dtype=np.float64) for one in sets for shard in one.shards)
+        total = sum(shard.map().features.sum(axis=0, dtype=np.float64) for one in sets for shard, _ in one.distinct())
         centre = np.asarray(total / sum(map(len, sets)), np.float32)
     else:
         centre = Vocabulary.load(DEFAULT).centre

@@ -31,7 +31,7 @@ from stores.files import exclusive
 from stores.keys import content_hash
 from stores.shards import write_shard
 from stores.tables import read_table, write_rows
-from tests.builders import build_store
+from tests.builders import build_store, put_rows
 from tests.models.builders import tiny_encoder
 
 POSTS = [
@@ -170,7 +170,7 @@ def test_the_report_shows_pictures_and_attention_and_markup_as_text(tmp_path, va
     Image.new("RGB", (8, 8), "red").save(tmp_path / "1.png")
     key = content_hash((tmp_path / "1.png").read_bytes())
     write_shard(store.root / "vgg16", [key], np.ones((1, 2, 2, 4), np.float16))
-    catalog.append(store.root, catalog.with_values(store.catalog(), np.ones(1, bool), path="1.png", content_hash=key))
+    put_rows(store.root, catalog.with_values(store.catalog(), np.ones(1, bool), path="1.png", content_hash=key))
     markup = "<script>alert(1)</script>"
     posts = [
         post | {"post_id": f"{markup}{i}", "text": f"{markup}<b>bold", "mentions": [markup], "image": "1.png"}

@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from pipeline.inputs import read
 from pipeline.inputs.archives.compressed import zstd
-from pipeline.items import File
+from pipeline.inputs.find import find
+from pipeline.items import File, Task
 from tests.pipeline.pictures import write
 
 COMPRESSORS = {
@@ -66,3 +67,8 @@ def deflate64_zip(files):
         return deflater.deflate(data) + deflater.flush()
 
     return zip_by_method(files, 9, compress)
+
+
+def found_files(*images):
+    """The files that `--images` would name."""
+    return [file for files in find(images, "store") for file in Task.of(0, files).files]

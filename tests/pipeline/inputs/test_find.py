@@ -21,7 +21,7 @@ def test_braces(tmp_path, monkeypatch):
     shards = {f"jan [1]/{number:05}.tar": tar({"a.jpg": PHOTO}) for number in range(8, 12)}
     monkeypatch.chdir(write(tmp_path, shards | {"feb/a.jpg": PHOTO, "mar/a.jpg": PHOTO, "{x,y}.jpg": PHOTO}))
     assert list(items("jan [1]/{00009..00010}.tar")) == ["00009.tar/a.jpg", "00010.tar/a.jpg"]
-    assert list(find([tmp_path / "jan [1]/{00009..00010}.tar"], "store")) == [str(tmp_path / "jan [1]")]
+    assert list(find([tmp_path / "jan [1]/{00009..00010}.tar"], "store").sources) == [str(tmp_path / "jan [1]")]
     assert set(items("{feb,mar}")) == set(items("{feb,mar}/*.{jpg,png}")) == {"feb/a.jpg", "mar/a.jpg"}
     assert list(items("{x,y}.jpg")) == ["{x,y}.jpg"]
     with pytest.raises(InputError, match=r"00012\.tar does not exist"):

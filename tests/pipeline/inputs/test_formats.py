@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 
 from pipeline.inputs import read
-from pipeline.inputs.find import find
-from pipeline.items import File
 from stores import InputError
 from stores.tables.reader import read_table
 from tests.pipeline.inputs.containers import arrow, deflate64_zip, outcomes, plain_tar, zip_by_method
@@ -101,8 +99,7 @@ def test_pointers_name_the_command_that_fetches_their_files(tmp_path):
     files |= dict.fromkeys(["photos.dvc", "here.jpg.dvc", "pairs.csv.dvc"], b"outs:\n- md5: 0\n")
     write(tmp_path, files | {"here.jpg": jpeg(0)})
     (tmp_path / "4.jpg").symlink_to(".git/annex/objects/Xx/Yy/MD5E-s9--0.jpg")
-    [(source, listing)] = find([tmp_path], "store").items()
-    found = {item.path: item for item in read.read([File(source, *row.values()) for row in listing.to_pylist()])}
+    found = {item.path: item for item in read.read(found_files(tmp_path))}
     assert {path: item.reason for path, item in found.items()} == {
         **dict.fromkeys(["1.jpg", "a.parquet", "a.tar", "a.arrow", "a.h5"], "a Git LFS pointer; run git lfs pull"),
         **dict.fromkeys(["2.jpg", "3.jpg", "4.jpg"], "a git-annex pointer; run git annex get"),

@@ -13,9 +13,8 @@ import pytest
 
 from pipeline.execution.worker import Worker
 from pipeline.inputs import formats, read
-from pipeline.inputs.find import find
-from pipeline.items import File
 from stores import AmbiguousReference, FeatureStore, InputError
+from tests.pipeline.inputs.containers import found_files
 from tests.pipeline.pictures import jpeg, write
 
 PHOTOS = {f"{number:09d}.jpg": jpeg(number) for number in range(5)}
@@ -58,9 +57,7 @@ ARCHIVES = {
 
 
 def items(*images):
-    listings = find(images, "store")
-    files = [File(source, *row.values()) for source, table in listings.items() for row in table.to_pylist()]
-    return {item.path: item.data or item.reason.partition(":")[0] for item in read.read(files)}
+    return {item.path: item.data or item.reason.partition(":")[0] for item in read.read(found_files(*images))}
 
 
 @pytest.mark.parametrize("name", ARCHIVES)

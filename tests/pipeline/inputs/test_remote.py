@@ -167,7 +167,7 @@ def test_brackets_colons_and_braces(s3, tmp_path):
     put(s3, {f"jan [1]/{name}": PHOTO for name in ("00.jpg", "01.jpg", "02.jpg", "a::b/c::d.png")})
     put(s3, {"jan 1/other.jpg": PHOTO})
     assert len(items("s3://crawls/jan [1]/")) == 4
-    assert list(find(["s3://crawls/jan [1]/{00..01}.jpg"], "store")) == ["s3://crawls/jan [1]"]
+    assert list(find(["s3://crawls/jan [1]/{00..01}.jpg"], "store").sources) == ["s3://crawls/jan [1]"]
     assert list(items("s3://crawls/jan [1]/{00..01}.jpg")) == ["00.jpg", "01.jpg"]
     assert list(items("s3://crawls/jan [1]/*.{jpg,gif}")) == ["00.jpg", "01.jpg", "02.jpg"]
     assert list(items("s3://crawls/jan [0-9]")) == ["jan 1/other.jpg"]
@@ -246,6 +246,6 @@ def test_without_an_etag_a_change_within_one_second_is_seen(tmp_path):
     stamps = set()
     for fraction in (0.25, 0.5):
         os.utime(write(tmp_path, {"a.jpg": b"same size"}) / "a.jpg", (1e9 + fraction, 1e9 + fraction))
-        ((_, row),) = remote.listing(f"file://{tmp_path}")
+        ((_, *row),) = remote.listing(f"file://{tmp_path}")
         stamps.add(row[3])
     assert len(stamps) == 2

@@ -1,0 +1,34 @@
+"""The catalog of store format 1: numbered parts with fewer columns, in which a later row replaces an earlier one."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stores import parquet
+from stores.catalog import columns, history, parts
+from stores.catalog.columns import SCHEMA
+
+RUN = "format-1"  # the run of all its rows
+COLUMNS = SCHEMA.names[: SCHEMA.names.index("earlier") + 1]
+
+
+def part_names(folder: Path) -> list[str]:
+    """None, unless they are the catalog. Format 2 parts are beside them only while a migration is unfinished."""
+    names = parts.on_disk(folder)
+    old = list(filter(parts.FORMAT_1_NAME.fullmatch, names))
+    return old if old == names or (folder / parts.PENDING).exists() else []
+
+
+def read(folder: Path, names: list[str]) -> pa.Table:
+    tables = [upgraded(parquet.read(folder / name, COLUMNS), folder / name) for name in names]
+    return history.latest(pa.concat_tables(tables))
+
+
+def upgraded(rows: pa.Table, path: Path) -> pa.Table:
+    """Format 1 kept no dates. Its rows were first seen no later than their part was written."""
+    seconds = int(path.stat().st_mtime)
+    rows = columns.with_all_columns(rows)
+    rows = columns.with_values(rows, True, run=RUN, first_seen=datetime.fromtimestamp(seconds, UTC))
+    return columns.with_column(rows, "earlier_seen", pc.replace_substring_regex(rows["earlier"], "[^,]+", str(seconds)))
