@@ -14,9 +14,10 @@ from pathlib import Path
 
 import click
 
+from pipeline.execution.plan import plan
 from pipeline.inputs.find import find
 from pipeline.inputs.read import read
-from pipeline.items import File, Task
+from pipeline.items import File
 
 URL = "s3://crawl"
 FILES_A_CALL = 512
@@ -84,7 +85,7 @@ def main(count, kilobytes, latency, folder):
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
         print(f"first object, with the imports: {seconds:.2f} s, and {cpu:.2f} s of CPU")
         start = time.perf_counter()
-        files = [file for batch in find([URL], Path("store")) for file in Task.of(0, batch).files]
+        files = [file for task in plan(None, find([URL], Path("store")), [], ()).tasks() for file in task.files]
         print(f"listing: {len(files) / (time.perf_counter() - start):,.0f} objects/s")
         print(f"read, {FILES_A_CALL} files a call: {_measure(files, requests)}")
 

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import click
@@ -15,11 +14,13 @@ import pyarrow as pa
 
 import pipeline
 from benchmarks import crawls
+from benchmarks.measure import command, timed
 from pipeline.inputs.find import find
 from pipeline.tags import tagging
-from stores import catalog
+from stores import catalog, manifest
 from stores.keys import content_hash
 from stores.shards import write_shard
+from tests.builders import put_rows
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 CALLS = """
@@ -40,22 +41,6 @@ timed("unchanged rerun", "from pipeline import extract; extract(sys.argv[3], roo
 """
 
 
-def timed(label, *arguments):
-    started = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
-        assert process.wait() == 0, label
-        peak = next(line for line in output.splitlines() if line.startswith("VmHWM"))
-    print(f"{label}: {time.perf_counter() - started:.2f} s, {int(peak.split()[1]) / 1000:.0f} MB at most", flush=True)
-    return output
-
-
-def command(*arguments):
-    """`pool5 ...`, followed by its own peak memory."""
-    report = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read())); import cli; cli.main()"
-    return "-c", report, *arguments
-
-
 def finished_store(root, crawl, count):
     """Empty files, and a store whose catalog, random embeddings and tags (in shards of 500) say that they are done."""
     for number in range(count):
@@ -66,7 +51,7 @@ def finished_store(root, crawl, count):
         pipeline.extract(write(folder, {"a.jpg": jpeg(0)}), root, "tags", quiet=True)
     for shard in [*root.glob("siglip/*.h5"), *root.glob("tags/*.parquet")]:
         shard.unlink()
-    ((source, files),) = find([crawl], root).items()
+    files = pa.concat_tables(find([crawl], root))
     hashes = [content_hash(b"%d" % number) for number in range(count)]
     chance, vocabularies = np.random.default_rng(0), tagging.vocabularies(root)
     for start in range(0, count, 500):
@@ -74,11 +59,12 @@ def finished_store(root, crawl, count):
         vectors = (chance.standard_normal((len(part), 768), np.float32) / 768**0.5).astype(np.float16)
         write_shard(root / "siglip", part, vectors)
         tagging.write(root, vocabularies, part, vectors)
-    same = {"source": source, "status": "stored", "retry": False, "features": "siglip", "format": "JPEG"}
+    same = {"source": str(crawl), "status": "stored", "retry": False, "features": "siglip", "format": "JPEG"}
     same |= {"width": 500, "height": 375, "size": 0, "progressive": False}
     columns = {field.name: pa.repeat(pa.scalar(same.get(field.name), field.type), count) for field in catalog.SCHEMA}
     columns |= {"path": files["path"], "stamp": files["stamp"], "content_hash": hashes}
-    catalog.rewrite(root, pa.table(columns).cast(catalog.SCHEMA))
+    put_rows(root, pa.table(columns).cast(catalog.SCHEMA), afresh=True)
+    manifest.save_indexes(root)
 
 
 def commands(original, crawl, count):

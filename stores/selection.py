@@ -120,7 +120,7 @@ class Selection:
 
     def read(self, indices: np.ndarray | None = None) -> np.ndarray:
         """All rows, or these, as float16. One that `remove` erased in the meantime is an error."""
-        indices = np.arange(len(self)) if indices is None else indices
+        indices = np.arange(len(self)) if indices is None else np.asarray(indices, np.int64)
         was_blank = self._numbers[indices] == BLANK
         values = self.gather(indices)
         if (gone := self._keys[indices][(self._numbers[indices] == BLANK) & ~was_blank]).size:

@@ -1,5 +1,6 @@
 """Stores made straight from arrays, for tests and benchmarks that need no extraction."""
 
+import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stores import FeatureStore, catalog, manifest
+from stores import FeatureStore, catalog, manifest, parquet, runs
+from stores.catalog import format1
 from stores.catalog.writer import CatalogWriter
 from stores.keys import content_hash
 from stores.shards import write_shard
@@ -64,6 +66,18 @@ def put_rows(root, rows, afresh=False):
     writer = CatalogWriter(Path(root), afresh)
     writer.put(rows)
     writer.commit()
+
+
+def to_format_1(root):
+    """Leave of a store only what format 1 had. Its shards are the same."""
+    root = Path(root)
+    rows = FeatureStore(root).catalog(format1.COLUMNS)
+    for folder in "catalog", ".spare/catalog", ".index":
+        shutil.rmtree(root / folder, ignore_errors=True)
+    for path in runs.copies(root):
+        path.unlink(missing_ok=True)
+    parquet.write(root / "catalog/0000000007.parquet", rows)
+    manifest.write(root, manifest.read(root) | {"format": 1})
 
 
 def keys_in(feature_set):

@@ -12,18 +12,23 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pandas
 
 import pipeline
 import pipeline.decoding.dali
 import pipeline.execution.local
 import pipeline.networks.engine
 from pipeline.execution import ledger, plan, processes
-from stores import FeatureStore, manifest
+from pipeline.forget import forget
+from pipeline.merge import merge
+from stores import FeatureStore, InputError, manifest
 from stores.upkeep.compact import compact
 from stores.upkeep.verify import verify
+from tests.builders import keys_in, to_format_1
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 SETS = ("vgg16", "resnet50", "siglip")
@@ -80,6 +85,38 @@ def assert_part_of(root, clean):
     return len(found)
 
 
+def upkeep(whole, crawl, folder, clean, chance, kills):
+    """Kill a migration, a `forget` and a `merge` at a change to the disk, and then run them again."""
+    root, done = folder / "upkept", Counter()
+    doomed = [f"{crawl}/{name}" for name in sorted(clean)[3:30]]
+    left = {path: row for path, row in clean.items() if f"{crawl}/{path}" not in doomed}
+
+    def shrink():
+        with suppress(InputError):  # the killed one may have got as far as leaving nothing to do
+            forget(root, source=doomed)
+
+    jobs = {
+        "migration": (lambda: to_format_1(root), lambda: forget(root, before="2001-01-01"), 46, 46, 50),
+        "forget": (lambda: None, shrink, len(left), len(left), 70),
+        "merge": (lambda: forked(shrink), lambda: merge(whole, root), len(left), 46, 75),
+    }
+    for name, (prepare, job, at_least, in_the_end, changes) in jobs.items():
+        while done[name, "SIGKILL"] < max(2, kills // 3):
+            shutil.rmtree(root, ignore_errors=True)
+            shutil.copytree(whole, root)
+            prepare()
+            shards = {path: path.stat().st_ino for path in root.glob("*/*.h5")}
+            done[name, "SIGKILL"] += not forked(job, kill_at_call=chance.randrange(changes))
+            assert assert_part_of(root, clean) >= at_least and left.keys() <= contents(root).keys()
+            assert forked(job)
+            assert assert_part_of(root, clean) == in_the_end == len(pandas.read_parquet(root / "catalog")) - 2
+            store = FeatureStore(root)
+            hashes = set(store.hashes(contents(root)))
+            assert all(set(keys_in(store.feature_set(name))) == hashes for name in store.recipes)
+            assert name != "migration" or shards == {path: path.stat().st_ino for path in root.glob("*/*.h5")}
+    return done
+
+
 def main(kills, folder):
     chance, root = random.Random(0), folder / "store"
     files = {f"{n:02d}.jpg": jpeg(n % 40) for n in range(46)} | {"cut.jpg": jpeg(0)[:999], "a.json": b"{}"}
@@ -117,6 +154,7 @@ def main(kills, folder):
             assert assert_part_of(root, clean) == 46 and len(FeatureStore(root).catalog()) == 48
             assert [len(FeatureStore(root).feature_set(name)) for name in (*SETS, "tags")] == [40] * 4
             assert not list(root.rglob("*.tmp"))
+    done += upkeep(root, crawl, folder, clean, chance, kills)
     print(f"{done.total()} kills, nothing lost: {dict(done)}")
 
 

@@ -1,4 +1,4 @@
-"""Random sequences of crawl changes, extract, signals, remove, compact and repair, against a model of the store.
+"""Random sequences of crawl changes, extract, signals and every kind of upkeep, against a model of the store.
 
 After every step, no path gives another picture's features, nothing removed can be read, and nothing else is lost.
 `python -m tests.pipeline.store_model 20 100` is the long form: 20 seeds of 100 steps. Each run is forked from this
@@ -8,6 +8,7 @@ process, which has imported everything and computed nothing.
 import io
 import os
 import random
+import shutil
 import signal
 import sys
 import tarfile
@@ -24,12 +25,14 @@ import pytest
 
 import pipeline
 from pipeline import repair
+from pipeline.forget import forget
+from pipeline.merge import merge
 from pipeline.remove import remove
 from stores import FeatureStore, InputError, Pool5Error
 from stores.keys import content_hash
 from stores.upkeep.compact import compact
 from stores.upkeep.verify import verify
-from tests.builders import keys_in
+from tests.builders import keys_in, to_format_1
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 SET = "resnet50"
@@ -127,6 +130,9 @@ class World:
 
     def extract(self):
         assert extract(self.crawl, self.root, self.weights)
+        self.take_in_crawl()
+
+    def take_in_crawl(self):
         for path in self.disk:
             self.see(path)
         self.held |= set(self.disk.values()) - self.removed - {EMPTY}
@@ -162,22 +168,48 @@ class World:
         erased = {content.content_hash for content in result.erased + result.blocked} - self.removed
         assert not is_unclear and meant <= erased <= meant | (self.glimpsed[path] - elsewhere)
         self.events["kept"] += len(result.kept)
-        self.forget(erased)
+        self.erase(erased)
 
     def remove_by_hash(self):
         key = self.chance.choice(sorted(self.held - {self.disk["anchor.jpg"]}) + self.unused[-1:] or ["0" * 32])
         remove(key, self.root)
-        self.forget({key})
+        self.erase({key})
 
-    def forget(self, keys):
+    def erase(self, keys):
         self.removed |= keys
         self.held -= keys
+
+    def forget(self):
+        """A file or the archive, or else whatever has gone from the disk."""
+        file = self.chance.choice([*PATHS[:4], "a.tar", None])
+        gone = [path for path in self.stored if not (self.crawl / path.split("/")[0]).exists()]
+        dropped = [path for path in self.stored if path.split("/")[0] == file] if file else gone
+        if not dropped:
+            return
+        forget(self.root, source=self.crawl / file) if file else forget(self.root, missing=True)
+        were_named = {key for path in dropped for key in (self.stored.pop(path), *self.earlier.pop(path, ()))}
+        self.held -= were_named - set(self.stored.values()).union(*self.earlier.values())
+
+    def merge(self):
+        """Another store has seen the crawl as it is now, and has removed a picture that this one may have."""
+        other = self.root.with_name("other")
+        assert extract(self.crawl, other, self.weights)
+        key = self.chance.choice(list(PICTURES)[1:])
+        remove(key, other)
+        merge(other, self.root)
+        shutil.rmtree(other)
+        self.erase({key})
+        self.take_in_crawl()
+
+    def migrate(self):
+        """The store is as format 1 had it, until the next step that writes."""
+        to_format_1(self.root)
 
     def compact(self):
         compact(self.root)
 
     def repair(self):
-        harm = self.chance.choice(["shard", "catalog", "removals", "manifest", "unmount"])
+        harm = self.chance.choice(["shard", "catalog", "removals", "manifest", "unmount", "index"])
         folder = self.root / SET
         if harm == "shard":
             shard = self.chance.choice([shard for shard, _ in FeatureStore(self.root).arrays(SET).distinct()] or [None])
@@ -187,6 +219,9 @@ class World:
         elif harm == "catalog":
             path = max(self.root.glob("catalog/*.parquet"))
             os.truncate(path, path.stat().st_size - 1)
+        elif harm == "index":
+            for path in self.root.glob(".index/*/*.keys"):
+                os.truncate(path, path.stat().st_size - 1)
         elif harm == "unmount":
             folder.rename(self.root.parent / "unmounted")
             repair.check(self.root, repair=True)
@@ -219,6 +254,7 @@ def main(seeds, steps, folder):
     assert extract(everything, folder / "reference", weights)
     reference = dict(zip(PICTURES, FeatureStore(folder / "reference").features(SET, PICTURES), strict=True))
     odds = {"change": 7, "extract": 2, "interrupt": 2, "remove": 5, "remove_by_hash": 1, "compact": 1, "repair": 2}
+    odds |= {"forget": 3, "merge": 1, "migrate": 1}
     events = Counter()
     for seed in range(seeds):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -11,10 +11,11 @@ import zlib
 import inflate64
 import pyarrow as pa
 
+from pipeline.execution.plan import plan
 from pipeline.inputs import read
 from pipeline.inputs.archives.compressed import zstd
 from pipeline.inputs.find import find
-from pipeline.items import File, Task
+from pipeline.items import File
 from tests.pipeline.pictures import write
 
 COMPRESSORS = {
@@ -71,4 +72,4 @@ def deflate64_zip(files):
 
 def found_files(*images):
     """The files that `--images` would name."""
-    return [file for files in find(images, "store") for file in Task.of(0, files).files]
+    return [file for task in plan(None, find(images, "store"), [], ()).tasks() for file in task.files]

@@ -1,0 +1,165 @@
+"""Times a night, lookups and upkeep over a synthetic history of nightly crawls, with each command's peak memory."""
+
+import os
+import shutil
+import tempfile
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import click
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from benchmarks.measure import command, timed
+from pipeline.items import Item, to_table
+from stores import catalog, manifest, runs
+from stores.catalog.columns import with_all_columns
+from stores.catalog.writer import CatalogWriter
+from stores.keys import KEY, as_keys, content_hash
+from stores.shards import Rows
+from tests.pipeline.pictures import jpeg, write, write_tiny_weights
+
+NIGHT = 10_000  # images, in one tar
+SHARD = 512
+START = datetime(2020, 1, 1, tzinfo=UTC)
+LOOKUPS = """
+import random, sys, time
+def timed(label, code):
+    started = time.perf_counter()
+    exec(code, globals())
+    print(f"  Python, {label}: {time.perf_counter() - started:.3f} s", file=sys.stderr)
+root, nights = sys.argv[1], int(sys.argv[2])
+def names(seed):
+    chance = random.Random(seed)
+    return [f"night{chance.randrange(nights)}/00000.tar/{chance.randrange(10_000):09d}.jpg" for _ in range(1000)]
+first = names(0)[:1]
+timed("import, open and first row", "from stores import FeatureStore; FeatureStore(root).features('siglip', first)")
+timed("1,000 rows by path, newly opened", "(store := FeatureStore(root)).features('siglip', names(1))")
+hashes = store.hashes(names(2))
+timed("1,000 rows by hash, newly opened", "FeatureStore(root).features('siglip', hashes)")
+timed("one row by path, 100 times", "for name in names(3)[:100]: store.features('siglip', [name])")
+print(open("/proc/self/status").read())
+"""
+# The whole of a first run but for the reading, decoding and networks, which worker processes do in bounded memory.
+WITHOUT_WORKERS = "import benchmarks.history as h, pipeline.execution.worker as w; w.Worker.run = h.store_at_once; "
+
+
+def add_shards(folder, keys, width):
+    values = np.random.default_rng(len(keys)).standard_normal((SHARD, width), np.float32).astype(np.float16)
+    for start in range(0, len(keys), SHARD):
+        some = keys[start : start + SHARD]
+        rows = Rows(some, np.zeros(len(some), np.uint64), values[: len(some)])
+        rows.checksums[:] = rows.computed_checksums()
+        rows.save(folder)
+
+
+def store_at_once(worker, task, crash_log=None):
+    files = task.files
+    hashes = [content_hash(file.path.encode()) for file in files]
+    worker.claim(task.id, hashes, np.ones(len(files), bool))
+    add_shards(worker.job.store / "siglip", as_keys(hashes), 8)
+    pairs = zip(files, hashes, strict=True)
+    return to_table([Item(file, file.path, 1, content_hash=key, features="siglip") for file, key in pairs])
+
+
+def build_history(root, nights, width):
+    """Each night is a source with the same file names as the others, as img2dataset gives them."""
+    manifest.create(root)
+    manifest.register(root, "siglip", {"kind": "array", "weights": "none", "shape": [width], "dtype": "float16"})
+    chance, writer, records = np.random.default_rng(0), CatalogWriter(root), []
+    numbers = pa.array([f"{number:09d}" for number in range(NIGHT)])
+    for night in range(nights):
+        keys = np.frombuffer(chance.bytes(16 * NIGHT).hex().encode(), KEY)
+        add_shards(root / "siglip", keys, width)
+        hashes = pa.array(keys).cast(pa.string())
+        columns = {"content_hash": hashes, "key": numbers}
+        columns["path"] = pc.binary_join_element_wise("00000.tar/", numbers, ".jpg", "")
+        columns["url"] = pc.binary_join_element_wise("https://images.example.org/", hashes, ".jpg", "")
+        columns["caption"] = pc.binary_join_element_wise("A photo of something or other, number", numbers, " ")
+        day, source = START + timedelta(days=night), f"/crawls/night{night}"
+        same = {"source": source, "archive": "00000.tar", "status": "stored", "features": "siglip", "retry": False}
+        same |= {"stamp": night, "size": 20_000, "format": "JPEG", "run": f"night{night}", "first_seen": day}
+        writer.add(catalog.with_values(with_all_columns(pa.table(columns)), True, **same))
+        records.append(runs.Run(f"night{night}", "extract", runs.text_of(day), [source], outcome=runs.DONE))
+    writer.commit()
+    runs.write(root, records)
+    manifest.save_indexes(root)
+
+
+def nights_over(root, folder, label, first):
+    options = ["--store", root, "--features", "resnet18", "--weights", folder / "weights", "--device", "cpu"]
+    for night in range(first, first + 2):
+        files = {f"{n:09d}.jpg": jpeg(n % 20) + b"%d %d" % (night, n) for n in range(1000)}
+        timed(
+            f"a night of 1,000 files {label}",
+            *command("extract", "--images", write(folder / str(night), files), *options),
+        )
+
+
+def over_history(original, nights):
+    """On a copy that shares its files, which never change."""
+    with tempfile.TemporaryDirectory(dir=original.parent) as temporary:
+        folder = Path(temporary)
+        root = shutil.copytree(original, folder / "store", copy_function=os.link)
+        write_tiny_weights(folder / "weights")
+        os.sync()
+        nights_over(folder / "empty", folder, "over an empty store", 0)
+        nights_over(root, folder, f"over {nights * NIGHT:,} images", 2)
+        timed("lookups", "-c", LOOKUPS, root, nights)
+        half = (START + timedelta(days=nights // 2)).date()
+        for arguments in [
+            ["status"],
+            ["export", "--run", "night7", "--features", "siglip", "--out", folder / "night.parquet"],
+            ["remove", "night5/00000.tar/000000005.jpg"],
+            ["forget", "--source", "/crawls/night6"],
+            ["search", "--like", "night3/00000.tar/000000007.jpg"],
+            ["report", "--out", folder / "report.html"],
+            ["verify"],
+            ["export", "--features", "siglip", "--out", folder / "all"],
+            ["compact"],
+            ["forget", "--before", half],
+        ]:
+            timed(" ".join(map(str, arguments[:2])), *command(*arguments, "--store", root))
+
+
+def first_run(folder, count):
+    """The list names a few real files through many links."""
+    write(folder / "real", {f"{number:09d}.jpg": b"" for number in range(NIGHT)})
+    with (folder / "list.txt").open("w") as file:
+        for link in range(count // NIGHT):
+            (folder / f"{link:05d}").symlink_to("real")
+            file.writelines(f"{link:05d}/{number:09d}.jpg\n" for number in range(NIGHT))
+    from pipeline.specs import SPECS
+
+    manifest.create(root := folder / "store")
+    manifest.register(root, "siglip", SPECS["siglip"].recipe())
+    arguments = ["extract", "--images", folder / "list.txt", "--store", root]
+    for label in "a first run", "an unchanged rerun":
+        timed(f"{label} over {count:,} listed files", *command(*arguments, before=WITHOUT_WORKERS))
+
+
+@click.command(help=__doc__)
+@click.option("--images", default=20_000_000, help="In the history, with 8 numbers each.")
+@click.option("--wide", default=1_000_000, help="Images with 768 numbers each, for export and search.")
+@click.option("--listed", default=10_000_000, help="Files for the first run.")
+@click.option("--scratch", help="Keep the histories here.")
+def main(images, wide, listed, scratch):
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(scratch or temporary)
+        for count, width in (images, 8), (wide, 768):
+            if count and not (scratch / f"{count}x{width}").exists():
+                build_history(scratch / f"{count}x{width}", count // NIGHT, width)
+        if images:
+            over_history(scratch / f"{images}x8", images // NIGHT)
+        if wide:
+            store = ["--store", scratch / f"{wide}x768"]
+            for out in "all.parquet", "folder":
+                timed(f"export of {wide:,} x 768 to {out}", *command("export", "--out", Path(temporary, out), *store))
+            timed(f"search of {wide:,} x 768", *command("search", "--like", "night3/00000.tar/000000007.jpg", *store))
+        if listed:
+            first_run(Path(temporary, "listed"), listed)
+
+
+if __name__ == "__main__":
+    main()
