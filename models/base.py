@@ -9,6 +9,7 @@ from torch import Tensor
 
 from models.config import C
 from models.resources import Resources
+from models.runs.calibration import Calibration
 from models.runs.results import Evaluation, mean_over_folds
 from models.training.loop import Trainer
 from models.training.splits import Split, fold_splits, random_split, time_split
@@ -16,12 +17,16 @@ from stores.tables import Table
 
 
 class Model(ABC, Generic[C]):
+    """One of the trainable models, with all its presets and variants."""
+
     kind: ClassVar[str]  # the table that it reads: posts, questions or pairs
     columns: ClassVar[tuple[str, ...]] = ()  # of `predict`, for a model that may have no rows to write
 
     def __init__(self, config: C, resources: Resources) -> None:
         self.config = config
         self.resources = resources
+        self.calibration = Calibration()  # `train` fits it after `fit`, and `predict` passes every score through it
+        self.is_format_1 = False  # such a run keeps the scores that it always gave
 
     @staticmethod
     @abstractmethod
@@ -59,7 +64,7 @@ class Model(ABC, Generic[C]):
 
     @abstractmethod
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
-        """Metrics beside the baselines, with this many examples for the report."""
+        """Metrics beside the baselines, the predictions before calibration, and this many examples for the report."""
 
     @abstractmethod
     def predict(self, table: Table, top: int) -> list[dict[str, Any]]:

@@ -1,10 +1,11 @@
 """`compare`: train variants or settings of one model over several seeds, and tabulate their test results."""
 
+import math
 import re
 import statistics
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
@@ -15,25 +16,38 @@ from models.base import Model
 from models.config import Config
 from models.registry import model_class
 from models.resources import Resources
-from models.runs.folder import CONFIG, METRICS, differences, read_finished
+from models.runs.folder import CONFIG, METRICS, differences, held_out, read_finished
+from models.runs.results import Evaluation, bracketed
 from models.training.train import configure, describe_run, load_table, merge_settings, train
 from stores.errors import InputError
 from stores.tables import Table, TableSource
 
 DEFAULT = "default"  # as a variant: the default preset
 MAX_RUNS = 10_000
+Z = 1.96  # standard errors to either end of a 95% interval
 
 
 @dataclass
 class Comparison:
-    """Each row has `name`, `settings`, `seeds`, and by metric its `mean`, `spread` and the `values` of its runs."""
+    """Each row has `name`, `settings` and `seeds`, and the rest by metric.
+
+    Those are its `mean`, the `values` of its runs and their `spread`, the mean's `interval`, and its `difference` from
+    the best baseline. `metrics` are the table's columns.
+    """
 
     rows: list[dict[str, Any]]
+    metrics: list[str]
 
     def __str__(self) -> str:
-        """A Markdown table of the means, with the standard deviation over seeds."""
-        metrics = list(dict.fromkeys(metric for row in self.rows for metric in row["mean"]))
-        cells = [["", *metrics], *([row["name"], *(_cell(row, metric) for metric in metrics)] for row in self.rows)]
+        """A Markdown table of the means with their intervals, and one of the differences from the best baseline."""
+        compared = [row for row in self.rows if row["difference"]]
+        tables = [self._table("mean [95% interval]", self.rows, _mean_cell)]
+        if compared:
+            tables.append(self._table("minus the best baseline", compared, _difference_cell))
+        return "\n\n".join(tables)
+
+    def _table(self, title: str, rows: list[dict[str, Any]], cell: Callable[[dict[str, Any], str], str]) -> str:
+        cells = [[title, *self.metrics], *([row["name"], *(cell(row, name) for name in self.metrics)] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
         return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
@@ -60,7 +74,7 @@ def compare(
 ) -> Comparison:
     """Train every variant with every combination of the sweeps (`key=a,b`), all on the same split.
 
-    `metrics` chooses the columns; without it there are all that the model reports.
+    `metrics` chooses the columns; without it they are the model's headline metrics, and `rows` has all.
     With `out` the runs are kept there, and the same call later continues where this one stopped.
     """
     kind = model_class(model)
@@ -75,6 +89,7 @@ def compare(
     table = load_table(kind.kind, data, store, images_root, missing_images)
 
     rows, baselines = [], {}
+    columns: list[str] = []
     with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="pool5-compare-") as root:
         for name, changes in entries.items():
             first, tests = configs[name].seed, []
@@ -88,9 +103,12 @@ def compare(
                         print(f"training {name}, seed {seed}", file=sys.stderr)
                     train(model, table, store, folder, settings=values, device=device, weights=weights, progress=False)
                 tests.append(_test_results(folder, name, metrics))
-            rows.append(_row(name, changes, [*range(first, first + seeds)], [test["metrics"] for test in tests]))
-            baselines[name] = tests[0]["baselines"]
-    return Comparison(rows + _baseline_rows(baselines))
+            rows.append(_row(name, changes, [*range(first, first + seeds)], tests))
+            baselines[name] = tests[0].baselines
+            columns += (
+                metrics or [metric for metric in tests[0].headlines if metric in tests[0].metrics] or tests[0].metrics
+            )
+    return Comparison(rows + _baseline_rows(baselines), list(dict.fromkeys(columns)))
 
 
 def _entries(variants: Sequence[str], sweeps: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -163,30 +181,51 @@ def _require_same(folder: Path, model: str, config: Config, table: Table, resour
         raise InputError(f"{folder} holds a run that differs in {', '.join(changed)}. Give another --out.")
 
 
-def _test_results(folder: Path, name: str, wanted: Sequence[str]) -> dict[str, Any]:
-    """A run's metrics and baselines on its test part, cut down to the wanted metrics if any are named."""
-    test = read_finished(folder, METRICS)["test"]
-    if not test["metrics"]:
-        raise InputError(f"{name} has no test results to compare. {' '.join(test['notes'])}")
-    if unknown := [metric for metric in wanted if metric not in test["metrics"]]:
-        raise InputError(f"{name} has no metric named {unknown[0]!r}. Choose from {', '.join(test['metrics'])}.")
+def _test_results(folder: Path, name: str, wanted: Sequence[str]) -> Evaluation:
+    """A run's results on its test part, cut down to the wanted metrics if any are named."""
+    test = held_out(folder)
+    if not test.metrics:
+        raise InputError(f"{name} has no test results to compare. {' '.join(test.notes)}")
+    if unknown := [metric for metric in wanted if metric not in test.metrics]:
+        raise InputError(f"{name} has no metric named {unknown[0]!r}. Choose from {', '.join(test.metrics)}.")
 
     def chosen(scores: dict[str, float]) -> dict[str, float]:
         return {metric: scores[metric] for metric in wanted or scores if metric in scores}
 
-    return {"metrics": chosen(test["metrics"]), "baselines": {k: chosen(v) for k, v in test["baselines"].items()}}
+    test.metrics = chosen(test.metrics)
+    test.baselines = {baseline: chosen(scores) for baseline, scores in test.baselines.items()}
+    return test
 
 
-def _row(name: str, settings: dict[str, str], seeds: list[int], runs: list[dict[str, float]]) -> dict[str, Any]:
-    values = {metric: [run[metric] for run in runs if metric in run] for metric in runs[0]}
-    return {
-        "name": name,
-        "settings": settings,
-        "seeds": seeds,
-        "mean": {metric: statistics.fmean(found) for metric, found in values.items()},
-        "spread": {metric: statistics.stdev(found) for metric, found in values.items() if len(found) > 1},
-        "values": values,
-    }
+def _row(name: str, settings: dict[str, str], seeds: list[int], runs: list[Evaluation]) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": name, "settings": settings, "seeds": seeds}
+    row |= {key: {} for key in ("mean", "spread", "values", "interval", "difference")}
+    for metric in runs[0].metrics:
+        values = [run.metrics[metric] for run in runs if metric in run.metrics]
+        row["values"][metric] = values
+        row["mean"][metric] = statistics.fmean(values)
+        if len(values) > 1:
+            row["spread"][metric] = statistics.stdev(values)
+        if all(metric in run.intervals for run in runs):  # a baseline has none
+            low, high = _interval_of_mean(values, [run.intervals[metric] for run in runs])
+            row["interval"][metric] = [max(low, 0.0), min(high, 1.0)]
+        if all(metric in run.differences for run in runs):
+            found = [run.differences[metric] for run in runs]
+            gains = [one["difference"] for one in found]
+            row["difference"][metric] = {
+                "baseline": found[0]["baseline"],
+                "difference": statistics.fmean(gains),
+                "interval": _interval_of_mean(gains, [one["interval"] for one in found]),
+            }
+    return row
+
+
+def _interval_of_mean(values: list[float], intervals: list[list[float]]) -> list[float]:
+    """The runs share their test rows, so that uncertainty does not shrink with more seeds. The seeds' own does."""
+    mean = statistics.fmean(values)
+    low, high = map(statistics.fmean, zip(*intervals, strict=True))
+    between_seeds = Z * statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
+    return [mean - math.hypot(mean - low, between_seeds), mean + math.hypot(high - mean, between_seeds)]
 
 
 def _baseline_rows(by_entry: dict[str, dict[str, dict[str, float]]]) -> list[dict[str, Any]]:
@@ -196,12 +235,20 @@ def _baseline_rows(by_entry: dict[str, dict[str, dict[str, float]]]) -> list[dic
     for entry, baselines in by_entry.items():
         for name, scores in baselines.items():
             if scores not in (earlier := seen.setdefault(name, [])):
-                rows.append(_row(f"{name} (baseline{f' from {entry}' if earlier else ''})", {}, [], [scores]))
+                rows.append(
+                    _row(f"{name} (baseline{f' from {entry}' if earlier else ''})", {}, [], [Evaluation(scores)])
+                )
                 earlier.append(scores)
     return rows
 
 
-def _cell(row: dict[str, Any], metric: str) -> str:
+def _mean_cell(row: dict[str, Any], metric: str) -> str:
     if metric not in row["mean"]:
         return ""
-    return f"{row['mean'][metric]:.3f}" + (f" ± {row['spread'][metric]:.3f}" if metric in row["spread"] else "")
+    interval = f" {bracketed(row['interval'][metric])}" if metric in row["interval"] else ""
+    return f"{row['mean'][metric]:.3f}{interval}"
+
+
+def _difference_cell(row: dict[str, Any], metric: str) -> str:
+    found = row["difference"].get(metric)
+    return f"{found['difference']:+.3f} {bracketed(found['interval'], '+')}" if found else ""

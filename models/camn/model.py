@@ -14,8 +14,9 @@ from models.camn.history import History, at, mentions_of
 from models.camn.paper.bayes import BayesRanker
 from models.camn.paper.ranker import PaperRanker
 from models.camn.ranker import Queries, Ranker, State
-from models.camn.scoring import TOP, best_first, hits, mention_metrics
-from models.runs.results import Evaluation, Example
+from models.camn.scoring import TOP, best_first, hits, mention_ratios
+from models.runs.predictions import PLACES, UNLISTED, Predictions
+from models.runs.results import MODEL, Evaluation, Example
 from models.tensors import prefixed, under
 from models.text.words import words
 from models.training.loader import in_order
@@ -25,9 +26,13 @@ from stores.tables import Table
 
 QUERIES_AT_ONCE = 20_000  # bounds the memory of a prediction
 HISTORY_ARRAYS = ("fingerprints", "authors", "mention_posts", "mention_users")
+TASK = "users"
+HEADLINES = {"precision@1": "counted", "mrr": "counted", "precision@1 of all": "that mention someone"}
 
 
 class Camn(Model[CamnConfig]):
+    """Ranks the users that a post might mention."""
+
     kind = "posts"
     configure = staticmethod(settings.configure)
 
@@ -47,39 +52,43 @@ class Camn(Model[CamnConfig]):
     def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = [{"post_id": name} for name in table.ids]
         for numbers, queries in self._queries(table):
-            candidates, logits = queries.candidates, self.ranker.score(queries)
-            order = best_first(candidates, logits)
+            users, scores = self._ranked(queries, self.ranker.score(queries), top)
+            scores = self.calibration.probabilities(TASK, scores, queries.cues)
             for query, number in enumerate(numbers):
-                pairs = order[candidates.pairs(query)]
-                rows[number]["users"] = [self.history.users[user] for user in candidates.users[pairs[:top]]]
-                rows[number]["scores"] = self.ranker.probabilities(logits[pairs].astype(float))[:top].round(6).tolist()
+                listed = scores[query] != UNLISTED
+                rows[number]["users"] = users[query, listed].tolist()
+                rows[number]["scores"] = scores[query, listed].round(6).tolist()
         return rows
 
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
         labelled = _labelled(table)
-        result = Evaluation({}, counts={"posts": len(table), "that mention someone": len(labelled)})
+        counts = {"posts": len(table), "that mention someone": len(labelled)}
         if not labelled:
-            result.notes.append("No post mentions another user, so there is nothing to score.")
-            return result
+            return Evaluation({}, counts=counts, notes=["No post mentions another user, so there is nothing to score."])
         outcomes: dict[str, list[tuple[np.ndarray, ...]]] = {}
+        predictions = []
+        shown: list[Example] = []
         for _, queries in self._queries(labelled):
             candidates, view, truth = queries.candidates, queries.view, queries.truth
             authors = queries.authors[candidates.queries]
             true = np.array([len(users) for users in mentions_of(queries.table)])
             counted = np.bincount(candidates.queries, truth & candidates.own, len(queries)) > 0
             rankings = {
-                "model": self.ranker.score(queries),
+                MODEL: self.ranker.score(queries),
                 "most frequent": at(view.counts, authors, candidates.users),
                 "most recent": at(view.latest, authors, candidates.users),
             }
             for name, scores in rankings.items():
                 outcomes.setdefault(name, []).append((*hits(candidates, truth, scores), true, counted))
-            if examples and not result.examples:
-                result.examples = self._examples(queries, rankings["model"], counted, examples)
-        for name, parts in outcomes.items():
-            result.baselines[name] = mention_metrics(*map(np.concatenate, zip(*parts, strict=True)))
-        result.metrics = result.baselines.pop("model")
-        result.counts["counted"] = sum(int(part[-1].sum()) for part in outcomes["model"])
+            predictions.append(self._predictions(queries, rankings[MODEL]))
+            if examples and not shown:
+                shown = self._examples(queries, rankings[MODEL], counted, examples)
+        joined = {name: map(np.concatenate, zip(*parts, strict=True)) for name, parts in outcomes.items()}
+        result = Evaluation.of({name: mention_ratios(*arrays) for name, arrays in joined.items()})
+        result.counts = counts | {"counted": sum(int(part[-1].sum()) for part in outcomes[MODEL])}
+        result.headlines = dict(HEADLINES)
+        result.predictions = predictions
+        result.examples = shown
         result.notes.append(
             "A post is counted if it mentions someone whom its author had mentioned before; coverage is their share."
         )
@@ -112,6 +121,26 @@ class Camn(Model[CamnConfig]):
             rows = rows[np.argsort(authors[rows], kind="stable")]
             for part in in_order(len(rows), QUERIES_AT_ONCE):
                 yield rows[part], Queries(table.take(rows[part]), view, self.config)
+
+    def _ranked(self, queries: Queries, logits: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
+        """(queries, places): the best users' names, and the ranker's own scores for them."""
+        candidates = queries.candidates
+        order = best_first(candidates, logits)
+        shape = len(queries), min(top, np.diff(candidates.starts).max())
+        users, scores = np.full(shape, "", object), np.full(shape, UNLISTED)
+        for query in range(len(queries)):
+            pairs = order[candidates.pairs(query)]
+            best = candidates.users[pairs[:top]]
+            users[query, : len(best)] = [self.history.users[user] for user in best]
+            scores[query, : len(best)] = self.ranker.probabilities(logits[pairs].astype(float))[:top]
+        return users, scores
+
+    def _predictions(self, queries: Queries, logits: np.ndarray) -> Predictions:
+        """Also for the posts whose user is no candidate, so that calibration counts that chance."""
+        users, scores = self._ranked(queries, logits, PLACES)
+        keys = [{"post_id": name} for name in queries.table.ids]
+        predicted = [[user for user in row if user] for row in users[:, :TOP].tolist()]
+        return Predictions(TASK, keys, users, scores, predicted, mentions_of(queries.table), cues=queries.cues)
 
     def _names_in_text(self, labelled: Table) -> list[str]:
         sample = labelled.take(np.arange(0, len(labelled), 1 + len(labelled) // 1000))

@@ -50,6 +50,15 @@ class Queries:
         users = history.numbers([user for post in mentioned for user in post])
         return np.isin(self.candidates.queries * size + self.candidates.users, posts * size + users)
 
+    @cached_property
+    def cues(self) -> np.ndarray:
+        """(queries, 2), for calibration: how often the author's mentions were repeats, and how few they were."""
+        counts = self.view.counts
+        mentions = np.asarray(counts.sum(axis=1)).ravel()[self.authors]
+        repeats = mentions - np.diff(counts.indptr)[self.authors]
+        repeated_share = (repeats + 1) / (mentions + 2)
+        return np.stack([np.log(2 * repeated_share), 1 / np.sqrt(1 + mentions)], axis=1)
+
 
 class Attention(NamedTuple):
     words: list[str]
@@ -78,7 +87,7 @@ class Ranker(ABC):
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None: ...
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """Of one query's candidates."""
+        """Of one query's candidates, before calibration."""
         return softmax(logits) if len(logits) else logits
 
     def attention(self, queries: Queries, users: np.ndarray) -> list[Attention]:

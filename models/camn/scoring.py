@@ -3,7 +3,7 @@
 import numpy as np
 
 from models.camn.history import Candidates
-from models.metrics import ranking_metrics
+from models.metrics import Ratio, Ratios, ranking_ratios
 
 TOP = 5  # the paper's Figure 3 recommends 1 to 5 users
 
@@ -24,14 +24,14 @@ def hits(candidates: Candidates, truth: np.ndarray, scores: np.ndarray) -> tuple
     return first, np.stack(within, axis=1)
 
 
-def mention_metrics(first: np.ndarray, within: np.ndarray, true: np.ndarray, counted: np.ndarray) -> dict[str, float]:
+def mention_ratios(first: np.ndarray, within: np.ndarray, true: np.ndarray, counted: np.ndarray) -> Ratios:
     """`true` is each post's number of mentions, and `counted` whether one is among its author's own candidates."""
-    metrics: dict[str, float] = {}
+    ratios: Ratios = {}
     if counted.any():
-        found = within[counted].sum(axis=0)
-        precision, recall = found / (counted.sum() * np.arange(1, TOP + 1)), found / true[counted].sum()
-        f_score = 2 * precision * recall / np.maximum(precision + recall, 1e-12)
-        for name, values in (("precision", precision), ("recall", recall), ("f", f_score)):
-            metrics |= {f"{name}@{k}": float(value) for k, value in enumerate(values, 1)}
-        metrics |= ranking_metrics(first[counted], (3, 5))
-    return metrics | {"coverage": float(counted.mean()), "precision@1 of all": float(np.mean(first == 1))}
+        found = {k: within[:, k - 1] * counted for k in range(1, TOP + 1)}
+        ratios |= {f"precision@{k}": Ratio(found[k], k * counted) for k in found}
+        ratios |= {f"recall@{k}": Ratio(found[k], true * counted) for k in found}
+        ratios |= {f"f@{k}": Ratio(2 * found[k], (k + true) * counted) for k in found}
+        ratios |= ranking_ratios(first, counted, (3, 5))
+    everyone = np.ones(len(first), bool)
+    return ratios | {"coverage": Ratio(counted, everyone), "precision@1 of all": Ratio(first == 1, everyone)}

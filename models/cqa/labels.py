@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
@@ -29,6 +29,7 @@ class Labels:
     names: list[str]
     counts: list[int]  # training questions with each
     alone: list[int]  # of those, the ones with none of its subcategories
+    dropped: dict[str, int] = field(default_factory=dict)  # categories too rare to keep, and their training questions
 
     @classmethod
     def choose(cls, task: str, table: Table, config: CqaConfig) -> "Labels":
@@ -45,6 +46,9 @@ class Labels:
             keys = keys[: config.max_experts]
         spellings = {name.casefold(): name for name, _ in reversed(Counter(chain(*written)).most_common())}
         labels = cls(task, [spellings[key] for key in keys], [counts[key] for key in keys], [])
+        if task == CATEGORIES:
+            rare = sorted(counts.keys() - keys, key=lambda key: (-counts[key], key))
+            labels.dropped = {spellings[key]: counts[key] for key in rare}
         alone = labels.matrix(table)
         for parent, children in labels.families().items():
             alone[:, parent] &= ~alone[:, children].any(1)
@@ -57,6 +61,11 @@ class Labels:
     def matrix(self, table: Table) -> np.ndarray:
         """(questions, labels) booleans. A rare category is left out, so only its parent remains."""
         return self._mark(labels_of(self.task, table))
+
+    def truth(self, table: Table) -> list[list[str]]:
+        """Each question's labels, kept or not. Those that are kept are spelled as in `names`."""
+        spellings = {name.casefold(): name for name in self.names}
+        return [[spellings.get(name.casefold(), name) for name in row] for row in labels_of(self.task, table)]
 
     def askers(self, table: Table) -> np.ndarray:
         """(questions, labels): where an expert is the question's own author."""

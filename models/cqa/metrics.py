@@ -1,8 +1,12 @@
 """How both tasks are scored. Each function takes (questions, labels) arrays."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from models.metrics import ranking_metrics
+from models.metrics import Ratio, Ratios, ranking_ratios, values_of
+
+COUNTS = ("true", "assigned", "right")  # of questions, for one category
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:
@@ -14,18 +18,46 @@ def micro_f1(assigned: np.ndarray, truth: np.ndarray) -> float:
     return float(2 * (assigned & truth).sum() / max(1, assigned.sum() + truth.sum()))
 
 
-def category_metrics(scores: np.ndarray, assigned: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Macro-F1 is over the categories that are true or assigned at least once."""
-    both, either = (assigned & truth).sum(0), assigned.sum(0) + truth.sum(0)
+def category_ratios(scores: np.ndarray, assigned: np.ndarray, truth: np.ndarray) -> Ratios:
+    """Over the questions that have a true category. Macro-F1 is over those true or assigned at least once."""
+    scored = np.any(truth, axis=1)
+    assigned = assigned & scored[:, None]
+    twice_both = 2 * (assigned & truth).astype(np.int8)
+    either = assigned.astype(np.int8) + truth
     return {
-        "exact_match": float((assigned == truth).all(1).mean()),
-        "micro_f1": micro_f1(assigned, truth),
-        "macro_f1": float(np.mean(2 * both[either > 0] / either[either > 0])),
-        "top1": float(truth[np.arange(len(truth)), scores.argmax(1)].mean()),
+        "exact_match": Ratio.mean((assigned == truth).all(1), scored),
+        "micro_f1": Ratio(twice_both.sum(1), either.sum(1)),
+        "macro_f1": Ratio(twice_both, either),
+        "top1": Ratio.mean(truth[np.arange(len(truth)), scores.argmax(1)], scored),
     }
 
 
-def expert_metrics(scores: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """By the rank of the first true answerer. Every question must have one."""
+def expert_ratios(scores: np.ndarray, truth: np.ndarray) -> Ratios:
+    """By the rank of the first true answerer, over the questions that have one."""
     ranks = np.take_along_axis(truth, best_first(scores), 1).argmax(1) + 1
-    return ranking_metrics(ranks, ks=(1, 3, 5, 10))
+    return ranking_ratios(ranks, np.any(truth, axis=1), (1, 3, 5, 10))
+
+
+def expert_metrics(scores: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    return values_of(expert_ratios(scores, truth))
+
+
+def by_category(names: Sequence[str], assigned: np.ndarray, truth: np.ndarray) -> dict[str, dict[str, float]]:
+    counts = np.stack([truth.sum(0), assigned.sum(0), (assigned & truth).sum(0)], axis=1)
+    return {name: _category(*row) for name, row in zip(names, counts.tolist(), strict=True)}
+
+
+def pooled_by_category(folds: Sequence[dict[str, dict[str, float]]]) -> dict[str, dict[str, float]]:
+    """Each category over the folds that kept it."""
+    totals: dict[str, np.ndarray] = {}
+    for fold in folds:
+        for name, found in fold.items():
+            totals[name] = totals.get(name, 0) + np.array([found[count] for count in COUNTS])
+    return {name: _category(*counts.tolist()) for name, counts in totals.items()}
+
+
+def _category(true: int, assigned: int, right: int) -> dict[str, float]:
+    """A measure whose denominator is 0 is left out."""
+    denominators = {"precision": assigned, "recall": true, "f1": (assigned + true) / 2}
+    measures = {name: right / denominator for name, denominator in denominators.items() if denominator}
+    return {"true": true, "assigned": assigned, "right": right} | measures

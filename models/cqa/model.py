@@ -7,14 +7,18 @@ import numpy as np
 from torch import Tensor
 
 from models.base import Model
+from models.cqa.activity import Activity
 from models.cqa.config import CHANCE, CqaConfig, configure
 from models.cqa.default.scorer import DefaultScorer
 from models.cqa.labels import CATEGORIES, COLUMNS, EXPERTS, Labels, choose_tasks, labels_of
-from models.cqa.metrics import best_first, category_metrics, expert_metrics
+from models.cqa.metrics import best_first, by_category, category_ratios, expert_ratios, pooled_by_category
 from models.cqa.paper.scorer import PaperScorer
 from models.cqa.scorer import Chance, Scorer, Scores
 from models.cqa.text import question_texts, split
-from models.runs.results import Evaluation, Example
+from models.metrics import Ratios
+from models.runs.predictions import PLACES, UNLISTED, Predictions
+from models.runs.results import MODEL, Evaluation, Example
+from models.tensors import prefixed, under
 from models.training.loader import in_order
 from models.training.loop import Trainer
 from stores.tables import Table
@@ -22,17 +26,27 @@ from stores.tables import Table
 ROWS_AT_ONCE = 8192
 EXAMPLE_WORDS, EXAMPLE_EXPERTS = 80, 3
 MARKS = {CATEGORIES: "", EXPERTS: "@"}  # the report shows both in one list
+SCORE_COLUMNS = {CATEGORIES: "category_scores", EXPERTS: "expert_scores"}
+HEADLINES = {CATEGORIES: ("micro_f1", "exact_match"), EXPERTS: ("mrr",)}
+BASELINE = "most frequent"
+TOP = 5  # experts that count as predicted, as under `predict` by default
 
 
 class Cqa(Model[CqaConfig]):
+    """Assigns a question's categories, and ranks the users likely to answer it."""
+
     kind = "questions"
     configure = staticmethod(configure)
 
     scorer: Scorer
+    activity: Activity | None = None  # in a run that ranks experts, from format 2
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         self._build(choose_tasks(train, self.config))
         self.scorer.fit(train, validation, trainer)
+        self.activity = None
+        if experts := self.scorer.tasks.get(EXPERTS):
+            self.activity = Activity.of([train] if validation is None else [train, validation], experts)
 
     def learned_rows(self, train: Table) -> np.ndarray:
         return train.row_numbers()[self._labelled(train)]
@@ -42,16 +56,19 @@ class Cqa(Model[CqaConfig]):
         combined = Model.combine(folds)
         for task in COLUMNS.keys() & combined.counts.keys():  # how many labels there are, which does not add up
             combined.counts[task] = max(fold.counts.get(task, 0) for fold in folds)
+        combined.categories = pooled_by_category([fold.categories for fold in folds])
+        combined.dropped = {name: count for fold in folds for name, count in fold.dropped.items()}
         return combined
 
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
-        result = Evaluation({}, counts={"questions": len(table)})
         parts = [self._score(table.take(rows)) for rows in in_order(len(table), ROWS_AT_ONCE)]
+        scores = {task: np.concatenate([part[task].labels for part in parts]) for task in self.scorer.tasks}
+        result = Evaluation.of(self._ratios(table, scores))
+        result.counts["questions"] = len(table)
         for task, column in COLUMNS.items():
-            given = sum(map(bool, labels_of(task, table)))
-            if task in self.scorer.tasks:
-                self._measure(task, table, np.concatenate([part[task].labels for part in parts]), given, result)
-            elif given and self.config.tasks == "both":
+            if task in scores:
+                self._describe(task, table, scores[task], result)
+            elif any(labels_of(task, table)) and self.config.tasks == "both":
                 result.notes.append(f"The run has no {task}: too few training questions had common {column}.")
         if examples:
             # Questions with labels and a picture have the most to show.
@@ -67,11 +84,15 @@ class Cqa(Model[CqaConfig]):
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         state, tensors = self.scorer.state()
+        if self.activity:
+            tensors |= prefixed("activity", asdict(self.activity))
         return {"labels": [asdict(labels) for labels in self.scorer.tasks.values()], **state}, tensors
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self._build({labels["task"]: Labels(**labels) for labels in vocabulary["labels"]})
         self.scorer.restore(vocabulary, tensors)
+        if arrays := under("activity", tensors):
+            self.activity = Activity(**{name: values.numpy() for name, values in arrays.items()})
 
     def _build(self, tasks: dict[str, Labels]) -> None:
         variant = self.config.variant
@@ -84,46 +105,88 @@ class Cqa(Model[CqaConfig]):
     def _score(self, table: Table, explain: bool = False) -> dict[str, Scores]:
         found = self.scorer.score(table, explain)
         for task, scores in found.items():
-            scores.labels[self.scorer.tasks[task].askers(table)] = -np.inf
+            scores.labels[self.scorer.tasks[task].askers(table)] = UNLISTED
         return found
 
-    def _measure(self, task: str, table: Table, scores: np.ndarray, given: int, result: Evaluation) -> None:
-        """Add one task's figures, over the questions that have one of its labels. `given` have any label."""
+    def _unconditional(self, task: str, table: Table, scores: np.ndarray) -> np.ndarray:
+        """A network scores an expert given that some expert answers. This counts the chance that none does."""
+        if task != EXPERTS or not self.activity:
+            return scores
+        return scores * self.activity.chances(table)[:, None]
+
+    def _ratios(self, table: Table, scores: dict[str, np.ndarray]) -> dict[str, Ratios]:
+        """Each task's metrics are over the questions that have one of its labels."""
+        own: Ratios = {}
+        baseline: Ratios = {}
+        for task, labels in self.scorer.tasks.items():
+            truth = labels.matrix(table)
+            if not truth.any():
+                continue
+            frequency = np.where(labels.askers(table), -np.inf, np.array(labels.counts, dtype=np.float32))
+            if task == CATEGORIES:
+                own |= category_ratios(scores[task], self.scorer.assign(scores[task]), truth)
+                baseline |= category_ratios(frequency, labels.assign(frequency, np.inf), truth)
+            else:
+                own |= expert_ratios(scores[task], truth)
+                baseline |= expert_ratios(frequency, truth)
+        return {MODEL: own, BASELINE: baseline} if own else {MODEL: own}
+
+    def _describe(self, task: str, table: Table, scores: np.ndarray, result: Evaluation) -> None:
+        """Add all of one task's results but its metrics."""
         labels = self.scorer.tasks[task]
         truth = labels.matrix(table)
         scored = truth.any(1)
+        given = sum(map(bool, labels_of(task, table)))
         result.counts |= {task: len(labels), f"scored for {task}": int(scored.sum())}
+        result.headlines |= dict.fromkeys(HEADLINES[task], f"scored for {task}")
+        result.dropped |= labels.dropped
+        if given:
+            result.predictions.append(self._predictions(task, table, scores))
         if unknown := given - int(scored.sum()):
             which = "categories too rare to learn" if task == CATEGORIES else "answerers outside the pool of experts"
             result.counts[f"left out for {task}"] = unknown
             result.notes.append(f"The questions left out for {task} have only {which}.")
         if not scored.any():
             result.notes.append(f"No question here has known {COLUMNS[task]}, so {task} cannot be scored.")
-            return
-        frequency = np.where(labels.askers(table), -np.inf, np.array(labels.counts, dtype=np.float32))[scored]
-        scores, truth = scores[scored], truth[scored]
-        baseline = result.baselines.setdefault("most frequent", {})
-        if task == CATEGORIES:
-            result.metrics |= category_metrics(scores, self.scorer.assign(scores), truth)
-            baseline |= category_metrics(frequency, labels.assign(frequency, np.inf), truth)
-        else:
-            result.metrics |= expert_metrics(scores, truth)
-            baseline |= expert_metrics(frequency, truth)
+        elif task == CATEGORIES:
+            result.categories = by_category(labels.names, self.scorer.assign(scores[scored]), truth[scored])
+
+    def _predictions(self, task: str, table: Table, scores: np.ndarray) -> Predictions:
+        """A question without categories is unlabelled. One without answerers counts: no expert answered it."""
+        labels = self.scorer.tasks[task]
+        names, truth = np.array(labels.names, object), labels.truth(table)
+        rows = [row for row, true in enumerate(truth) if true or task == EXPERTS]
+        scores = labels.raise_parents(scores[rows])
+        best = best_first(scores)[:, :PLACES]
+        return Predictions(
+            task,
+            keys=[{"question_id": table.ids[row]} for row in rows],
+            labels=names[best],
+            scores=self._unconditional(task, table.take(rows), np.take_along_axis(scores, best, 1).astype(float)),
+            predicted=[names[chosen].tolist() for chosen in self._chosen(task, scores, TOP)],
+            truth=[truth[row] for row in rows],
+        )
+
+    def _chosen(self, task: str, scores: np.ndarray, top: int) -> list[np.ndarray]:
+        """Each question's assigned categories or top experts, as label numbers, best first."""
+        allowed = self.scorer.assign(scores) if task == CATEGORIES else scores != UNLISTED
+        limit = top if task == EXPERTS else None
+        return [order[mask[order]][:limit] for mask, order in zip(allowed, best_first(scores), strict=True)]
 
     def _rows(self, table: Table, found: dict[str, Scores], top: int) -> list[dict[str, Any]]:
         weights = next(iter(found.values())).picture_weight
         rows: list[dict[str, Any]] = [{"question_id": value} for value in table.ids]
-        for task, scores_column in ((CATEGORIES, "category_scores"), (EXPERTS, "expert_scores")):
+        for task, scores_column in SCORE_COLUMNS.items():
             if task not in found:
                 rows = [row | {task: [], scores_column: []} for row in rows]
                 continue
             labels = self.scorer.tasks[task]
-            scores, names = labels.raise_parents(found[task].labels), labels.names  # the paper's are flat
-            allowed = self.scorer.assign(scores) if task == CATEGORIES else np.isfinite(scores)
-            for row, values, mask, order in zip(rows, scores, allowed, best_first(scores), strict=True):
-                chosen = order[mask[order]][: top if task == EXPERTS else None]
-                row[task] = [names[label] for label in chosen]
-                row[scores_column] = [round(value, 4) for value in values[chosen].tolist()]
+            scores = labels.raise_parents(found[task].labels)  # the paper's are flat
+            chosen = self._chosen(task, scores, top)
+            probabilities = self.calibration.probabilities(task, self._unconditional(task, table, scores))
+            for row, values, numbers in zip(rows, probabilities, chosen, strict=True):
+                row[task] = [labels.names[number] for number in numbers]
+                row[scores_column] = [round(value, 4) for value in values[numbers].tolist()]
         for number, row in enumerate(rows):
             row["picture_weight"] = None if weights is None else round(float(weights[number]), 4)
         return rows

@@ -18,7 +18,8 @@ from models.possession.pairs import Pairs, find_pairs, labelled_pairs
 from models.possession.probe import Probe
 from models.possession.splits import split_by_post
 from models.resources import Resources
-from models.runs.results import Evaluation, Example
+from models.runs.predictions import Predictions
+from models.runs.results import MODEL, Evaluation, Example
 from models.tensors import prefixed, under
 from models.training.loader import in_order
 from models.training.loop import Trainer
@@ -30,6 +31,8 @@ PAIRS_AT_A_TIME = 8192  # bounds the memory that features take
 
 
 class Possession(Model[PossessionConfig]):
+    """Labels whether a post's author has an object that it names, and how and when."""
+
     kind = "pairs"
     columns = ("post_id", "possessee", "start", *TASKS, *(f"prob_{t}_{label}" for t in TASKS for label in TASKS[t]))
     configure = staticmethod(configure)
@@ -68,14 +71,16 @@ class Possession(Model[PossessionConfig]):
 
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
         pairs, truth, _ = labelled_pairs(table)
-        networks = {metrics.MODEL: self.config.network, "majority": "majority", "logistic": "logistic"}
-        scores = {name: self.probabilities(pairs, network) for name, network in networks.items()}
-        confusions = {name: metrics.confusions(truth, values) for name, values in scores.items()}
+        networks = {MODEL: self.config.network, "majority": "majority", "logistic": "logistic"}
+        scores = {name: self.scores(pairs, network) for name, network in networks.items()}
+        groups = reposts.groups(pairs.table)
+        confusions = {name: metrics.confusions(truth, values, groups) for name, values in scores.items()}
         unvalidated = [task for classifier in self.classifiers.values() for task in classifier.unvalidated]
         repeated = reposts.count_reposts(pairs.table, self.learned)
         outcome = metrics.Outcome(confusions, self.counts, self.config.min_examples, repeated, unvalidated)
         evaluation = metrics.score([outcome])
         evaluation.raw = outcome
+        evaluation.predictions = self._predictions(pairs, truth, scores[MODEL])
         if unlabelled := len(table) - len(pairs):
             evaluation.counts["rows without labels"] = unlabelled
         # The rarer labels first, or the report of a skewed set would show nothing but "never".
@@ -83,7 +88,7 @@ class Possession(Model[PossessionConfig]):
         for label in np.unique(truth["existence"]):
             turns[truth["existence"] == label] = np.arange((truth["existence"] == label).sum())
         shown = np.argsort(turns, kind="stable")[:examples]
-        evaluation.examples = [_example(pairs, row, scores[metrics.MODEL], truth) for row in shown]
+        evaluation.examples = [_example(pairs, row, scores[MODEL], truth) for row in shown]
         return evaluation
 
     @staticmethod
@@ -95,14 +100,19 @@ class Possession(Model[PossessionConfig]):
 
     def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
         pairs = find_pairs(table, self.finder)
-        scores = self.probabilities(pairs, self.config.network) if len(pairs) else {}
-        return [
-            {"post_id": post_id, "possessee": span.text, "start": span.start, **_decide(scores, row)}
-            for row, (post_id, span) in enumerate(zip(pairs.table.ids, pairs.spans, strict=True))
-        ]
+        scores = self.scores(pairs, self.config.network) if len(pairs) else {}
+        chances = {
+            task: self.calibration.probabilities(task, values, exclusive=True)
+            for task, values in self._unbalanced(scores).items()
+        }
+        rows = []
+        for row, keys in enumerate(_keys(pairs)):
+            labels = _decide(scores, row)
+            rows.append(keys | labels | _probability_columns(chances, labels, row))
+        return rows
 
-    def probabilities(self, pairs: Pairs, network: str) -> Probabilities:
-        """Each task on its own. A label that training never saw has none."""
+    def scores(self, pairs: Pairs, network: str) -> Probabilities:
+        """What each task's label is decided by. A label that training never saw has 0."""
         trained = {task: counts for task, counts in self.counts.items() if counts.any()}
         if network == "majority":
             return {task: np.tile(counts / counts.sum(), (len(pairs), 1)) for task, counts in trained.items()}
@@ -130,18 +140,53 @@ class Possession(Model[PossessionConfig]):
             classifier.picture_width, classifier.reads_tags = own["picture_width"], own["reads_tags"]
             classifier.restore(own, under(name, tensors))
 
+    def _unbalanced(self, scores: Probabilities) -> Probabilities:
+        """Balanced training takes the labels to be equally common. This puts their real proportions back."""
+        if not self.config.balance or self.config.network == "majority" or self.is_format_1:
+            return scores
+        weighted = {task: values * self.counts[task] for task, values in scores.items()}
+        return {task: values / values.sum(1, keepdims=True) for task, values in weighted.items()}
 
-def _decide(scores: Probabilities, row: int) -> dict[str, Any]:
-    """The six labels, then every label's probability. Type and anchors need existence to be yes."""
+    def _predictions(self, pairs: Pairs, truth: Labels, scores: Probabilities) -> list[Predictions]:
+        """Each task on the pairs that have its label."""
+        keys, found = _keys(pairs), []
+        for task, chances in self._unbalanced(scores).items():
+            names, rows = np.array(TASKS[task], object), np.flatnonzero(truth[task] != UNLABELLED)
+            predictions = Predictions(
+                task,
+                keys=[keys[row] for row in rows],
+                labels=np.tile(names, (len(rows), 1)),
+                scores=chances[rows].astype(float),
+                predicted=names[scores[task][rows].argmax(1), None].tolist(),
+                truth=names[truth[task][rows], None].tolist(),
+                exclusive=True,
+            )
+            if len(rows):
+                found.append(predictions)
+        return found
+
+
+def _keys(pairs: Pairs) -> list[dict[str, Any]]:
+    rows = zip(pairs.table.ids, pairs.spans, strict=True)
+    return [{"post_id": post_id, "possessee": span.text, "start": span.start} for post_id, span in rows]
+
+
+def _decide(scores: Probabilities, row: int) -> dict[str, str | None]:
+    """The six labels. Type and anchors need existence to be yes."""
     labels: dict[str, str | None] = dict.fromkeys(TASKS)
-    chances: dict[str, float | None] = {}
     for task, names in TASKS.items():
-        applies = task in scores and (task not in ONLY_IF_POSSESSED or labels["existence"] == "yes")
-        values = scores[task][row].tolist() if applies else []
-        if values:
-            labels[task] = names[values.index(max(values))]
-        chances |= {f"prob_{task}_{name}": round(values[i], 6) if values else None for i, name in enumerate(names)}
-    return labels | chances
+        if task in scores and (task not in ONLY_IF_POSSESSED or labels["existence"] == "yes"):
+            labels[task] = names[scores[task][row].argmax()]
+    return labels
+
+
+def _probability_columns(chances: Probabilities, labels: dict[str, str | None], row: int) -> dict[str, float | None]:
+    """Empty for a task that has no label in this row."""
+    return {
+        f"prob_{task}_{name}": round(float(chances[task][row, number]), 6) if labels[task] else None
+        for task, names in TASKS.items()
+        for number, name in enumerate(names)
+    }
 
 
 def _example(pairs: Pairs, row: int, scores: Probabilities, truth: Labels) -> Example:

@@ -24,7 +24,8 @@ from stores.manifest import EMBEDDING as SIGLIP
 WIDTHS = [len(labels) for labels in TASKS.values()]
 CUES_WEIGHT = 0.3
 MATCH_SHARE = 0.6  # of the tags' weight
-CUE_REACH = 300  # characters
+CUE_REACH = 300  # characters; a run keeps its own, and the weights above are part of its `scale`
+FORMAT_1_CUE_REACH = 300
 
 Block = tuple[np.ndarray, np.ndarray, float]  # features, the rows that have them, their weight
 
@@ -34,12 +35,14 @@ class Probe(Classifier):
     centre: Tensor  # (F,)
     scale: Tensor  # (F,)
     siglip_width: int  # 0 when it is not read
+    cue_reach: int
 
     def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None:
         """The loss is convex and penalised, so it is run to its optimum with no early stopping."""
         pairs, labels = train
         config, device = self.config, self.resources.device
         self.choose_inputs(pairs)
+        self.cue_reach = CUE_REACH
         reads_siglip = self.reads_tags and config.siglip_weight and self.resources.has(SIGLIP)
         self.siglip_width = self.resources.width(SIGLIP) if reads_siglip else 0
         blocks = self._blocks(pairs)
@@ -77,10 +80,11 @@ class Probe(Classifier):
 
     def state(self) -> State:
         tensors = {"centre": self.centre, "scale": self.scale, **self.heads.state_dict()}
-        return {"siglip_width": self.siglip_width}, tensors
+        return {"siglip_width": self.siglip_width, "cue_reach": self.cue_reach}, tensors
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.siglip_width = vocabulary["siglip_width"]
+        self.cue_reach = vocabulary.get("cue_reach", FORMAT_1_CUE_REACH)
         self.centre, self.scale = tensors.pop("centre"), tensors.pop("scale")
         self.heads = nn.Linear(len(self.centre), sum(WIDTHS))
         self.heads.load_state_dict(tensors)
@@ -89,7 +93,7 @@ class Probe(Classifier):
         config, encoder = self.config, self.resources.encoder(self.config.encoder)
         spans = [(span.start, span.end) for span in pairs.spans]
         post, possessee = encoder.encode_spans(pairs.table["text"], spans, layers=config.encoder_layers)
-        cues = np.array([_cues(*context) for context in pairs.contexts(CUE_REACH)], np.float32)
+        cues = np.array([_cues(*context) for context in pairs.contexts(self.cue_reach)], np.float32)
         everywhere = np.ones(len(pairs), bool)
         blocks: list[Block] = [(post, everywhere, 1.0), (possessee, everywhere, 1.0), (cues, everywhere, CUES_WEIGHT)]
         pictures = [

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from models.runs import checksums
 from models.runs.results import Evaluation
 from stores.errors import InputError
 from stores.files import atomic_path, exclusive
@@ -17,11 +18,12 @@ CONFIG = "config.json"
 VOCABULARY = "vocabulary.json"
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.json"
+PREDICTIONS = "test_predictions.parquet"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoint"
 LOCK = ".lock"
 RUNS = Path("runs")
-FORMAT = 1
+FORMAT = 2
 
 
 @contextmanager
@@ -44,25 +46,48 @@ def claim(out: Path | str | None, description: dict[str, Any]) -> Iterator[Path]
                 shutil.rmtree(folder)
 
 
-def read_finished(folder: Path, name: str) -> dict[str, Any]:
-    if not _description(folder):
+def finish(folder: Path, metrics: dict[str, Any]) -> None:
+    """Write the checksums, and then metrics.json, which marks the run as finished."""
+    found = {name: checksums.of_file(folder / name) for name in (CONFIG, VOCABULARY, WEIGHTS)}
+    found[METRICS] = checksums.of_bytes(_json_bytes(metrics))
+    write_json(folder / checksums.CHECKSUMS, found)
+    write_json(folder / METRICS, metrics)
+
+
+def checked_path(folder: Path, name: str) -> Path:
+    """One file of a finished run, once it has passed its checksum."""
+    description = _description(folder)
+    if description and description["pool5_run"] > FORMAT:
+        raise InputError(f"The run {folder} was written by a later release, or its {CONFIG} is damaged. Upgrade pool5.")
+    has_checksums = (folder / checksums.CHECKSUMS).exists()
+    if not description and not has_checksums:
         raise InputError(f"{folder} is not a run folder. Name one that `train` wrote.")
     if not (folder / METRICS).exists():
         raise InputError(f"The run {folder} is unfinished. Repeat its `train` command to resume.")
+    if has_checksums or (description and description["pool5_run"] > 1):
+        checksums.verify(folder / name)
+    return folder / name
+
+
+def read_finished(folder: Path, name: str) -> dict[str, Any]:
     try:
-        return json.loads((folder / name).read_bytes())
+        return json.loads(checked_path(folder, name).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {folder / name}: {error}. Restore it.") from None
 
 
 def held_out(folder: Path | str) -> Evaluation:
     """The results that `train` measured on its test part."""
-    return Evaluation(**read_finished(Path(folder), METRICS)["test"])
+    return Evaluation.from_json(read_finished(Path(folder), METRICS)["test"])
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     with atomic_path(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=indent) + "\n")
+        temporary.write_bytes(_json_bytes(value, indent))
+
+
+def _json_bytes(value: Any, indent: int | None = 2) -> bytes:
+    return (json.dumps(value, indent=indent) + "\n").encode()
 
 
 def _check_free(folder: Path, description: dict[str, Any]) -> None:
@@ -83,6 +108,7 @@ def differences(found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     """What keeps the run that a config.json describes from standing in for the wanted one."""
     old, new = found["settings"], json.loads(json.dumps(wanted["settings"]))
     changed = [name for name in ("model", "data", "inputs") if found[name] != wanted[name]]
+    changed += ["format"] if found["pool5_run"] != wanted["pool5_run"] else []
     return changed + [name for name in new if old.get(name) != new[name]]
 
 
@@ -91,7 +117,7 @@ def _description(folder: Path) -> dict[str, Any] | None:
         found = json.loads((folder / CONFIG).read_bytes())
     except (OSError, ValueError):
         return None
-    return found if isinstance(found, dict) and found.get("pool5_run") == FORMAT else None
+    return found if isinstance(found, dict) and isinstance(found.get("pool5_run"), int) else None
 
 
 def _has_checkpoint(folder: Path) -> bool:

@@ -11,13 +11,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image, ImageOps
 
 from models.resources import Resources
-from models.runs.results import Evaluation, Example
+from models.runs.plots import curve_charts, reliability_lines
+from models.runs.results import Evaluation, Example, bracketed
 from stores.catalog import STORED
 from stores.files import atomic_path
 from stores.keys import content_hash
 from stores.names import unescape
 
-CHART_WIDTH, CHART_HEIGHT = 240, 100
 THUMBNAIL = (168, 168)  # squashed to a square, as the network saw it
 MAX_WORDS = 200
 
@@ -31,34 +31,33 @@ def write_report(
 ) -> None:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     pictures = _thumbnails([example.image_hash for example in test.examples if example.image_hash], resources)
+    parts = {"Test": test, "Validation": Evaluation.from_json(metrics["validation"])}
     page = templates.get_template("report.html").render(
         name=path.parent.resolve().name,
         run=description,
         metrics=metrics,
-        parts={"Test": test, "Validation": Evaluation(**metrics["validation"])},
-        charts={stage: _charts(curve) for stage, curve in metrics["curves"].items() if curve},
+        test=test,
+        parts={title: (part, _cells(part)) for title, part in parts.items()},
+        reliability={task: reliability_lines(series) for task, series in test.reliability.items()},
+        charts={stage: curve_charts(curve) for stage, curve in metrics["curves"].items() if curve},
         examples=[_card(example, pictures.get(example.image_hash)) for example in test.examples],
     )
     with atomic_path(path) as temporary:
         temporary.write_text(page, encoding="utf-8")
 
 
-def _charts(curve: list[dict[str, float]]) -> list[dict[str, Any]]:
-    charts = []
-    for key, title in (("loss", "training loss"), ("validation", "validation score")):
-        if not (values := [epoch[key] for epoch in curve if key in epoch]):
-            continue
-        low, high = min(values), max(values)
-        points = [
-            (
-                round(CHART_WIDTH * i / max(len(values) - 1, 1), 1),
-                round(CHART_HEIGHT * (high - value) / ((high - low) or 1), 1),
-            )
-            for i, value in enumerate(values)
-        ]
-        best = points[values.index(high)] if key == "validation" else None
-        charts.append({"title": title, "low": low, "high": high, "points": points, "best": best})
-    return charts
+def _cells(evaluation: Evaluation) -> list[list[dict[str, Any]]]:
+    """The table of all metrics, with intervals where there are any. A row's one highest figure is marked."""
+    header, *rows = evaluation.rows()
+    table: list[list[dict[str, Any]]] = [[{"text": text} for text in header]]
+    for metric, *texts in rows:
+        values = [round(scores.get(metric, -1), 3) for scores in (evaluation.metrics, *evaluation.baselines.values())]
+        highest = values.index(max(values)) if values.count(max(values)) == 1 else None
+        cells = [{"text": text, "is_best": place == highest, "interval": ""} for place, text in enumerate(texts)]
+        if metric in evaluation.intervals:
+            cells[0]["interval"] = bracketed(evaluation.intervals[metric])
+        table.append([{"text": metric}, *cells])
+    return table
 
 
 def _card(example: Example, picture: str | None) -> dict[str, Any]:

@@ -2,9 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+
+from models.metrics import Ratios, values_of
+from models.runs.predictions import Predictions
+
+MODEL = "model"  # beside the baselines' names
+UNSAVED = ("examples", "ratios", "predictions", "raw")
+LEAST_ROWS = 20  # with fewer, a bootstrap interval is too rough for a verdict
+DROPPED_NAMED = 10  # in the terminal; the report and the JSON have all
+
+BEATS = "beats"
+LOSES = "loses to"
+TIES = "cannot be told apart from"
+UNKNOWN = "has too few rows to be compared with"
 
 
 @dataclass
@@ -24,22 +37,61 @@ class Example:
 
 @dataclass
 class Evaluation:
+    """A model's results on some rows, beside its baselines'."""
+
     metrics: dict[str, float]
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     spread: dict[str, float] = field(default_factory=dict)  # standard deviation over folds
-    raw: Any = None  # whatever the model needs to pool folds; never saved
+    headlines: dict[str, str] = field(default_factory=dict)  # the leading metrics, each with the count that it is over
+    intervals: dict[str, list[float]] = field(default_factory=dict)  # by metric, the ends of its 95% interval
+    differences: dict[str, dict[str, Any]] = field(default_factory=dict)  # by metric, from the best baseline
+    reliability: dict[str, dict[str, Any]] = field(default_factory=dict)  # by task, stated probabilities and true rates
+    categories: dict[str, dict[str, float]] = field(default_factory=dict)  # the results of each
+    dropped: dict[str, int] = field(default_factory=dict)  # categories too rare to learn, and their training questions
+    ratios: list[dict[str, Ratios]] = field(default_factory=list)  # for each fold, of MODEL and of each baseline
+    predictions: list[Predictions] = field(default_factory=list)
+    raw: Any = None  # whatever the model needs to pool folds
+
+    @classmethod
+    def of(cls, ratios: dict[str, Ratios]) -> Self:
+        """From the metrics of MODEL and of each baseline, all over the same rows."""
+        scores = {name: values_of(own) for name, own in ratios.items()}
+        return cls(scores.pop(MODEL), scores, ratios=[ratios])
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        return cls(**{name: value for name, value in saved.items() if name != "verdict"})
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "metrics": _floats(self.metrics),
-            "baselines": {name: _floats(scores) for name, scores in self.baselines.items()},
-            "spread": _floats(self.spread),
-            "counts": {name: int(count) for name, count in self.counts.items()},
-            "notes": self.notes,
-        }
+        saved = {name: value for name, value in vars(self).items() if name not in UNSAVED}
+        return {"verdict": self.verdict} | saved
+
+    @property
+    def verdict(self) -> str:
+        """One sentence on whether the model beats its baselines, by the intervals of the differences."""
+        by_outcome = _collect([{self._outcome(metric): metric} for metric in self._judged])
+        clauses: list[str] = []
+        for outcome in filter(by_outcome.get, (BEATS, LOSES, TIES, UNKNOWN)):
+            baseline = "it" if clauses else "its best baseline"
+            clauses.append(f"{outcome} {baseline} on {_listed(by_outcome[outcome])}")
+        if not clauses:
+            return ""
+        *others, last = clauses
+        return f"The model {'; '.join(others)}; and {last}." if others else f"The model {last}."
+
+    def headline_rows(self) -> list[list[str]]:
+        """The header, then a row for each headline metric. Empty if there are none."""
+        rows = []
+        for metric in self._judged:
+            found = self.differences[metric]
+            own = f"{self.metrics[metric]:.3f} {bracketed(self.intervals[metric])}"
+            baseline = f"{self.baselines[found['baseline']][metric]:.3f} {found['baseline']}"
+            difference = f"{found['difference']:+.3f} {bracketed(found['interval'], '+')}"
+            rows.append([metric, own, baseline, difference, f"{self.counts[self.headlines[metric]]:,}"])
+        return [["metric", "model [95% interval]", "best baseline", "difference", "rows"], *rows] if rows else []
 
     def rows(self) -> list[list[str]]:
         """The header, then a row for each metric with the model beside its baselines."""
@@ -50,12 +102,52 @@ class Evaluation:
             rows.append([name, f"{value:.3f}{spread}", *others])
         return rows
 
-    def __str__(self) -> str:
-        rows = self.rows() if self.metrics else []
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    def category_rows(self) -> list[list[str]]:
+        """The header, then a row for each category. Empty if there are none."""
+        rows = [
+            [name, f"{found['true']:,}", f"{found['assigned']:,}"]
+            + [f"{found[measure]:.3f}" if measure in found else "" for measure in ("precision", "recall", "f1")]
+            for name, found in self.categories.items()
+        ]
+        return [["category", "true", "assigned", "precision", "recall", "f1"], *rows] if rows else []
+
+    def summary(self) -> str:
+        """The verdict and the headline metrics, or without any all the metrics; then the counts and notes."""
+        table = self.headline_rows() or (self.rows() if self.metrics else [])
         counts = "; ".join(f"{name}: {count:,}" for name, count in self.counts.items())
-        return "\n".join(filter(None, [*lines, counts, *self.notes]))
+        lines = [self.verdict, _aligned(table), self._stated_and_true(), counts, self._dropped_names(), *self.notes]
+        return "\n".join(filter(None, lines))
+
+    def __str__(self) -> str:
+        tables = [self.rows() if self._judged else [], self.category_rows()]
+        return "\n\n".join(filter(None, [self.summary(), *map(_aligned, tables)]))
+
+    @property
+    def _judged(self) -> list[str]:
+        return [metric for metric in self.headlines if metric in self.differences]
+
+    def _outcome(self, metric: str) -> str:
+        if self.counts[self.headlines[metric]] < LEAST_ROWS:
+            return UNKNOWN
+        low, high = self.differences[metric]["interval"]
+        return BEATS if low > 0 else LOSES if high < 0 else TIES
+
+    def _stated_and_true(self) -> str:
+        parts = []
+        for task, series in self.reliability.items():
+            name, found = next(iter(series.items()))
+            parts.append(f"{task} ({name}) {found['stated']:.2f} against {found['true']:.2f}")
+        return f"Mean stated probability against the true rate: {'; '.join(parts)}." if parts else ""
+
+    def _dropped_names(self) -> str:
+        names = list(self.dropped)[:DROPPED_NAMED]
+        if more := len(self.dropped) - len(names):
+            names.append(f"{more:,} more, which the report and --json list")
+        return f"Categories dropped as too rare to learn: {_listed(names)}." if names else ""
+
+
+def bracketed(interval: Sequence[float], sign: str = "") -> str:
+    return f"[{interval[0]:{sign}.3f}, {interval[1]:{sign}.3f}]"
 
 
 def mean_over_folds(folds: Sequence[Evaluation]) -> Evaluation:
@@ -71,6 +163,8 @@ def mean_over_folds(folds: Sequence[Evaluation]) -> Evaluation:
         counts={name: sum(n) for name, n in _collect([fold.counts for fold in folds]).items()},
         notes=_fold_notes(folds),
         examples=folds[-1].examples,
+        headlines={metric: count for fold in folds for metric, count in fold.headlines.items()},
+        ratios=[ratios for fold in folds for ratios in fold.ratios],
     )
 
 
@@ -88,5 +182,11 @@ def _collect(mappings: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     return collected
 
 
-def _floats(scores: dict[str, float]) -> dict[str, float]:
-    return {name: float(value) for name, value in scores.items()}
+def _listed(names: Sequence[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

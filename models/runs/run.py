@@ -1,6 +1,7 @@
 """A finished run: its folder on disk, and evaluation and prediction with its model."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,19 @@ from models.base import Model
 from models.config import recorded_settings, with_settings
 from models.registry import model_class
 from models.resources import Resources
-from models.runs.folder import CONFIG, METRICS, VOCABULARY, WEIGHTS, read_finished, write_json
+from models.runs.calibration import Calibration
+from models.runs.checksums import damaged
+from models.runs.folder import CONFIG, METRICS, VOCABULARY, WEIGHTS, checked_path, finish, read_finished, write_json
+from models.runs.intervals import with_intervals
+from models.runs.predictions import reliability
 from models.runs.results import Evaluation
 from models.training.checkpoint import load_tensors, save_tensors
 from stores.errors import InputError
 from stores.tables import Table, TableSource, bind_images, read_table
 
 SEEN = "run.seen_rows"  # beside the model's own tensors
+
+log = logging.getLogger("pool5")
 
 
 @dataclasses.dataclass
@@ -51,22 +58,24 @@ class Run:
         """Metrics on labelled rows, beside the baselines."""
         table = self._read(data, images_root, missing_images)
         evaluation = self.model.evaluate(table)
+        evaluation.predictions = self.model.calibration.applied(evaluation.predictions)
+        evaluation.reliability = reliability(evaluation.predictions)
         if seen := int(np.isin(table.row_numbers(), self.seen).sum()):
             evaluation.counts["rows seen in training"] = seen
             evaluation.notes.append(
                 f"{seen:,} of these {len(table):,} rows were trained on, so the figures flatter "
                 "the model. Evaluate on new rows, or leave out --data for the held-out results."
             )
-        return evaluation
+        return with_intervals(evaluation)
 
     def save(self, description: dict[str, Any]) -> None:
-        """Write metrics.json last: it marks the run as finished."""
         vocabulary, tensors = self.model.state()
         write_json(self.folder / VOCABULARY, vocabulary, indent=None)
         save_tensors({**tensors, SEEN: self.seen}, self.folder / WEIGHTS)
         resources = self.model.resources
-        write_json(self.folder / CONFIG, description | {"recipes": resources.recipes, "encoders": resources.encoders})
-        write_json(self.folder / METRICS, self.metrics)
+        used = {"recipes": resources.recipes, "encoders": resources.encoders}
+        write_json(self.folder / CONFIG, description | used | {"calibration": self.model.calibration.weights})
+        finish(self.folder, self.metrics)
 
     def _read(self, data: TableSource, root: Path | str | None, missing: str) -> Table:
         table = read_table(self.model.kind, data)
@@ -91,8 +100,15 @@ def load(
     config = with_settings(kind.configure(settings["preset"], None), settings)
     resources = Resources(store, device, weights, progress)
     resources.recipes, resources.encoders = description["recipes"], description.get("encoders", {})
-    tensors, _ = load_tensors(folder / WEIGHTS)
+    tensors, _ = load_tensors(checked_path(folder, WEIGHTS))
+    is_format_1 = description["pool5_run"] == 1
+    if is_format_1 and not all(tensor.isfinite().all() for tensor in tensors.values()):  # it has no checksums
+        raise damaged(folder / WEIGHTS, "some of its weights are not numbers")
     seen = tensors.pop(SEEN).numpy()
     model = kind(config, resources)
     model.restore(read_finished(folder, VOCABULARY), tensors)
+    model.calibration = Calibration(description.get("calibration", {}))
+    model.is_format_1 = is_format_1
+    if is_format_1 and progress:
+        log.warning(f"The scores of {folder} are not calibrated, and may overstate. Train it again for probabilities.")
     return Run(folder, model, read_finished(folder, METRICS), seen)

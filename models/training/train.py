@@ -10,10 +10,13 @@ from models.base import Model
 from models.config import PRESETS, Config, read_settings, with_settings
 from models.registry import model_class
 from models.resources import Resources
-from models.runs.folder import CHECKPOINTS, FORMAT, REPORT, claim
+from models.runs.folder import CHECKPOINTS, FORMAT, PREDICTIONS, REPORT, claim
+from models.runs.intervals import with_intervals
+from models.runs.predictions import reliability, write_predictions
 from models.runs.report import write_report
 from models.runs.results import Evaluation
 from models.runs.run import Run
+from models.training.held_out import HeldOut
 from models.training.loop import Trainer
 from models.training.splits import describe_split, split_record
 from stores.errors import InputError
@@ -52,7 +55,7 @@ def train(
     with claim(out, description) as folder, resources.remembering():
         trainer = Trainer(config, resources.device, folder / CHECKPOINTS, progress, resources.encoders)
         trainer.say(f"{len(table):,} {kind.kind}: {describe_pictures(table.picture_counts())}")
-        fitted, learned, test, metrics = _measure(kind, table, resources, trainer)
+        fitted, learned, test, metrics = _measure(kind, table, resources, trainer, folder)
         if config.refit:
             trainer.begin("refit")
             fitted.fit(table, None, trainer)
@@ -127,30 +130,39 @@ def load_table(
 
 
 def _measure(
-    kind: type[Model[Any]], table: Table, resources: Resources, trainer: Trainer
+    kind: type[Model[Any]], table: Table, resources: Resources, trainer: Trainer, folder: Path
 ) -> tuple[Model[Any], Table, Evaluation, dict[str, Any]]:
-    """Fit and test on each split. Gives the last model, its rows, and the results of all."""
+    """Fit and test on each split. Gives the last model with its calibration, its rows, and the results of all."""
     splits = kind(trainer.config, resources).splits(table)
     record = split_record(table, splits)
     trainer.say(describe_split(record))
     models, validations, tests = kind.for_folds(trainer.config, resources, table), [], []
+    held_out = HeldOut()
     for number, split in enumerate(splits, 1):
         model, learned = next(models), table.take(split.train)
         validation = table.take(split.validation) if len(split.validation) else None
         trainer.begin(f"fold {number}" if len(splits) > 1 else "")
         model.fit(learned, validation, trainer)
+        held_out.begin(split)
         if validation is not None:
             validations.append(model.evaluate(validation))
+            held_out.validations[-1] += validations[-1].predictions
         if len(split.test):
             tests.append(model.evaluate(table.take(split.test), EXAMPLES))
+            held_out.tests[-1] += tests[-1].predictions
 
     def combined(parts: list[Evaluation]) -> Evaluation:
         if not parts:
             return Evaluation({}, notes=["No rows were held out for this."])
         return kind.combine(parts) if len(parts) > 1 else parts[0]
 
-    test = combined(tests)
-    test = dataclasses.replace(test, notes=[describe_split(record), *test.notes])
+    model.calibration = held_out.for_saved_model(trainer.config.refit)
+    predictions = held_out.calibrated_tests()
+    if any(predictions):
+        write_predictions(folder / PREDICTIONS, predictions)
+    test = with_intervals(combined(tests))
+    test.reliability = reliability([part for fold in predictions for part in fold])
+    test.notes = [describe_split(record), *held_out.notes(model.calibration), *test.notes]
     metrics: dict[str, Any] = {"split": record, "test": test.to_json(), "validation": combined(validations).to_json()}
     if len(splits) > 1:
         metrics["folds"] = [fold.to_json() for fold in tests]

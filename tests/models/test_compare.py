@@ -22,7 +22,22 @@ def test_rows_are_the_mean_and_spread_of_ordinary_runs(tmp_path):
     runs = [train("cqa", out=tmp_path / str(seed), variant="text-only", seed=seed, **options) for seed in (0, 1)]
     values = [run.metrics["test"]["metrics"]["micro_f1"] for run in runs]
     assert result.rows[1]["values"]["micro_f1"] == values
-    assert f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}" in str(result).splitlines()[3]
+    assert result.rows[1]["spread"]["micro_f1"] == statistics.stdev(values)
+    low, high = result.rows[1]["interval"]["micro_f1"]
+    assert low <= min(values) < max(values) <= high
+    assert f"{statistics.mean(values):.3f} [{low:.3f}, {high:.3f}]" in str(result).splitlines()[3]
+
+
+def test_seeds_that_agree_do_not_hide_the_uncertainty_of_the_test_rows(tmp_path):
+    rows = [row | {"answerers": [f"user{number % 5 % 3}"]} for number, row in enumerate(without(ROWS, "categories"))]
+    options = OPTIONS | {"data": rows, "settings": {"folds": 2}}
+    result = compare("cqa", variants=["weighted-random"], seeds=2, out=tmp_path, **options)
+    row, run = result.rows[0], load(tmp_path / "weighted-random" / "seed-0").metrics["test"]
+    assert row["spread"]["mrr"] == 0
+    low, high = row["interval"]["mrr"]
+    assert [low, high] == pytest.approx(run["intervals"]["mrr"]) and high - low > 0.1
+    assert row["difference"]["mrr"] == run["differences"]["mrr"]
+    assert result.metrics == ["mrr"] and "minus the best baseline" in str(result)
 
 
 def test_the_default_is_tested_on_the_same_rows_as_the_papers_variants(tmp_path):

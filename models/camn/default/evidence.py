@@ -10,16 +10,12 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from models.camn.default.constants import Constants
 from models.camn.default.vectors import Vectors
 from models.camn.history import Candidates, Groups, View, at
 from models.text.tfidf import product
 from models.training.loader import in_order
 
-HALF_LIVES = (0.03, 0.12, 0.4)  # as shares of the history's posts, so that they suit any pace of posting
-# A candidate's memory is bounded, which keeps the work linear in the table's size.
-MENTIONS_KEPT = 400  # the latest posts that mention the candidate,
-OWN_KEPT = 20  # and the latest by the query's author among the older ones,
-WRITTEN_KEPT = 200  # and the latest that the candidate wrote
 PAIRS_AT_ONCE = 256
 PAIRS_NAMED_AT_ONCE = 100_000
 BLOCK_CELLS = 20_000  # pairs times posts; below this a comparison is mostly Python's overhead
@@ -46,8 +42,9 @@ class Evidence:
 class Witness:
     """Gathers evidence from one view. `posts` are the vectors of the whole history."""
 
-    def __init__(self, view: View, posts: Vectors, by_time: bool, slots: int) -> None:
+    def __init__(self, view: View, posts: Vectors, by_time: bool, slots: int, constants: Constants) -> None:
         self.view, self.posts, self.slots = view, posts, slots
+        self.constants = constants
         history, visible = view.history, np.flatnonzero(view.visible)
         # Measured from the end of what is visible, never from the query: a draft has no time yet.
         self.ages = (visible.max(initial=0) - np.arange(len(history))).clip(0) / len(history) * by_time
@@ -87,7 +84,7 @@ class Witness:
     def _counts(self, authors: np.ndarray, users: np.ndarray) -> dict[str, np.ndarray]:
         view = self.view
         columns: dict[str, np.ndarray] = {}
-        for life in (np.inf, *HALF_LIVES):
+        for life in (np.inf, *self.constants.half_lives):
             weights = 0.5 ** (self.ages / life)
             tally = view.tally(weights[view.posts])
             sums = {
@@ -105,8 +102,8 @@ class Witness:
 
     def _blocks(self, users: np.ndarray) -> Iterator[np.ndarray]:
         """Pairs to compare together: part of one much-asked user's, or all those of several small users."""
-        sizes = np.minimum(self.mentioning.sizes(np.arange(self.view.size)), MENTIONS_KEPT)
-        sizes += np.minimum(self.written.sizes(np.arange(self.view.size)), WRITTEN_KEPT)
+        sizes = np.minimum(self.mentioning.sizes(np.arange(self.view.size)), self.constants.mentions_kept)
+        sizes += np.minimum(self.written.sizes(np.arange(self.view.size)), self.constants.written_kept)
         block: list[np.ndarray] = []
         rows = posts = 0
         for user, pairs in Groups(users, np.arange(len(users))):
@@ -129,9 +126,10 @@ class Witness:
         def tagged(owners: np.ndarray, posts: np.ndarray) -> np.ndarray:
             return (owners[:, None] * total + posts)[posts >= 0]
 
-        latest = tagged(distinct, self.mentioning.last(distinct, MENTIONS_KEPT))
-        written = tagged(distinct, self.written.last(distinct, WRITTEN_KEPT))
-        older = np.setdiff1d(tagged(users, self.own.last(authors * self.view.size + users, OWN_KEPT)), latest)
+        latest = tagged(distinct, self.mentioning.last(distinct, self.constants.mentions_kept))
+        written = tagged(distinct, self.written.last(distinct, self.constants.written_kept))
+        own = tagged(users, self.own.last(authors * self.view.size + users, self.constants.own_kept))
+        older = np.setdiff1d(own, latest)
         owners, posts = np.divmod(np.concatenate([older, latest, written]), total)
         similar = self._similarities(queries, self.posts[posts], scratch)  # (C, Q, P)
         relevance = similar.sum(0)

@@ -5,7 +5,7 @@ Shapes: B queries, R pairs, P distinct remembered posts, K memory slots, d dimen
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from models.camn.config import CamnConfig
+from models.camn.default.constants import FORMAT_1, Constants
 from models.camn.default.evidence import KINDS, Evidence, Witness
 from models.camn.default.vectors import Vectoriser, Vectors
 from models.camn.history import View
@@ -26,16 +27,12 @@ from models.training.loader import Batch, in_order, prefetch, shuffled
 from models.training.loop import Trainer
 from stores.tables import Table
 
-HIDDEN = 64
-SHORTEST_NAME = 4  # letters of a word that counts as part of a user's name
-LONGEST_NAME = 30
-
 
 class RelevanceNetwork(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, config: CamnConfig, features: int, channels: int, width: int) -> None:
+    def __init__(self, config: CamnConfig, features: int, channels: int, width: int, hidden: int) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("scale", torch.ones(features))
@@ -52,8 +49,8 @@ class RelevanceNetwork(nn.Module):
         self.kind = nn.Parameter(torch.zeros(len(KINDS), d))
         self.start = nn.Linear(features, d)
         self.guides = nn.ModuleList(nn.Linear(d, d) for _ in range(config.hops))
-        last = nn.Linear(HIDDEN, 1, bias=False)
-        self.head = nn.Sequential(nn.Linear(features + d, HIDDEN), nn.GELU(), last)
+        last = nn.Linear(hidden, 1, bias=False)
+        self.head = nn.Sequential(nn.Linear(features + d, hidden), nn.GELU(), last)
         nn.init.zeros_(last.weight)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -101,6 +98,7 @@ class Lists:
 
 class RelevanceRanker(Ranker):
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
+        self.constants = Constants()
         self.by_time = table.is_dated and self.config.splits_by_time(True)
         self.vectoriser = Vectoriser(self.config, self.resources, self.history)
         self.posts = self.vectoriser.fit(table)
@@ -163,9 +161,11 @@ class RelevanceRanker(Ranker):
 
     def state(self) -> State:
         vocabulary, tensors = self.vectoriser.state(self.posts)
-        return vocabulary | {"by_time": self.by_time}, tensors | prefixed("network", self.network.state_dict())
+        vocabulary |= {"by_time": self.by_time, "constants": asdict(self.constants)}
+        return vocabulary, tensors | prefixed("network", self.network.state_dict())
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.constants = Constants(**vocabulary.get("constants", FORMAT_1))
         self.by_time = vocabulary["by_time"]
         self.vectoriser = Vectoriser(self.config, self.resources, self.history)
         self.posts = self.vectoriser.restore(vocabulary, tensors)
@@ -174,16 +174,18 @@ class RelevanceRanker(Ranker):
         self.network.to(self.resources.device).eval()
 
     def _build(self, features: int) -> None:
-        self.network = RelevanceNetwork(self.config, features, len(self.posts.channels), self.posts.width)
+        channels = len(self.posts.channels)
+        self.network = RelevanceNetwork(self.config, features, channels, self.posts.width, self.constants.hidden)
 
     @cached_property
     def _names(self) -> sparse.csr_matrix:
         """(users, words): the share of the user's name that the word makes up."""
         numbers = self.vectoriser.lexicons["words"].numbers
         shares = sparse.lil_matrix((len(self.history.users) + 1, len(numbers)), dtype=np.float32)
+        shortest = self.constants.shortest_name
         for user, whole in enumerate(self.history.users):
-            name = whole[:LONGEST_NAME]
-            parts = {name[a:b] for a in range(len(name)) for b in range(a + SHORTEST_NAME, len(name) + 1)}
+            name = whole[: self.constants.longest_name]
+            parts = {name[a:b] for a in range(len(name)) for b in range(a + shortest, len(name) + 1)}
             for part in parts & numbers.keys():
                 shares[user, numbers[part]] = len(part) / len(name)
         return shares.tocsr()
@@ -196,12 +198,12 @@ class RelevanceRanker(Ranker):
 
     @cached_property
     def _whole_witness(self) -> Witness:
-        return Witness(self.history.everything, self.posts, self.by_time, self.config.memories)
+        return Witness(self.history.everything, self.posts, self.by_time, self.config.memories, self.constants)
 
     def _witness(self, view: View) -> Witness:
         if view is self.history.everything:
             return self._whole_witness
-        return Witness(view, self.posts, self.by_time, self.config.memories)
+        return Witness(view, self.posts, self.by_time, self.config.memories, self.constants)
 
     def _lists(self, queries: Queries, vectors: Vectors, labelled: bool) -> Lists:
         """With `labelled`, only the queries that have a true user among their candidates."""

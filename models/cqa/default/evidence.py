@@ -10,17 +10,13 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from models.cqa.default.features import NOBODY, TITLE_WEIGHT, WHOLE_WEIGHT, FeatureReader, Features
+from models.cqa.default.constants import Constants
+from models.cqa.default.features import NOBODY, FeatureReader, Features
 from models.cqa.default.ridge import predict, ridge
 from models.cqa.labels import CATEGORIES, SEPARATOR, Labels
 from models.cqa.text import clean, split
 
-# Categories follow the text closely and experts loosely, so each probe is fitted both ways.
-PENALTIES = (1.5, 12.0)
 REMEMBERED = 50_000  # the latest questions, for neighbours and history; the probes learn from all
-NEIGHBOURS, TEMPERATURE = 128, 0.07
-RECENT = (30, 200)  # questions before this one
-TEXT_KINDS, PICTURE_KINDS = 2 * len(PENALTIES) + 3 + len(RECENT) + 4, len(PENALTIES)
 
 # Users in order; then for each, and last for a stranger, their questions' labels and number.
 Tally = tuple[np.ndarray, sparse.csr_matrix, np.ndarray]
@@ -40,10 +36,10 @@ class Evidence:
     answers: np.ndarray  # (answers, 2): a remembered question's row and a user
 
     @classmethod
-    def fit(cls, features: Features, truth: np.ndarray) -> "Evidence":
+    def fit(cls, features: Features, truth: np.ndarray, constants: Constants) -> "Evidence":
         pictured = features.pictured
         inputs = (features.words, truth), (features.meaning, truth), (features.picture[pictured], truth[pictured])
-        words, meaning, picture = (ridge(x, y, PENALTIES) for x, y in inputs)
+        words, meaning, picture = (ridge(x, y, constants.penalties) for x, y in inputs)
         rows = np.argsort(features.time, kind="stable")[-REMEMBERED:]
         answers = [(row, user) for row, users in enumerate(features.answerers[rows]) for user in users]
         return cls(
@@ -57,14 +53,14 @@ class Evidence:
             np.array(answers, dtype=np.int64).reshape(-1, 2),
         )
 
-    def about(self, questions: Features, names: "Names") -> np.ndarray:
-        """(Q, L, TEXT_KINDS + PICTURE_KINDS)."""
+    def about(self, questions: Features, names: "Names", constants: Constants) -> np.ndarray:
+        """(Q, L, text_kinds + picture_kinds)."""
         kinds = [
             *(predict(questions.words, probe) for probe in self.word_probes),
             *(predict(questions.meaning, probe) for probe in self.meaning_probes),
-            self._neighbours(questions.meaning),
+            self._neighbours(questions.meaning, constants),
             *(self._threads(questions.asker, *tally) for tally in self._tallies),
-            *(self._recent(questions.time, count) for count in RECENT),
+            *(self._recent(questions.time, count) for count in constants.recent),
             *names.matches(questions),
             *(predict(questions.picture, probe) for probe in self.picture_probes),
         ]
@@ -95,14 +91,14 @@ class Evidence:
             tallies.append((users, took_part @ self._truth, np.asarray(took_part.sum(1))))
         return tallies
 
-    def _neighbours(self, meaning: np.ndarray) -> np.ndarray:
+    def _neighbours(self, meaning: np.ndarray, constants: Constants) -> np.ndarray:
         """The labels of the questions nearest in meaning."""
         if not meaning.shape[1]:
             return np.zeros((len(meaning), self.truth.shape[1]))
         similarity = torch.from_numpy(meaning) @ self._meaning.T
-        nearest, rows = similarity.topk(min(NEIGHBOURS, len(self.meaning)), sorted=False)
+        nearest, rows = similarity.topk(min(constants.neighbours, len(self.meaning)), sorted=False)
         starts = np.arange(len(meaning) + 1) * rows.shape[1]
-        votes = (nearest / TEMPERATURE).softmax(1).numpy().ravel(), rows.numpy().ravel(), starts
+        votes = (nearest / constants.temperature).softmax(1).numpy().ravel(), rows.numpy().ravel(), starts
         return (sparse.csr_matrix(votes, shape=similarity.shape) @ self._truth).toarray()
 
     def _threads(
@@ -132,6 +128,7 @@ class Names:
         named = labels.task == CATEGORIES
         names = [clean(name.rpartition(SEPARATOR)[2].replace("-", " ").replace("_", " ")) for name in labels.names]
         self.count = len(labels)
+        self.constants = reader.constants
         self.meaning = reader.embed(names) if named else None
         width = sum(len(block.words) for block in reader.blocks.values())
         self.stems = []
@@ -148,4 +145,6 @@ class Names:
             return [np.zeros((len(questions.time), self.count))] * 4
         whole, title = np.hsplit(questions.meaning, 2)
         shares = [(questions.words.sign() @ stems).toarray() for stems in self.stems]
-        return [*shares, whole @ self.meaning.T / WHOLE_WEIGHT, title @ self.meaning.T / TITLE_WEIGHT]
+        with_whole = whole @ self.meaning.T / self.constants.whole_weight
+        with_title = title @ self.meaning.T / self.constants.title_weight
+        return [*shares, with_whole, with_title]

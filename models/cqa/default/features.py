@@ -1,6 +1,6 @@
 """What the default reads from a question. None of it depends on the labels."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from sys import intern
 from typing import Any
 
@@ -8,7 +8,9 @@ import numpy as np
 import xxhash
 from scipy import sparse
 
+from models.cqa.activity import NOW, asked_at
 from models.cqa.config import CqaConfig
+from models.cqa.default.constants import FORMAT_1, Constants
 from models.cqa.labels import EXPERTS, authors, labels_of
 from models.cqa.text import question_texts, split
 from models.resources import Resources
@@ -17,15 +19,12 @@ from models.text.tfidf import Tfidf
 from stores.errors import InputError
 from stores.tables import Table
 
-STEM = 5  # letters kept of a word: a stemmer that works in most languages
-MAX_WORDS = 30_000  # in each of the three TF-IDF blocks
-BLOCK_WEIGHTS = {"words": 0.53, "stems": 0.76, "title": 0.38}  # their squares sum to 1
-WHOLE_WEIGHT, TITLE_WEIGHT = 0.82, 0.57  # of the two sentence embeddings; likewise
+BLOCKS = ("words", "stems", "title")  # of TF-IDF
+MAX_WORDS = 30_000  # in each block
 PICTURE_SETS = ("siglip", "resnet50")
 OTHER_PICTURE_SETS = ("vgg16", "inception")  # read only when the store has neither of those
 MIN_PICTURES = 10
 NOBODY = 0
-NOW = np.iinfo(np.int64).max  # a question without a time is read as asked now, and is in nobody's recent past
 
 
 @dataclass
@@ -46,7 +45,10 @@ class Features:
 
 @dataclass
 class FeatureReader:
+    """Turns a table into Features, with the vocabulary and picture sets that it was fitted to."""
+
     config: CqaConfig
+    constants: Constants
     resources: Resources
     blocks: dict[str, Tfidf]
     encoder: str | None
@@ -56,7 +58,8 @@ class FeatureReader:
     def fit(cls, table: Table, config: CqaConfig, resources: Resources) -> tuple["FeatureReader", Features]:
         """A reader fitted to this table, and the table's own features."""
         titles, wholes = question_texts(table)
-        texts = _blocks(titles, wholes)
+        constants = Constants()
+        texts = _blocks(titles, wholes, constants.stem)
         blocks = {name: Tfidf.fit(block, 2, MAX_WORDS) for name, block in texts.items()}
         sets: list[str] = []
         if config.pictures and sum(map(bool, table.image_hashes)) >= MIN_PICTURES:
@@ -67,15 +70,17 @@ class FeatureReader:
                     "Add them with `extract --features resnet50,tags`, or train with --set pictures=false."
                 )
         channels = {name: resources.width(name) for name in sets}
-        reader = cls(config, resources, blocks, choose_encoder(config.encoder, wholes), channels)
+        reader = cls(config, constants, resources, blocks, choose_encoder(config.encoder, wholes), channels)
         return reader, reader._read(table, titles, wholes, texts)
 
     def read(self, table: Table) -> Features:
         titles, wholes = question_texts(table)
-        return self._read(table, titles, wholes, _blocks(titles, wholes))
+        return self._read(table, titles, wholes, _blocks(titles, wholes, self.constants.stem))
 
     def _read(self, table: Table, titles: list[str], wholes: list[str], texts: dict[str, list[list[str]]]) -> Features:
-        words = [weight * self.blocks[name].transform(texts[name]) for name, weight in BLOCK_WEIGHTS.items()]
+        constants = self.constants
+        weights = zip(BLOCKS, constants.block_weights, strict=True)
+        words = [weight * self.blocks[name].transform(texts[name]) for name, weight in weights]
         pictured = np.array([bool(value and self.picture_sets) for value in table.image_hashes])
         picture = [np.zeros((len(table), 0), dtype=np.float32)]
         for name, channels in self.picture_sets.items():
@@ -86,11 +91,10 @@ class FeatureReader:
         answerers = np.fromiter(([*map(_number, users)] for users in labels_of(EXPERTS, table)), object)
         if self.config.history:
             askers = np.array([_number(author) if author else NOBODY for author in authors(table)])
-            if table.times is not None:
-                times = np.where(table.arrow["created_at"].is_valid().to_numpy(), table.times, NOW)
+            times = asked_at(table)
         return Features(
             sparse.hstack(words, format="csr", dtype=np.float32),
-            np.hstack([WHOLE_WEIGHT * self.embed(wholes), TITLE_WEIGHT * self.embed(titles)]),
+            np.hstack([constants.whole_weight * self.embed(wholes), constants.title_weight * self.embed(titles)]),
             np.hstack(picture, dtype=np.float32),
             pictured,
             askers,
@@ -105,16 +109,19 @@ class FeatureReader:
 
     def columns(self, block: str, words: list[str]) -> np.ndarray:
         """Where each word is in `Features.words` within one block, or -1."""
-        names = list(BLOCK_WEIGHTS)
-        start = sum(len(self.blocks[name].words) for name in names[: names.index(block)])
+        start = sum(len(self.blocks[name].words) for name in BLOCKS[: BLOCKS.index(block)])
         numbers = self.blocks[block].numbers
-        return np.array(
-            [numbers.get(w, -1 - start) + start for w in (words if block == "words" else _stems(words))], int
-        )
+        terms = words if block == "words" else _stems(words, self.constants.stem)
+        return np.array([numbers.get(term, -1 - start) + start for term in terms], int)
 
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         words = {name: block.words for name, block in self.blocks.items()}
-        state = {"tfidf": words, "encoder": self.encoder, "picture_sets": list(self.picture_sets.items())}
+        state: dict[str, Any] = {
+            "tfidf": words,
+            "encoder": self.encoder,
+            "picture_sets": list(self.picture_sets.items()),
+        }
+        state["constants"] = asdict(self.constants)
         return state, {name: block.idf for name, block in self.blocks.items()}
 
     @classmethod
@@ -122,16 +129,18 @@ class FeatureReader:
         cls, state: dict[str, Any], idf: dict[str, np.ndarray], config: CqaConfig, resources: Resources
     ) -> "FeatureReader":
         blocks = {name: Tfidf(words, idf[name]) for name, words in state["tfidf"].items()}
-        return cls(config, resources, blocks, state["encoder"], dict(state["picture_sets"]))
+        constants = Constants(**state.get("constants", FORMAT_1))
+        return cls(config, constants, resources, blocks, state["encoder"], dict(state["picture_sets"]))
 
 
-def _blocks(titles: list[str], wholes: list[str]) -> dict[str, list[list[str]]]:
+def _blocks(titles: list[str], wholes: list[str], stem: int) -> dict[str, list[list[str]]]:
     words = [[*map(intern, split(text))] for text in wholes]  # one copy of each word, however large the table
-    return {"words": words, "stems": [*map(_stems, words)], "title": [_stems(split(title)) for title in titles]}
+    stems = [_stems(text, stem) for text in words]
+    return {"words": words, "stems": stems, "title": [_stems(split(title), stem) for title in titles]}
 
 
-def _stems(words: list[str]) -> list[str]:
-    return [intern(word[:STEM]) for word in words]
+def _stems(words: list[str], letters: int) -> list[str]:
+    return [intern(word[:letters]) for word in words]
 
 
 def _number(user: str) -> int:

@@ -8,12 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.cqa.default.evidence import PICTURE_KINDS, TEXT_KINDS
+from models.cqa.default.constants import Constants
 from models.cqa.default.features import MIN_PICTURES
 from models.training.loader import Batch
-
-HIDDEN = 32
-LARGEST = 8.0  # standard deviations that one piece of evidence can count for
 
 
 class Side(nn.Module):
@@ -22,18 +19,19 @@ class Side(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, kinds: int, labels: int) -> None:
+    def __init__(self, kinds: int, labels: int, constants: Constants) -> None:
         super().__init__()
+        self.largest = constants.largest
         self.register_buffer("mean", torch.zeros(2 * kinds))
         self.register_buffer("scale", torch.zeros(2 * kinds))
-        self.hidden = nn.Linear(2 * kinds, HIDDEN)
-        self.label_hidden = nn.Parameter(torch.zeros(labels, HIDDEN))
-        self.output = nn.Linear(HIDDEN + 2 * kinds, 1)
+        self.hidden = nn.Linear(2 * kinds, constants.hidden)
+        self.label_hidden = nn.Parameter(torch.zeros(labels, constants.hidden))
+        self.output = nn.Linear(constants.hidden + 2 * kinds, 1)
         self.label_bias = nn.Parameter(torch.zeros(labels))
         nn.init.zeros_(self.output.weight)
 
     @torch.no_grad()
-    def calibrate(self, evidence: Tensor, rates: Tensor) -> None:
+    def initialise(self, evidence: Tensor, rates: Tensor) -> None:
         """Start from each label's rate, and standardise the evidence."""
         self.label_bias.copy_(rates.logit(1e-3))
         if len(evidence):
@@ -44,7 +42,7 @@ class Side(nn.Module):
             self.scale.copy_(varies / (inputs.std((0, 1), correction=0) + 1e-4))
 
     def forward(self, evidence: Tensor) -> Tensor:
-        inputs = ((self._inputs(evidence) - self.mean) * self.scale).clamp(-LARGEST, LARGEST)
+        inputs = ((self._inputs(evidence) - self.mean) * self.scale).clamp(-self.largest, self.largest)
         hidden = torch.tanh(self.hidden(inputs) + self.label_hidden)
         return self.output(torch.cat([hidden, inputs], 2))[..., 0].float() + self.label_bias
 
@@ -58,19 +56,21 @@ class Side(nn.Module):
 class Ranker(nn.Module):
     """A batch holds `evidence` (B, L, K), `pictured` (B,) and, in training, `truth` and `askers` (B, L)."""
 
-    def __init__(self, labels: int) -> None:
+    def __init__(self, labels: int, constants: Constants) -> None:
         super().__init__()
-        self.text = Side(TEXT_KINDS, labels)
-        self.picture: Side | None = Side(PICTURE_KINDS, labels)
-        self.gate = nn.Sequential(nn.Linear(4, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, 1))
+        self.text_kinds = constants.text_kinds
+        self.text = Side(constants.text_kinds, labels, constants)
+        self.picture: Side | None = Side(constants.picture_kinds, labels, constants)
+        self.gate = nn.Sequential(nn.Linear(4, constants.hidden), nn.Tanh(), nn.Linear(constants.hidden, 1))
 
-    def calibrate(self, evidence: np.ndarray, pictured: np.ndarray, truth: np.ndarray) -> None:
+    def initialise(self, evidence: np.ndarray, pictured: np.ndarray, truth: np.ndarray) -> None:
         rates, step = torch.from_numpy(truth).float().mean(0), 1 + len(evidence) // 4096
-        self.text.calibrate(torch.from_numpy(evidence[::step, :, :TEXT_KINDS]), rates)
+        self.text.initialise(torch.from_numpy(evidence[::step, :, : self.text_kinds]), rates)
         if pictured.sum() < MIN_PICTURES:  # of this task's questions; an untrained side must not get a say
             self.picture = None
         if self.picture is not None:
-            self.picture.calibrate(torch.from_numpy(evidence[np.flatnonzero(pictured)[:4096], :, TEXT_KINDS:]), rates)
+            rows = np.flatnonzero(pictured)[:4096]
+            self.picture.initialise(torch.from_numpy(evidence[rows, :, self.text_kinds :]), rates)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits (B, L) and the picture's weight (B,)."""
@@ -91,7 +91,7 @@ class Ranker(nn.Module):
         return (errors * ~batch["askers"]).sum(1)
 
     def _sides(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        text, picture = batch["evidence"].split([TEXT_KINDS, PICTURE_KINDS], 2)
+        text, picture = batch["evidence"].tensor_split([self.text_kinds], 2)
         return self.text(text), None if self.picture is None else self.picture(picture)
 
     def _mix(self, text: Tensor, picture: Tensor | None, pictured: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from models.cqa.default.evidence import Evidence, Names
-from models.cqa.default.features import BLOCK_WEIGHTS, FeatureReader, Features
+from models.cqa.default.features import BLOCKS, FeatureReader, Features
 from models.cqa.default.ranker import Ranker
 from models.cqa.labels import CATEGORIES
 from models.cqa.metrics import micro_f1
@@ -42,7 +42,7 @@ class DefaultScorer(Scorer):
             trainer.say(f"{task}: fitting probes for {len(labels):,} labels")
             truth = labels.matrix(train)
             labelled = np.flatnonzero(truth.any(1))
-            self.evidence[task] = Evidence.fit(features.take(labelled), truth[labelled])
+            self.evidence[task] = Evidence.fit(features.take(labelled), truth[labelled], self.reader.constants)
             rows, evidence = self._out_of_fold(task, features, truth)
             lessons = self._lessons(task, train, features, rows, evidence)
             checks = None
@@ -89,11 +89,13 @@ class DefaultScorer(Scorer):
 
     def _build(self) -> None:
         self.names = {task: Names(labels, self.reader) for task, labels in self.tasks.items()}
-        self.rankers = {task: Ranker(len(labels)) for task, labels in self.tasks.items()}
+        self.rankers = {task: Ranker(len(labels), self.reader.constants) for task, labels in self.tasks.items()}
 
     def _gather(self, task: str, evidence: Evidence, questions: Features) -> np.ndarray:
         parts = in_order(len(questions.time), CHUNK)
-        return np.concatenate([evidence.about(questions.take(part), self.names[task]) for part in parts])
+        return np.concatenate(
+            [evidence.about(questions.take(part), self.names[task], self.reader.constants) for part in parts]
+        )
 
     def _out_of_fold(self, task: str, features: Features, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Labelled rows with evidence that never saw their labels, as a new question's will not have."""
@@ -105,7 +107,8 @@ class DefaultScorer(Scorer):
         evidence = []
         for fold in folds:
             rest = np.setdiff1d(labelled, fold)
-            evidence.append(self._gather(task, Evidence.fit(features.take(rest), truth[rest]), features.take(fold)))
+            fitted = Evidence.fit(features.take(rest), truth[rest], self.reader.constants)
+            evidence.append(self._gather(task, fitted, features.take(fold)))
         return np.concatenate(folds), np.concatenate(evidence)
 
     def _lessons(self, task: str, table: Table, features: Features, rows: np.ndarray, evidence: np.ndarray) -> Batch:
@@ -115,7 +118,7 @@ class DefaultScorer(Scorer):
 
     def _fit_ranker(self, task: str, lessons: Batch, checks: Batch | None, trainer: Trainer) -> None:
         ranker, count, size = self.rankers[task], len(lessons["truth"]), self.config.batch_size
-        ranker.calibrate(lessons["evidence"], lessons["pictured"], lessons["truth"])
+        ranker.initialise(lessons["evidence"], lessons["pictured"], lessons["truth"])
 
         def batches(rng: np.random.Generator) -> Iterator[Batch]:
             return (_take(lessons, rows) for rows in shuffled(count, size, rng))
@@ -152,7 +155,7 @@ class DefaultScorer(Scorer):
         for row, words in enumerate(texts):
             gains = features.words[row].toarray()[0] * evidence.word_probes[0, :-1][:, chosen[row]].sum(1)
             gains = np.append(gains, 0)  # for the -1 of an unknown word
-            added = np.sum([gains[self.reader.columns(block, words)] for block in BLOCK_WEIGHTS], axis=0)
+            added = np.sum([gains[self.reader.columns(block, words)] for block in BLOCKS], axis=0)
             scores.words[row, : len(words)] = added.clip(0)
         start = 0
         for name, channels in self.reader.picture_sets.items():

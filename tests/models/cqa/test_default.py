@@ -131,9 +131,9 @@ def test_ridge_agrees_with_scikit_learn(form, width):
 
 def test_the_network_learns_from_no_more_rows_than_its_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(scorer, "RANKER_ROWS", 45)
-    sizes, calibrate = [], Ranker.calibrate
+    sizes, initialise = [], Ranker.initialise
     monkeypatch.setattr(
-        Ranker, "calibrate", lambda self, *parts: sizes.append(len(parts[0])) or calibrate(self, *parts)
+        Ranker, "initialise", lambda self, *parts: sizes.append(len(parts[0])) or initialise(self, *parts)
     )
     fit(blank(250, answerers=lambda i: [f"e{i % 2}"]), tmp_path, epochs=1)
     assert sizes == [45]

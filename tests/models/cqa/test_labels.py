@@ -4,7 +4,7 @@ from sklearn.metrics import f1_score
 
 from models.cqa.config import CqaConfig
 from models.cqa.labels import CATEGORIES, EXPERTS, Labels, choose_tasks
-from models.cqa.metrics import category_metrics, expert_metrics
+from models.cqa.metrics import category_ratios, expert_metrics
 from stores.errors import InputError
 from stores.tables import read_table
 
@@ -57,9 +57,10 @@ def test_too_few_labels_are_explained():
 def test_f1_agrees_with_scikit_learn():
     rng = np.random.default_rng(0)
     scores, truth = rng.random((50, 6)), rng.random((50, 6)) < 0.3
-    found = category_metrics(scores, scores > 0.5, truth)
+    found, scored = category_ratios(scores, scores > 0.5, truth), truth.any(1)
     for average in ("micro", "macro"):
-        assert found[f"{average}_f1"] == pytest.approx(f1_score(truth, scores > 0.5, average=average))
+        expected = f1_score(truth[scored], scores[scored] > 0.5, average=average)
+        assert float(found[f"{average}_f1"]) == pytest.approx(expected)
 
 
 def test_mrr_takes_the_first_true_answerer_and_ties_do_not_flatter():

@@ -3,11 +3,14 @@ import pytest
 from sklearn.metrics import f1_score, precision_recall_fscore_support
 
 from models.possession.labels import TASKS, UNLABELLED
-from models.possession.metrics import MEASURES, MODEL, Outcome, confusions, score
+from models.possession.metrics import MEASURES, Outcome, confusions, score
+from models.runs.results import MODEL
 
 
 def outcome(truth, predicted, trained=50):
-    counted = confusions({"existence": np.array(truth)}, {"existence": np.eye(3)[predicted]})
+    counted = confusions(
+        {"existence": np.array(truth)}, {"existence": np.eye(3)[predicted]}, np.arange(len(truth)) // 2
+    )
     return Outcome({MODEL: counted}, {task: np.full(len(labels), trained) for task, labels in TASKS.items()}, 10)
 
 

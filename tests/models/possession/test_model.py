@@ -99,7 +99,7 @@ def test_predictions_are_coherent_and_carry_probabilities(run, constructed):
                 assert {row[task], *chances} == {None}
             else:
                 assert sum(chances) == pytest.approx(1, abs=1e-4)
-                assert row[task] == labels[np.argmax(chances)]
+                assert row[task] in labels
         assert row["prob_existence_unk"] == 0
 
 
@@ -177,7 +177,7 @@ def test_the_variant_named_default_is_the_presets_own(preset):
     assert configure(preset, "default") == configure(preset, None)
 
 
-def test_the_default_finds_a_rare_label(fit):
+def test_the_default_finds_a_rare_label_and_says_how_likely_it_is(fit):
     texts = ["I see the bike"] * 150 + ["I love the bike"] * 30 + ["I love the bike"] * 20
     serials = np.random.default_rng(0).permutation(len(texts))
     rows = [
@@ -186,7 +186,9 @@ def test_the_default_finds_a_rare_label(fit):
         for i, text in enumerate(texts)
     ]
     post = [{"post_id": "a", "text": "I love the bike"}]
-    assert fit("default", data=rows).predict(post)[0]["existence"] == "yes"
+    (balanced,) = fit("default", data=rows).predict(post)
+    assert balanced["existence"] == "yes"
+    assert balanced["prob_existence_yes"] == pytest.approx(20 / 50, abs=0.1)
     assert fit("default", data=rows, balance=False).predict(post)[0]["existence"] == "never"
 
 

@@ -1,0 +1,45 @@
+"""The numbers that the default's trained weights depend on. A run keeps its own, so these can be retuned."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constants:
+    """Those of a new run, unless given."""
+
+    stem: int = 5  # letters kept of a word: a stemmer that works in most languages
+    block_weights: Sequence[float] = (0.53, 0.76, 0.38)  # of words, stems and the title; their squares sum to 1
+    whole_weight: float = 0.82  # of the two sentence embeddings; likewise
+    title_weight: float = 0.57
+    # Categories follow the text closely and experts loosely, so each probe is fitted both ways.
+    penalties: Sequence[float] = (1.5, 12.0)
+    neighbours: int = 128
+    temperature: float = 0.07  # of the neighbours' votes
+    recent: Sequence[int] = (30, 200)  # questions before this one
+    hidden: int = 32  # units in each of the network's parts
+    largest: float = 8.0  # standard deviations that one piece of evidence can count for
+
+    @property
+    def text_kinds(self) -> int:
+        """Of evidence: probes on words and meaning, neighbours, two of threads, recent questions, and four of names."""
+        return 2 * len(self.penalties) + 3 + len(self.recent) + 4
+
+    @property
+    def picture_kinds(self) -> int:
+        return len(self.penalties)
+
+
+# Runs of format 1 recorded none, and were all trained with these.
+FORMAT_1 = {
+    "stem": 5,
+    "block_weights": (0.53, 0.76, 0.38),
+    "whole_weight": 0.82,
+    "title_weight": 0.57,
+    "penalties": (1.5, 12.0),
+    "neighbours": 128,
+    "temperature": 0.07,
+    "recent": (30, 200),
+    "hidden": 32,
+    "largest": 8.0,
+}
