@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from models.cqa.labels import Labels
+from models.cqa.labels import EXPERTS, Labels, known_rows
 from stores.tables import Table
 
 NOW = np.iinfo(np.int64).max  # a question without a time is read as asked now, and is in nobody's recent past
@@ -31,6 +31,7 @@ class Activity:
 
     @classmethod
     def of(cls, tables: Sequence[Table], experts: Labels) -> "Activity":
+        tables = [table.take(known_rows(EXPERTS, table)) for table in tables]
         times = np.concatenate([asked_at(table) for table in tables])
         if times.min() == times.max():  # then they are in the file's order, which may be that of the labels
             times[:] = NOW

@@ -19,6 +19,7 @@ PAPER_CATEGORY_QUESTIONS, PAPER_EXPERT_ANSWERS = 5000, 50
 CATEGORY_SHARE = 1 / 200  # of questions: the paper's 5,000 in a million
 EXPERT_SHARE = 1 / 400  # of answers
 MIN_QUESTIONS = 5  # with a label, to train a task
+ALONE_SHARE = 0.1  # of a parent's questions; with fewer that have no child, it is never assigned alone
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Labels:
     counts: list[int]  # training questions with each
     alone: list[int]  # of those, the ones with none of its subcategories
     dropped: dict[str, int] = field(default_factory=dict)  # categories too rare to keep, and their training questions
+    alone_share: float = 0.1  # as in runs of format 1, which recorded none
 
     @classmethod
     def choose(cls, task: str, table: Table, config: CqaConfig) -> "Labels":
@@ -45,7 +47,7 @@ class Labels:
             keys = [key for key in keys if counts[key] >= (config.min_expert_answers or max(2, scaled))]
             keys = keys[: config.max_experts]
         spellings = {name.casefold(): name for name, _ in reversed(Counter(chain(*written)).most_common())}
-        labels = cls(task, [spellings[key] for key in keys], [counts[key] for key in keys], [])
+        labels = cls(task, [spellings[key] for key in keys], [counts[key] for key in keys], [], alone_share=ALONE_SHARE)
         if task == CATEGORIES:
             rare = sorted(counts.keys() - keys, key=lambda key: (-counts[key], key))
             labels.dropped = {spellings[key]: counts[key] for key in rare}
@@ -96,7 +98,7 @@ class Labels:
         assigned = scores >= threshold
         assigned[np.arange(len(scores)), scores.argmax(1)] = True
         for parent, children in self.families().items():
-            if self.alone[parent] < 0.1 * self.counts[parent]:
+            if self.alone[parent] < self.alone_share * self.counts[parent]:
                 rows = np.flatnonzero(assigned[:, parent])
                 assigned[rows, np.array(children)[scores[rows][:, children].argmax(1)]] = True
         return assigned
@@ -136,6 +138,13 @@ def labels_of(task: str, table: Table) -> list[list[str]]:
         pairs = zip(table["answerers"], authors(table), strict=True)
         return [[user for user in users if user != author] for users, author in pairs]
     return [list(dict.fromkeys(chain.from_iterable(map(_lineage, row)))) for row in table["categories"]]
+
+
+def known_rows(task: str, table: Table) -> np.ndarray:
+    """The questions whose labels are known. Having no category is a gap in the labels, but no answerer is a fact."""
+    if task == CATEGORIES or COLUMNS[task] not in table:
+        return np.flatnonzero([bool(row) for row in labels_of(task, table)])
+    return np.flatnonzero(table.arrow["answerers"].is_valid().to_numpy())  # null if imported without the column
 
 
 def authors(table: Table) -> list[str | None]:

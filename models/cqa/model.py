@@ -10,7 +10,7 @@ from models.base import Model
 from models.cqa.activity import Activity
 from models.cqa.config import CHANCE, CqaConfig, configure
 from models.cqa.default.scorer import DefaultScorer
-from models.cqa.labels import CATEGORIES, COLUMNS, EXPERTS, Labels, choose_tasks, labels_of
+from models.cqa.labels import CATEGORIES, COLUMNS, EXPERTS, Labels, choose_tasks, known_rows, labels_of
 from models.cqa.metrics import best_first, by_category, category_ratios, expert_ratios, pooled_by_category
 from models.cqa.paper.scorer import PaperScorer
 from models.cqa.scorer import Chance, Scorer, Scores
@@ -140,8 +140,8 @@ class Cqa(Model[CqaConfig]):
         result.counts |= {task: len(labels), f"scored for {task}": int(scored.sum())}
         result.headlines |= dict.fromkeys(HEADLINES[task], f"scored for {task}")
         result.dropped |= labels.dropped
-        if given:
-            result.predictions.append(self._predictions(task, table, scores))
+        if len(known := known_rows(task, table)):
+            result.predictions.append(self._predictions(task, table.take(known), scores[known]))
         if unknown := given - int(scored.sum()):
             which = "categories too rare to learn" if task == CATEGORIES else "answerers outside the pool of experts"
             result.counts[f"left out for {task}"] = unknown
@@ -152,19 +152,17 @@ class Cqa(Model[CqaConfig]):
             result.categories = by_category(labels.names, self.scorer.assign(scores[scored]), truth[scored])
 
     def _predictions(self, task: str, table: Table, scores: np.ndarray) -> Predictions:
-        """A question without categories is unlabelled. One without answerers counts: no expert answered it."""
+        """Also for the questions that have none of the kept labels, so that calibration counts that chance."""
         labels = self.scorer.tasks[task]
-        names, truth = np.array(labels.names, object), labels.truth(table)
-        rows = [row for row, true in enumerate(truth) if true or task == EXPERTS]
-        scores = labels.raise_parents(scores[rows])
+        names, scores = np.array(labels.names, object), labels.raise_parents(scores)
         best = best_first(scores)[:, :PLACES]
         return Predictions(
             task,
-            keys=[{"question_id": table.ids[row]} for row in rows],
+            keys=[{"question_id": name} for name in table.ids],
             labels=names[best],
-            scores=self._unconditional(task, table.take(rows), np.take_along_axis(scores, best, 1).astype(float)),
+            scores=self._unconditional(task, table, np.take_along_axis(scores, best, 1).astype(float)),
             predicted=[names[chosen].tolist() for chosen in self._chosen(task, scores, TOP)],
-            truth=[truth[row] for row in rows],
+            truth=labels.truth(table),
         )
 
     def _chosen(self, task: str, scores: np.ndarray, top: int) -> list[np.ndarray]:

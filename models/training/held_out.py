@@ -28,9 +28,9 @@ class HeldOut:
         """A refit has no held-out rows, and is trained as the measured models were, so it takes theirs."""
         if not refit:
             return self._for_split(len(self.tests) - 1)
-        if self.by_time and any(self.validations):
+        if self.by_time and self.validations[-1]:
             # Like new rows, these follow the training rows at once. The test rows come after a gap, and score worse.
-            return Calibration.fit(chain(*self.validations))
+            return Calibration.fit(self.validations[-1])
         return Calibration.fit(chain(*self.validations, *self.tests))
 
     def notes(self, saved: Calibration) -> list[str]:

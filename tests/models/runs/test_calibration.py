@@ -12,7 +12,8 @@ from models.runs.calibration import Calibration
 from models.runs.predictions import UNLISTED, Predictions, reliability
 from models.training.held_out import HeldOut
 from stores.errors import Pool5Error
-from tests.models.cqa.builders import SMALL
+from stores.tables import import_table, write_rows
+from tests.models.cqa.builders import SMALL, without
 
 TOPICS = ["tax", "farm", "navy"]
 NETWORK = {"dimension": 8, "hops": 1, "words": 3, "epochs": 2, "precision": "float32"}
@@ -92,7 +93,7 @@ def posts(count, start=0):
 
 
 def hours(count):
-    return datetime(2020, 1, 1, tzinfo=UTC) + timedelta(hours=count)
+    return (datetime(2020, 1, 1, tzinfo=UTC) + timedelta(hours=count)).isoformat()
 
 
 @pytest.mark.parametrize(
@@ -131,12 +132,16 @@ def questions(count, is_answered, start=0):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{"encoder": "none", "epochs": 2}, SMALL | {"variant": "text-only", "epochs": 2}, {"variant": "random"}],
+    ("count", "settings"),
+    [
+        (600, {"encoder": "none", "epochs": 2}),
+        (600, SMALL | {"variant": "text-only", "epochs": 2}),
+        (3000, {"variant": "random"}),  # enough for its luck to even out
+    ],
 )
-def test_cqa_counts_unanswered_questions_and_dropped_categories(tmp_path, settings):
-    run = fit("cqa", questions(600, lambda i: i % 5 < 2), tmp_path, split="time", validation_share=0.3, **settings)
-    later = questions(300, lambda i: i % 5 < 2, start=600)
+def test_cqa_counts_unanswered_questions_and_dropped_categories(tmp_path, count, settings):
+    run = fit("cqa", questions(count, lambda i: i % 5 < 2), tmp_path, split="time", validation_share=0.3, **settings)
+    later = questions(count // 2, lambda i: i % 5 < 2, start=count)
     rows = run.predict(later)
     for names, scores, truth in (
         ("experts", "expert_scores", "answerers"),
@@ -149,6 +154,16 @@ def test_cqa_counts_unanswered_questions_and_dropped_categories(tmp_path, settin
         ]
         stated, right = np.mean(best, axis=0)
         assert stated == pytest.approx(right, abs=0.05) and right < 0.8
+
+
+def test_questions_imported_without_answerers_do_not_count_as_unanswered(tmp_path):
+    write_rows(questions(100, lambda i: True), tmp_path / "answered.jsonl")
+    write_rows(without(questions(100, bool, start=100), "answerers"), tmp_path / "unknown.jsonl")
+    for name in ("answered", "unknown"):
+        import_table("questions", tmp_path / f"{name}.jsonl", store=tmp_path / "store")
+    settings = {"encoder": "none", "epochs": 2, "tasks": "experts", "split": "random"}
+    run = train("cqa", store=tmp_path / "store", out=tmp_path / "run", settings=settings, device="cpu", progress=False)
+    assert run.predict([{"question_id": "now", "text": "about tax"}])[0]["expert_scores"][0] > 0.9
 
 
 def test_the_refit_knows_that_the_experts_have_left(tmp_path):
