@@ -16,6 +16,7 @@ from models.cqa.paper.scorer import PaperScorer
 from models.cqa.scorer import Chance, Scorer, Scores
 from models.cqa.text import question_texts, split
 from models.metrics import Ratios
+from models.runs.calibration import require_numbers
 from models.runs.predictions import PLACES, UNLISTED, Predictions
 from models.runs.results import MODEL, Evaluation, Example
 from models.tensors import prefixed, under
@@ -105,6 +106,7 @@ class Cqa(Model[CqaConfig]):
     def _score(self, table: Table, explain: bool = False) -> dict[str, Scores]:
         found = self.scorer.score(table, explain)
         for task, scores in found.items():
+            require_numbers(scores.labels)  # or it would merely assign nothing
             scores.labels[self.scorer.tasks[task].askers(table)] = UNLISTED
         return found
 
@@ -176,17 +178,20 @@ class Cqa(Model[CqaConfig]):
         rows: list[dict[str, Any]] = [{"question_id": value} for value in table.ids]
         for task, scores_column in SCORE_COLUMNS.items():
             if task not in found:
-                rows = [row | {task: [], scores_column: []} for row in rows]
+                rows = [cells | {task: [], scores_column: []} for cells in rows]
                 continue
             labels = self.scorer.tasks[task]
             scores = labels.raise_parents(found[task].labels)  # the paper's are flat
             chosen = self._chosen(task, scores, top)
-            probabilities = self.calibration.probabilities(task, self._unconditional(task, table, scores))
-            for row, values, numbers in zip(rows, probabilities, chosen, strict=True):
-                row[task] = [labels.names[number] for number in numbers]
-                row[scores_column] = [round(value, 4) for value in values[numbers].tolist()]
-        for number, row in enumerate(rows):
-            row["picture_weight"] = None if weights is None else round(float(weights[number]), 4)
+            written = np.full((len(table), max(map(len, chosen))), UNLISTED)
+            for row, numbers in enumerate(chosen):
+                written[row, : len(numbers)] = scores[row, numbers]
+            probabilities = self.calibration.probabilities(task, self._unconditional(task, table, written))
+            for row, numbers in enumerate(chosen):
+                rows[row][task] = [labels.names[number] for number in numbers]
+                rows[row][scores_column] = probabilities[row, : len(numbers)].round(4).tolist()
+        for row, cells in enumerate(rows):
+            cells["picture_weight"] = None if weights is None else round(float(weights[row]), 4)
         return rows
 
     def _examples(self, table: Table) -> list[Example]:

@@ -39,11 +39,7 @@ class Calibration:
         self, task: str, scores: np.ndarray, cues: np.ndarray | None = None, exclusive: bool = False
     ) -> np.ndarray:
         """For (rows, labels) scores from 0 to 1. Those that are UNLISTED stay so."""
-        if np.isnan(scores).any():
-            raise Pool5Error(
-                "The model gave a score that is not a number, so its weights or the store's features are damaged. "
-                "Run `pool5 verify`, and restore the run from a copy or train a new one."
-            )
+        require_numbers(scores)
         if task not in self.weights or not scores.size:
             return scores
         found = np.exp(_outcomes(scores, cues, exclusive).log_probabilities(np.array(self.weights[task])))
@@ -54,6 +50,14 @@ class Calibration:
             dataclasses.replace(part, scores=self.probabilities(part.task, part.scores, part.cues, part.exclusive))
             for part in parts
         ]
+
+
+def require_numbers(scores: np.ndarray) -> None:
+    if np.isnan(scores).any():
+        raise Pool5Error(
+            "The model gave a score that is not a number, so its weights or the store's features are damaged. "
+            "Run `pool5 verify`, and restore the run from a copy or train a new one."
+        )
 
 
 class Outcomes(NamedTuple):

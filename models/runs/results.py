@@ -129,7 +129,7 @@ class Evaluation:
     def _outcome(self, metric: str) -> str:
         if self.counts[self.headlines[metric]] < LEAST_ROWS:
             return UNKNOWN
-        low, high = self.differences[metric]["interval"]
+        low, high = (round(end, 3) for end in self.differences[metric]["interval"])  # as they are shown
         return BEATS if low > 0 else LOSES if high < 0 else TIES
 
     def _stated_and_true(self) -> str:

@@ -58,6 +58,7 @@ def test_the_interval_over_folds_is_that_of_their_mean():
     ("metrics", "sentence"),
     [
         ({"a": right(300, 0, 200), "b": right(300, 0, 0)}, "The model beats its best baseline on a and b."),
+        ({"a": right(10_008, 0, 10_000, rows=20_000)}, "The model cannot be told apart from its best baseline on a."),
         ({"a": right(100, 0, 200)}, "The model loses to its best baseline on a."),
         ({"a": right(9, 0, 0, rows=9)}, "The model has too few rows to be compared with its best baseline on a."),
         (
