@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 from torch import Tensor
 
 from models.base import Model
@@ -123,16 +124,18 @@ class Camn(Model[CamnConfig]):
                 yield rows[part], Queries(table.take(rows[part]), view, self.config)
 
     def _ranked(self, queries: Queries, logits: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
-        """(queries, places): the best users' names, and the ranker's own scores for them."""
+        """(queries, places): the best users' names, and their scores before calibration."""
         candidates = queries.candidates
         order = best_first(candidates, logits)
         shape = len(queries), min(top, np.diff(candidates.starts).max())
         users, scores = np.full(shape, "", object), np.full(shape, UNLISTED)
-        for query in range(len(queries)):
+        # Shares of the post: a network's overall level differs after the refit, and the calibration would not follow.
+        to_scores = self.ranker.probabilities if self.is_format_1 else softmax
+        for query in np.unique(candidates.queries):
             pairs = order[candidates.pairs(query)]
             best = candidates.users[pairs[:top]]
             users[query, : len(best)] = [self.history.users[user] for user in best]
-            scores[query, : len(best)] = self.ranker.probabilities(logits[pairs].astype(float))[:top]
+            scores[query, : len(best)] = to_scores(logits[pairs].astype(float))[:top]
         return users, scores
 
     def _predictions(self, queries: Queries, logits: np.ndarray) -> Predictions:

@@ -87,7 +87,7 @@ class Ranker(ABC):
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None: ...
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """Of one query's candidates, before calibration."""
+        """The scores that a run of format 1 gives one query's candidates."""
         return softmax(logits) if len(logits) else logits
 
     def attention(self, queries: Queries, users: np.ndarray) -> list[Attention]:

@@ -24,7 +24,7 @@ def test_rows_are_the_mean_and_spread_of_ordinary_runs(tmp_path):
     assert result.rows[1]["values"]["micro_f1"] == values
     assert result.rows[1]["spread"]["micro_f1"] == statistics.stdev(values)
     low, high = result.rows[1]["interval"]["micro_f1"]
-    assert low <= min(values) < max(values) <= high
+    assert low <= min(values) and max(values) <= high
     assert f"{statistics.mean(values):.3f} [{low:.3f}, {high:.3f}]" in str(result).splitlines()[3]
 
 

@@ -101,7 +101,7 @@ def hours(count):
     [
         {"encoder": "none"},
         {"variant": "nb"},
-        {"variant": "lstm-cnn"},
+        {"variant": "lstm-cnn", "refit": False},
         {"variant": "nb", "preset": "paper", "split": "time"},
     ],
 )
