@@ -342,7 +342,7 @@ def train(**options: Any) -> None:
     from models.runs.folder import held_out
 
     folder = train(**given(options)).folder
-    click.echo(f"On the test part:\n{held_out(folder)}\nSaved {folder}; see {folder / 'report.html'}")
+    click.echo(f"On the test part:\n{held_out(folder).summary()}\nSaved {folder}; see {folder / 'report.html'}")
 
 
 @main.command()

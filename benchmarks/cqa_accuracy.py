@@ -1,4 +1,4 @@
-"""Score a CQA run beside TF-IDF + logistic regression, from what `predict` writes.
+"""Score a CQA run beside logistic regression on TF-IDF, alone and with MiniLM, from what `predict` writes.
 
 python -m benchmarks.cqa_accuracy RUN TRAIN TEST --pool-over 50 [--store DIR]
 python -m benchmarks.cqa_accuracy RUN TRAIN TEST --by text_names_product,picture --store DIR
@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from itertools import chain
 
 import numpy as np
+from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
@@ -18,6 +19,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from models import load
 from models.cqa.labels import CATEGORIES, EXPERTS, labels_of
 from models.cqa.text import question_texts
+from models.resources import Resources
 from stores.tables import Table, read_table
 
 STRENGTHS = (1, 3, 10, 30)
@@ -37,10 +39,14 @@ def mrr(rankings: list[list[str]], truths: list[list[str]], pool: set[str]) -> f
     return float(np.mean([1 / (1 + found.index(True)) if any(found) else 0 for found in hits]))
 
 
-def baseline(train: Table, test: Table, task: str, pool: set[str]) -> float:
+def baseline(train: Table, test: Table, task: str, pool: set[str], embedded: bool) -> float:
     """The best of a few settings on the test part itself, which flatters it."""
     vectorizer = TfidfVectorizer(min_df=2, sublinear_tf=True)
     known, new = vectorizer.fit_transform(question_texts(train)[1]), vectorizer.transform(question_texts(test)[1])
+    if embedded:
+        encode = Resources().encoder("english").encode
+        known = sparse.hstack([known, encode(question_texts(train)[1])], format="csr")
+        new = sparse.hstack([new, encode(question_texts(test)[1])], format="csr")
     binarizer = MultiLabelBinarizer()
     marks = binarizer.fit_transform(
         [x for x in row if task == CATEGORIES or x in pool] for row in labels_of(task, train)
@@ -86,8 +92,9 @@ def main() -> None:
     f1 = micro_f1([row[CATEGORIES] for row in rows], labels_of(CATEGORIES, test))
     rank = mrr([row[EXPERTS] for row in rows], labels_of(EXPERTS, test), pool)
     print(f"run     micro-F1 {f1:.3f}  MRR {rank:.3f}  ({len(pool)} experts)")
-    f1, rank = (baseline(train, test, task, pool) for task in (CATEGORIES, EXPERTS))
-    print(f"TF-IDF  micro-F1 {f1:.3f}  MRR {rank:.3f}")
+    for name, embedded in (("TF-IDF", False), ("+MiniLM", True)):
+        f1, rank = (baseline(train, test, task, pool, embedded) for task in (CATEGORIES, EXPERTS))
+        print(f"{name:7} micro-F1 {f1:.3f}  MRR {rank:.3f}")
 
 
 if __name__ == "__main__":

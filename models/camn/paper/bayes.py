@@ -14,10 +14,12 @@ from models.training.loop import Trainer
 from stores.tables import Table
 
 BACKGROUND_WORDS = 1000  # Dirichlet smoothing towards all posts; add-one would favour the much mentioned
+FORMAT_1_BACKGROUND_WORDS = 1000  # later runs keep their own
 
 
 class BayesRanker(Ranker):
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
+        self.background_words = BACKGROUND_WORDS
         posts = self.history.words(table)
         self.lexicon = Tfidf.fit(posts, self.config.min_count)
         self.counts = self.lexicon.counts(posts)
@@ -31,18 +33,20 @@ class BayesRanker(Ranker):
         totals = np.asarray(lift.sum(axis=1)).ravel()
         background = np.asarray(lift.sum(axis=0)).ravel() + 1
         # log P(word | user), less the part that is the same for every user
-        lift.data = np.log1p(lift.data * background.sum() / (BACKGROUND_WORDS * background[lift.indices]))
+        lift.data = np.log1p(lift.data * background.sum() / (self.background_words * background[lift.indices]))
         posts = self.lexicon.counts(self.history.words(queries.table))
         lengths = np.asarray(posts.sum(axis=1)).ravel()[candidates.queries]
         logits = np.log(at(view.counts, queries.authors[candidates.queries], candidates.users) + 0.1)
-        logits -= lengths * np.log(totals[candidates.users] + BACKGROUND_WORDS)
+        logits -= lengths * np.log(totals[candidates.users] + self.background_words)
         for user, pairs in Groups(candidates.users, np.arange(len(logits))):
             logits[pairs] += (posts[candidates.queries[pairs]] @ lift[user].T).toarray().ravel()
         return logits
 
     def state(self) -> State:
-        return {"words": self.lexicon.words}, {"idf": self.lexicon.idf, **prefixed("counts", sparse_state(self.counts))}
+        vocabulary = {"words": self.lexicon.words, "background_words": self.background_words}
+        return vocabulary, {"idf": self.lexicon.idf, **prefixed("counts", sparse_state(self.counts))}
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.background_words = vocabulary.get("background_words", FORMAT_1_BACKGROUND_WORDS)
         self.lexicon = Tfidf(vocabulary["words"], tensors["idf"].numpy())
         self.counts = sparse_from(under("counts", tensors))
