@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from models.text.words import ANY_HANDLE, strip_handles, words
-from stores.tables import Table
+from models.text.words import KnownUsers, strip_handles, words
+from stores.tables import Table, cells
 
 PARTS = 10  # a known post is ranked from a history that lacks its part
 
@@ -26,12 +26,14 @@ class History:
     @classmethod
     def of(cls, table: Table) -> "History":
         mentioned = mentions_of(table)
-        users = sorted({*table["author"], *(user for post in mentioned for user in post)})
+        # Deleted accounts are not one person, so each of their posts gets an author of its own.
+        authors = [author or f"[deleted]{row}" for row, author in enumerate(table["author"])]
+        users = sorted({*authors, *(user for post in mentioned for user in post)})
         numbers = {user: number for number, user in enumerate(users)}
         return cls(
             users,
             table.row_numbers(),
-            np.array([numbers[author] for author in table["author"]]),
+            np.array([numbers[author] for author in authors]),
             np.repeat(np.arange(len(table)), [len(post) for post in mentioned]),
             np.array([numbers[user] for post in mentioned for user in post], dtype=np.int64),
         )
@@ -41,7 +43,9 @@ class History:
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        return {user: number for number, user in enumerate(self.users)}
+        numbers = {user: number for number, user in enumerate(self.users)}
+        # A format 1 run kept the u/ that the reader now takes off a Reddit name.
+        return {cells.user(user) or user: numbers[user] for user in numbers if "u/" in user} | numbers
 
     def numbers(self, users: Sequence[str]) -> np.ndarray:
         """Everyone unknown gets one more number, which has no history."""
@@ -49,15 +53,14 @@ class History:
 
     def texts(self, table: Table) -> list[str]:
         """Every variant reads posts through this, or the answer would be in them."""
-        return [strip_handles(text, self._odd_names) for text in table["text"]]
+        return [strip_handles(text, self._known_users) for text in table["text"]]
 
     def words(self, table: Table) -> list[list[str]]:
         return [words(text) for text in self.texts(table)]
 
     @cached_property
-    def _odd_names(self) -> frozenset[str]:
-        """Those, such as "alice smith", that only a list of users can tell from the words after them."""
-        return frozenset(user for user in self.users if not ANY_HANDLE.fullmatch(f"@{user}"))
+    def _known_users(self) -> KnownUsers:
+        return KnownUsers(user for user in self.users if not user.startswith("[deleted]"))
 
     @cached_property
     def queries(self) -> np.ndarray:

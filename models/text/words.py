@@ -1,6 +1,5 @@
 """Words and vocabularies."""
 
-import html
 import re
 import unicodedata
 from collections import Counter
@@ -9,11 +8,14 @@ from itertools import chain
 
 import numpy as np
 
-from stores.tables.cells import NAME, URL
+from stores.tables.markup import unescape
+from stores.tables.mentions import ANY_HANDLE, BARE_PROFILE_LINK, URL, without_markup
 
 PAD, UNKNOWN = 0, 1
-# Wider than what counts as a mention, so that no part of @jane.doe or Reddit's u/jane is left.
-ANY_HANDLE = re.compile(rf"(?:[@＠]|/?\bu/)(?:{NAME})(?:[.-][A-Za-z0-9_]+)*")
+# A name that needs no @ to be a handle: al.bsky.social, al@one.example.
+ADDRESS = re.compile(r"(?<![A-Za-z0-9_@＠-])(?<![A-Za-z0-9_]\.)[A-Za-z0-9_-]++(?:[.@][A-Za-z0-9_-]++)+")
+JOINED_WORDS = re.compile(r"[.@](?<=[\w-].)[\w-]")
+SPACED_HANDLE = re.compile(r"@ +([\w.-]*\w)")  # what is left of Mastodon's @<span>al</span> if tags became spaces
 # Chinese and Japanese have no spaces, so each of their characters is a word. Combining marks and
 # the Indic and Thai blocks are listed because \w leaves out their vowel signs.
 WORD = re.compile(
@@ -37,19 +39,39 @@ STOP_WORDS = frozenset(_STOP_WORDS.split())
 
 def words(text: str) -> list[str]:
     """Lower-case words and emoji, with `<url>` for each link."""
-    text = _straight_quotes(unicodedata.normalize("NFKC", html.unescape(text)).lower())
+    text = _straight_quotes(unicodedata.normalize("NFKC", unescape(text)).lower())
     return WORD.findall(URL.sub(" <url> ", text))
 
 
-def strip_handles(text: str, names: Collection[str] = ()) -> str:
-    """The text without @handles, links (which can name a profile) and the gaps that show where they were.
+class KnownUsers:
+    """Lower-case user names, for the handles that only a list of users can tell from the words around them."""
 
-    `names` are lower-case names with spaces or signs in them, which are removed whole after an @.
-    """
-    text = URL.sub(" ", html.unescape(text))
-    if names:
+    def __init__(self, users: Iterable[str]) -> None:
+        self.names = frozenset(users)
+        self.short_names = frozenset(name.partition("@")[0] for name in self.names)
+        self.odd_names = frozenset(name for name in self.names if not ANY_HANDLE.fullmatch(f"@{name}"))  # "al smith"
+
+    def remove_from(self, text: str) -> str:
+        if JOINED_WORDS.search(text):  # a quick test
+            text = ADDRESS.sub(lambda found: " " if self._is_address(found[0].lower()) else found[0], text)
+        text = SPACED_HANDLE.sub(lambda found: " " if found[1].lower() in self.short_names else found[0], text)
+        if not self.odd_names:
+            return text
         first, *rest = re.split("[@＠]", text)
-        text = first + "".join(_without_name(part, names) for part in rest)
+        return first + "".join(_without_name(part, self.odd_names) for part in rest)
+
+    def _is_address(self, written: str) -> bool:
+        name, _, server = written.partition("@")
+        return written in self.names or ("." in server and name in self.names)
+
+
+def strip_handles(text: str, users: KnownUsers | None = None) -> str:
+    """The text without markup, handles, links (which can name a profile) and the gaps that show where they were."""
+    text = URL.sub(" ", without_markup(text, lambda link: "@user" if link.names_a_user else link.label))
+    if "/" in text:
+        text = BARE_PROFILE_LINK.sub(" ", text)
+    if users:
+        text = users.remove_from(text)
     return " ".join(_straight_quotes(ANY_HANDLE.sub(" ", text)).split())
 
 

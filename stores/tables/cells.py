@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stores.tables.files import MAX_CELL_CHARACTERS
+from stores.tables.raw import MAX_CELL_CHARACTERS
 from stores.tables.schema import Role
 
 # How R, pandas, databases and spreadsheets write an empty cell.
@@ -26,11 +26,8 @@ LITERAL = re.compile(
 )
 QUOTED_LIST = re.compile(r"""\s*\[\s*u?['"]""")
 OPENING_QUOTE = re.compile(r"""(?:^|[\[({,])\s*['"]""")
-# Not the www of "Awww.thanks". Japanese can come before or after with no space.
-URL = re.compile(r"(?i:https?://|(?<![^\W\u2e80-\uffff])www\.(?=[\w-]+\.\w))[^\s\u2e80-\uffff]+")
-# A Latin name ends where Chinese, Japanese or Korean text begins, as no space need come between.
-NAME = r"[A-Za-z0-9_][^\W\u2e80-\uffff]*|\w+"
-HANDLE = re.compile(rf"(?<![A-Za-z0-9_])[@＠]({NAME})")  # not an e-mail address
+NOBODY = frozenset(["[deleted]", "[removed]"])  # what Reddit shows in place of a user
+USER_SIGN = re.compile(r"^(@|/?u/)")
 
 
 def is_empty(cell: Any) -> bool:
@@ -79,14 +76,19 @@ def _user(cell: str) -> str | None:
     name = unicodedata.normalize("NFKC", identifier(cell) or "")
     if not name.isprintable():  # a copied handle often brings direction marks along
         name = "".join(filter(str.isprintable, " ".join(name.split())))
-    return name.strip().removeprefix("@").rstrip(".").strip().lower() or None
+    name = USER_SIGN.sub("", name.strip().lower()).rstrip(".").strip()
+    return None if name in NOBODY else name or None
+
+
+def is_nobody(cell: Any) -> bool:
+    return isinstance(cell, str) and USER_SIGN.sub("", cell.strip().lower()) in NOBODY
 
 
 def users(cell: Any) -> list[str]:
-    items = _items(cell)
+    items = [] if is_nobody(cell) else _items(cell)
     is_bare = isinstance(cell, str) and not QUOTED_LIST.match(cell) and not SCIENTIFIC.fullmatch(cell)
     is_spaced_list = is_bare and re.fullmatch(r"\[\s*[^\s,|\]]+(\s+[^\s,|\]]+)+\s*\]", cell.strip())  # as Go prints one
-    if is_spaced_list or (is_bare and any(re.search(r"[,;]|\S\s+@", item) for item in items)):
+    if is_spaced_list or (is_bare and any(re.search(r"[,;]|\S\s+(@|/?u/)", item) for item in items)):
         raise ValueError(f"{cell[:80]!r} looks like several users. Join them with |")
     return _distinct(map(user, items))
 
@@ -105,11 +107,6 @@ def offset(cell: Any) -> int | None:
     if not value.isdecimal() or int(value) > MAX_CELL_CHARACTERS:
         raise ValueError(f"{value[:80]!r} is not a character offset. Give a whole number from 0")
     return int(value)
-
-
-def handles(post: str) -> list[str]:
-    """The users that a text mentions."""
-    return _distinct(map(user, HANDLE.findall(URL.sub(" ", post))))
 
 
 def _without_point(value: str) -> str:

@@ -2,6 +2,8 @@
 
 import re
 
+from stores.tables.markup import TAG
+
 
 def is_at(text: str, possessee: str, start: int) -> bool:
     return re.compile(re.escape(possessee), re.I).match(text, start) is not None
@@ -9,6 +11,7 @@ def is_at(text: str, possessee: str, start: int) -> bool:
 
 def first_mention(text: str, possessee: str) -> int | None:
     """What a pair with no start means: the possessee as a whole word, or failing that inside one."""
+    text = TAG.sub(lambda tag: " " * len(tag[0]), text)  # not the "card" of <span class="h-card">
     literal = re.escape(possessee)
     found = re.search(rf"(?<!\w){literal}(?!\w)", text, re.I) or re.search(literal, text, re.I)
     return found.start() if found else None

@@ -1,10 +1,10 @@
 """The one reader behind `import` and `--data`: any source in, a checked Table out."""
 
 import gc
+import logging
 import os
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -15,19 +15,24 @@ import pyarrow as pa
 
 from stores import pointers
 from stores.errors import InputError
-from stores.tables import cells
-from stores.tables.files import Raw, from_arrow, from_records, read_file
+from stores.tables import cells, joined, stackexchange, twitter
+from stores.tables.columns import Wanted, checked_mapping, lookalike
+from stores.tables.files import read_file
+from stores.tables.mentions import handles, without_home_server
+from stores.tables.raw import Raw, from_arrow, from_records
 from stores.tables.schema import ARROW_TYPES, KINDS
-from stores.tables.stackexchange import read_stackexchange
-from stores.tables.table import Places, Table
+from stores.tables.table import Places, Table, mapping_metadata
 from stores.tables.times import time_parser
-from stores.tables.twitter import read_twitter
 
 # A DataFrame or an Arrow table is accepted too.
 TableSource = str | os.PathLike[str] | Table | Iterable[Mapping[str, Any]]
+ColumnMapping = Mapping[str, str | None]  # our name to the table's, or to nothing if the table has no such column
 FORMAT_KINDS = {"twitter": "posts", "stackexchange": "questions"}
+PICTURE_NAMES = {"twitter": twitter.PICTURE_NAMES, "stackexchange": stackexchange.PICTURE_NAMES}
 SPREADSHEET_DIGITS = 15
 PART_ROWS = 20_000
+
+log = logging.getLogger("pool5")
 
 
 @contextmanager
@@ -43,70 +48,105 @@ def without_collection() -> Iterator[None]:
 
 
 @without_collection()
-def read_table(kind: str, source: TableSource, format: str = "table") -> Table:
+def read_table(
+    kind: str,
+    source: TableSource,
+    format: str = "table",
+    *,
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
+) -> Table:
     """Read posts, questions or pairs. Pictures are named but not yet bound to a store."""
-    first, *rest = parts = list(read_parts(kind, source, format))
+    first, *rest = parts = list(read_parts(kind, source, format, columns=columns, encoding=encoding))
     if not rest:
         return first
     places = Places(first.places.name, first.places.unit, np.concatenate([part.places.numbers for part in parts]))
-    return Table(kind, pa.concat_tables(part.arrow for part in parts), places)
+    return Table(kind, pa.concat_tables(part.arrow for part in parts), places, first.picture_names)
 
 
-def read_parts(kind: str, source: TableSource, format: str = "table") -> Iterator[Table]:
+def read_parts(
+    kind: str,
+    source: TableSource,
+    format: str = "table",
+    *,
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
+) -> Iterator[Table]:
     """The table in one or more parts. Of a Twitter or Stack Exchange dump, only the ids stay in memory."""
     if kind not in KINDS:
         raise InputError(f"There is no {kind!r} table. Choose from {', '.join(KINDS)}.")
-    if isinstance(source, Table) and source.kind == kind:
-        yield source
-        return
-    if isinstance(source, str | os.PathLike):
-        pointers.check(source)
-    seen: dict[tuple[Any, ...], int] = {}
-    for raw in [_read_raw(kind, source)] if format == "table" else _read_dump(kind, source, format):
-        table = _checked(kind, raw)
-        _refuse_rounded_ids(table)
-        _refuse_lone_starts(table)
-        _refuse_duplicates(table, seen)
+    names = KINDS[kind].columns
+    wanted = Wanted(names, checked_mapping(kind, names, columns))
+    if format == "table":
+        table, notes = read_whole(kind, source, wanted, encoding, expected=names)
+        for note in notes:
+            log.warning(note)
         yield table
+        return
+    seen: dict[tuple[Any, ...], int] = {}
+    for raw in _read_dump(kind, source, format, wanted, encoding):
+        table = _checked(kind, raw, seen)
+        yield Table(kind, table.arrow, table.places, PICTURE_NAMES[format])
 
 
-def _checked(kind: str, raw: Raw) -> Table:
-    _require_columns(kind, raw)
+def read_whole(
+    kind: str, source: TableSource, wanted: Wanted, encoding: str | None, expected: Collection[str]
+) -> tuple[Table, list[str]]:
+    """A plain table, and what to tell the user. It stops if an `expected` column is there under another name."""
+    if isinstance(source, Table) and source.kind == kind:
+        return source, []
+    raw = _read_raw(source, wanted, encoding)
+    _require_columns(kind, raw, wanted)
+    _refuse_lookalikes(raw, [name for name in expected if name not in raw.columns and wanted.mapping.get(name) != ""])
+    table = _checked(kind, raw, {})
+    arrow = table.arrow.replace_schema_metadata(mapping_metadata(wanted.mapping))
+    notes = [f"Ignored columns of {raw.places.name}: {_listed(raw.ignored)}."] if raw.ignored else []
+    return Table(kind, arrow, table.places), notes
+
+
+def _checked(kind: str, raw: Raw, seen: dict[tuple[Any, ...], int]) -> Table:
     roles = KINDS[kind].columns
     columns = {name: _clean(kind, raw, name) for name in roles if name in raw.columns}
-    if kind == "posts" and "mentions" not in columns:
-        columns["mentions"] = [cells.handles(text) for text in columns["text"]]
-    elif kind == "posts":
-        _refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
+    if "mentions" in columns:
+        joined.refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
     if "categories" in columns:
-        columns["categories"] = _keep_brackets(columns["categories"], raw.columns["categories"])
-        _refuse_joined_categories(columns["categories"], raw)
+        columns["categories"] = joined.keep_brackets(columns["categories"], raw.columns["categories"])
+        joined.refuse_joined_categories(columns["categories"], raw)
+    for name in columns:
+        if roles[name] in ("users", "categories"):
+            joined.refuse_spaced_names(name, columns[name], raw)
+    if kind == "posts" and "mentions" not in columns:
+        columns["mentions"] = without_home_server([handles(text) for text in columns["text"]], columns["author"])
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
-    return Table(kind, arrow, raw.places)
+    table = Table(kind, arrow, raw.places)
+    _refuse_rounded_ids(table)
+    _refuse_lone_starts(table)
+    _refuse_duplicates(table, seen)
+    return table
 
 
-def _read_dump(kind: str, source: Any, format: str) -> Iterator[Raw]:
+def _read_dump(kind: str, source: Any, format: str, wanted: Wanted, encoding: str | None) -> Iterator[Raw]:
     if FORMAT_KINDS.get(format) != kind:
         formats = ["table", *(name for name in FORMAT_KINDS if FORMAT_KINDS[name] == kind)]
         raise InputError(f"{kind} cannot be read as {format}. Use {' or '.join(formats)}.")
+    if wanted.given:
+        raise InputError(f"The {format} format has fixed fields. Leave out --column, or use --format table.")
+    pointers.check(source)
     records: Iterator[tuple[int, Mapping[str, Any]]]
     if format == "twitter":
-        records, unit = read_twitter(Path(source)), "line"
+        records, unit = twitter.read_twitter(Path(source), encoding), "line"
     else:
-        records, unit = enumerate(read_stackexchange(Path(source)), 1), "question"
-    if not (part := list(islice(records, PART_ROWS))):
-        raise InputError(f"{source} holds no {kind}. Give a file with at least one that is not a retweet.")
-    while part:
-        yield from_records(part, KINDS[kind].columns, str(source), unit)
-        part = list(islice(records, PART_ROWS))
+        records, unit = enumerate(stackexchange.read_stackexchange(Path(source), encoding), 1), "question"
+    while part := list(islice(records, PART_ROWS)):
+        yield from_records(part, wanted, str(source), unit)
 
 
-def _read_raw(kind: str, source: Any) -> Raw:
-    wanted = KINDS[kind].columns
+def _read_raw(source: Any, wanted: Wanted, encoding: str | None) -> Raw:
     if isinstance(source, Table):
         source = source.arrow
     if isinstance(source, str | os.PathLike):
-        return read_file(Path(source), wanted)
+        pointers.check(source)
+        return read_file(Path(source), wanted, encoding)
     if isinstance(source, pa.Table):
         return from_arrow(source, wanted, "the table")
     if hasattr(source, "notna"):  # a pandas DataFrame
@@ -114,17 +154,44 @@ def _read_raw(kind: str, source: Any) -> Raw:
     return from_records(enumerate(source, 1), wanted, "the table", "row")
 
 
-def _require_columns(kind: str, raw: Raw) -> None:
+def _require_columns(kind: str, raw: Raw, wanted: Wanted) -> None:
+    for name, theirs in wanted.given.items():
+        if theirs and raw.header and name not in raw.columns:
+            raise InputError(
+                f"{raw.places.name} has no column named {theirs!r} to read as {name}; its header is "
+                f"{_listed(raw.header)}. Correct --column {name}=THEIRS."
+            )
     required = KINDS[kind].required
     missing = [name for name in required if name not in raw.columns]
     if missing and raw.header:
-        found = ", ".join(repr(name[:40]) for name in raw.header[:20])
+        options = " ".join(_option(name, lookalike(name, raw.ignored) or "THEIRS") for name in missing)
         raise InputError(
-            f"{raw.places.name} has no column named {' or '.join(missing)}; its header is {found}. "
-            f"A {kind} table needs {', '.join(required)}: rename or add the column."
+            f"{raw.places.name} has no column named {' or '.join(missing)}; its header is {_listed(raw.header)}. "
+            f"A {kind} table needs {', '.join(required)}: add the column, or say which it is with {options}."
         )
     if not len(raw.places.numbers):
         raise InputError(f"{raw.places.name} has no rows. Give a table with at least one.")
+
+
+def _refuse_lookalikes(raw: Raw, absent: list[str]) -> None:
+    """Ignoring such a column would change the results unseen: without its times, a table is split at random."""
+    advice = [
+        f"{raw.places.name} has no column named {name}, but {theirs!r} looks like it. "
+        f"Pass {_option(name, theirs)} to use it, or {_option(name, '')} to go without."
+        for name in absent
+        if (theirs := lookalike(name, raw.ignored))
+    ]
+    if advice:
+        raise InputError("\n".join(advice))
+
+
+def _option(name: str, theirs: str) -> str:
+    return "--column " + shlex.quote(f"{name}={theirs}")
+
+
+def _listed(names: list[str], most: int = 20) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def _clean(kind: str, raw: Raw, name: str) -> list[Any]:
@@ -134,47 +201,12 @@ def _clean(kind: str, raw: Raw, name: str) -> list[Any]:
     try:
         for cell in column:
             value = parse(cell)
-            if value is None and name in KINDS[kind].required:
+            if value is None and name in KINDS[kind].required and not cells.is_nobody(cell):
                 raise ValueError("the cell is empty. Fill it in or delete the row")
             values.append(value)
     except ValueError as error:
         raise InputError(f"{raw.places[len(values)]}, column {name}: {error}.") from None
     return values
-
-
-def _refuse_joined_handles(mentions: list[list[str]], texts: list[str], places: Places) -> None:
-    """A name may hold a space, but not if its parts are handles of the same post."""
-    for row, users in enumerate(mentions):
-        for user in users:
-            if " " in user and set(user.split()) <= set(cells.handles(texts[row])):
-                raise InputError(f"{places[row]}, column mentions: {user[:80]!r} is several users. Join them with |.")
-
-
-def _keep_brackets(categories: list[list[str]], written: list[Any]) -> list[list[str]]:
-    """`[meta]` alone is no list if another cell, such as `[meta]|bug`, shows that the brackets belong to the name."""
-    names = {path for paths in categories for path in paths if path.startswith("[")}
-    return [
-        [cell.strip()] if isinstance(cell, str) and cell.strip() in names else paths
-        for cell, paths in zip(written, categories, strict=True)
-    ]
-
-
-def _refuse_joined_categories(categories: list[list[str]], raw: Raw) -> None:
-    """A name may hold a comma. It is a list if its pieces turn up in other names too, and no cell has a |."""
-    if any(not isinstance(cell, str | None) or "|" in (cell or "") for cell in raw.columns["categories"]):
-        return
-    if any(len(paths) > 1 for paths in categories):
-        return
-    rows = {name: row for row, paths in enumerate(categories) for path in paths for name in path.split(" > ")}
-    pieces = {name: set(re.split(r"\s*[,;]\s*", name)) for name in rows}
-    uses = Counter(piece for found in pieces.values() for piece in found)
-    shared = {piece for piece, count in uses.items() if count > 1}
-    joined = [name for name, found in pieces.items() if len(found) > 1 and (";" in name or found & shared)]
-    if joined:
-        raise InputError(
-            f"{raw.places[rows[joined[0]]]}, column categories: {joined[0][:80]!r} looks like several categories. "
-            "Join them with |, or end the cell with | if it is one."
-        )
 
 
 def _refuse_rounded_ids(table: Table) -> None:

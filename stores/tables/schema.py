@@ -22,9 +22,12 @@ ARROW_TYPES: dict[Role, pa.DataType] = {
 
 @dataclass(frozen=True)
 class Kind:
+    """One kind of table."""
+
     columns: dict[str, Role]
     required: tuple[str, ...]
     key: tuple[str, ...]  # no two rows agree on all of these; the first is the id
+    targets: tuple[str, ...]  # what a model learns to predict or finds itself, so `predict` does not miss them
 
 
 KINDS = {
@@ -39,6 +42,7 @@ KINDS = {
         },
         required=("post_id", "author", "text"),
         key=("post_id",),
+        targets=("mentions",),
     ),
     "questions": Kind(
         {
@@ -53,6 +57,7 @@ KINDS = {
         },
         required=("question_id", "text"),
         key=("question_id",),
+        targets=("categories", "answerers"),
     ),
     "pairs": Kind(
         {
@@ -71,5 +76,6 @@ KINDS = {
         },
         required=("post_id", "text"),
         key=("post_id", "possessee", "start"),
+        targets=("possessee", "start", "existence", "type", "before", "during", "after", "interest", "fold"),
     ),
 }

@@ -1,6 +1,6 @@
 """Read the Posts.xml of a Stack Exchange data dump as a questions table, in bounded memory."""
 
-import html
+import codecs
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -9,15 +9,24 @@ from pathlib import Path
 from xml.parsers import expat
 
 from stores.errors import InputError
+from stores.tables.files import open_text
+from stores.tables.markup import unescape
 
 QUESTION, ANSWER = "1", "2"  # PostTypeId
 _TAG = re.compile(r"[^<>|]+")  # "<a><b>" in older dumps, "|a|b|" in newer ones
 _IMAGE = re.compile(r"""<img\b[^<>]*?\ssrc\s*=\s*["']([^"'?#<>]+)""", re.IGNORECASE)
+# The commonest references, those of line breaks, are passed over for speed.
+_REFERENCE = re.compile(r"&#(?!x0?[AD];)(?:x0*([0-9A-Fa-f]{1,8})[0-9A-Fa-f]*+|0*([0-9]{1,8})[0-9]*+);")
+# A NUL is left to be refused, as a download that failed can have a stretch of them in place of rows.
+_CONTROL = re.compile("[\x01-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+CHUNK_CHARACTERS = 1 << 19
+PICTURE_NAMES = "Each picture is looked for under the file name in its URL."
 _EXPECTED = "Give the Posts.xml from a Stack Exchange data dump, unpacked from its .7z."
 
 
-def read_stackexchange(path: Path) -> Iterator[dict[str, object]]:
+def read_stackexchange(path: Path, encoding: str | None = None) -> Iterator[dict[str, object]]:
     """Yield the dump's questions with their tags, answerers and first picture's file name."""
+    encoding = encoding or _marked_encoding(path)
     # An answer can lie anywhere in the file, so a first pass indexes them. SQLite keeps the
     # unnamed database in a temporary file once it outgrows its cache.
     with closing(sqlite3.connect("")) as answers:
@@ -26,13 +35,13 @@ def read_stackexchange(path: Path) -> Iterator[dict[str, object]]:
             "INSERT INTO answers VALUES (?, ?)",
             (
                 (post.get("ParentId"), post["OwnerUserId"])
-                for post in _posts(path, ANSWER)
+                for post in _posts(path, encoding, ANSWER)
                 if "OwnerUserId" in post  # a deleted account has no id
             ),
         )
         answers.execute("CREATE INDEX by_question ON answers (question)")
         found = False
-        for post in _posts(path, QUESTION):
+        for post in _posts(path, encoding, QUESTION):
             found = True
             yield _question(post, answers)
     if not found:
@@ -49,14 +58,14 @@ def _question(post: dict[str, str], answers: sqlite3.Connection) -> dict[str, ob
         "text": body,
         "author": post.get("OwnerUserId"),
         "created_at": post.get("CreationDate"),
-        "image": (html.unescape(image[1]).rpartition("/")[2] or None) if image else None,
+        "image": (unescape(image[1]).rpartition("/")[2] or None) if image else None,
         "categories": _TAG.findall(post.get("Tags", "")),
         "answerers": list(dict.fromkeys(user for (user,) in users)),
     }
 
 
-def _posts(path: Path, kind: str) -> Iterator[dict[str, str]]:
-    """Yield the attributes of each post of one PostTypeId."""
+def _posts(path: Path, encoding: str | None, kind: str) -> Iterator[dict[str, str]]:
+    """Yield the attributes of each post of one PostTypeId that has not been deleted."""
     parser = expat.ParserCreate()
     ready: list[dict[str, str]] = []
 
@@ -65,7 +74,7 @@ def _posts(path: Path, kind: str) -> Iterator[dict[str, str]]:
             return
         if "Id" not in attributes or "PostTypeId" not in attributes:
             raise InputError(f"{path}, line {parser.CurrentLineNumber}: a row has no Id or PostTypeId. {_EXPECTED}")
-        if attributes["PostTypeId"] == kind:
+        if attributes["PostTypeId"] == kind and not attributes.get("DeletionDate"):
             ready.append(attributes)
 
     def refuse_doctype(*_: object) -> None:
@@ -75,12 +84,37 @@ def _posts(path: Path, kind: str) -> Iterator[dict[str, str]]:
     parser.StartElementHandler = start
     parser.StartDoctypeDeclHandler = refuse_doctype
     try:
-        with open(path, "rb") as file:
-            while chunk := file.read(1 << 20):
-                parser.Parse(chunk)
-                yield from ready
-                ready.clear()
-            parser.Parse(b"", True)
+        for chunk in _chunks(path, encoding):
+            parser.Parse(_CONTROL.sub("", _REFERENCE.sub(_if_allowed, chunk)))
             yield from ready
+            ready.clear()
+        parser.Parse("", True)
+        yield from ready
     except expat.ExpatError as error:
         raise InputError(f"{path} is cut short or is not XML ({error}). {_EXPECTED}") from error
+
+
+def _marked_encoding(path: Path) -> str | None:
+    """XML is UTF-16 if it starts with that byte order mark, as the dumps of spring 2024 do."""
+    with open_text(path, "latin-1") as file:
+        return "utf-16" if file.read(2).encode("latin-1") in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else None
+
+
+def _chunks(path: Path, encoding: str | None) -> Iterator[str]:
+    """The text in pieces, none of which ends inside a character reference."""
+    with open_text(path, encoding) as file:
+        held = ""
+        while more := file.read(CHUNK_CHARACTERS):
+            chunk = held + more
+            start = chunk.rfind("&", -len(more) - 20)
+            cut = start if start >= 0 and ";" not in chunk[start:] else len(chunk)
+            yield chunk[:cut]
+            held = chunk[cut:]
+        yield held
+
+
+def _if_allowed(reference: re.Match[str]) -> str:
+    """Dumps hold references to characters that XML forbids, and a parser must stop at the first."""
+    code = int(reference[1], 16) if reference[1] else int(reference[2])
+    is_allowed = code in (9, 10, 13) or 0x20 <= code < 0xD800 or 0xE000 <= code < 0xFFFE or 0xFFFF < code <= 0x10FFFF
+    return reference[0] if is_allowed else ""

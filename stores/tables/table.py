@@ -1,6 +1,7 @@
 """A checked table, held as Arrow columns."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +14,15 @@ from stores.tables.possessees import first_mention
 from stores.tables.schema import KINDS
 
 HASH_COLUMN = "image_hash"
+MAPPING_KEY = b"pool5_columns"  # in the Arrow metadata, so that it follows the rows into the store
 
 
 class Table:
     """Rows of one kind. `table["text"]` is a column as a list; `"title" in table` tests for one."""
 
-    def __init__(self, kind: str, arrow: pa.Table, places: "Places | None" = None) -> None:
+    def __init__(self, kind: str, arrow: pa.Table, places: "Places | None" = None, picture_names: str = "") -> None:
         self.kind = kind
+        self.picture_names = picture_names  # for a dump, a sentence on the file names that its pictures must have
         self.arrow = arrow
         self.places = places or Places(f"the {kind} table", "row", np.arange(1, len(arrow) + 1))
         self._lists: dict[str, list[Any]] = {}
@@ -51,6 +54,11 @@ class Table:
     def with_column(self, name: str, values: pa.Array | pa.ChunkedArray) -> "Table":
         others = self.arrow.drop_columns(name) if name in self else self.arrow
         return Table(self.kind, others.append_column(name, values), self.places)
+
+    @property
+    def mapping(self) -> dict[str, str]:
+        """The `--column` pairs that the table was read with."""
+        return json.loads((self.arrow.schema.metadata or {}).get(MAPPING_KEY, "{}"))
 
     @property
     def ids(self) -> list[str]:
@@ -132,6 +140,10 @@ class Places:
 
     def __getitem__(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.numbers[row]}"
+
+
+def mapping_metadata(mapping: Mapping[str, str]) -> dict[bytes, str] | None:
+    return {MAPPING_KEY: json.dumps(mapping)} if mapping else None
 
 
 def describe_pictures(counts: dict[str, int]) -> str:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from stores.errors import InputError
 from stores.tables import cells, read_table, write_rows
+from stores.tables.mentions import handles
 
 CLEAN = (
     'post_id,author,created_at,text,mentions\n007,Ann,2024-01-31T10:00:00Z,"Hi, ""you""\nthere",@Bob|cy\n8,bob,,x,\n'
@@ -24,15 +25,6 @@ ROWS = [
     },
     {"post_id": "8", "author": "bob", "text": "x", "created_at": None, "mentions": []},
 ]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="t.csv", kind="posts"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(kind, tmp_path / name)
-
-    return read
 
 
 def separated(mark):
@@ -131,7 +123,8 @@ def test_a_faulty_csv_is_refused_with_its_place(read, content, message):
         ("5", "t.jsonl", "expected an object"),
         ('{"post_id": 1, "author": {"name": "a"}, "text": ""}', "t.jsonl", "expected text, found a dict"),
         ("x", "t.parquet", "as Parquet"),
-        ("x", "t.xlsx", "Save it as .csv"),
+        ("x", "t.xls", "Save it as .csv"),
+        ("x", "t.xlsx", "as an Excel workbook"),
     ],
 )
 def test_other_faulty_files_are_refused(read, content, name, message):
@@ -217,7 +210,7 @@ def test_two_digit_years_are_read_when_the_column_settles_their_place():
     ],
 )
 def test_only_a_link_hides_a_handle(text, mentions):
-    assert cells.handles(text) == mentions
+    assert handles(text) == mentions
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from xml.sax.saxutils import quoteattr
 import pytest
 
 from stores.errors import InputError
-from stores.tables import read_table
+from stores.tables import read_table, stackexchange
 from stores.tables.stackexchange import read_stackexchange
 
 
@@ -59,3 +59,20 @@ def test_memory_does_not_grow_with_the_dump(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("chunk", [7, 10_000])
+def test_forbidden_characters_and_deleted_posts_are_dropped(tmp_path, monkeypatch, encoding, chunk):
+    monkeypatch.setattr(stackexchange, "CHUNK_CHARACTERS", chunk)
+    body = "a&#x0E;&#11;&#x0;&#xFFFF;&#xD83D;&#x110000;\x0eb&#xA;&#233;&#x1F600;&amp;#x0E;"
+    rows = [
+        f'Id="1" PostTypeId="1" Body="{body}"',
+        'Id="2" PostTypeId="2" ParentId="1" OwnerUserId="6" Body="&#x1B;"',
+        'Id="3" PostTypeId="1" DeletionDate="2020-01-06T10:00:00" Tags="|a|"',
+        'Id="4" PostTypeId="2" ParentId="1" OwnerUserId="7" DeletionDate="2020-01-06T10:00:00"',
+    ]
+    head = f'<?xml version="1.0" encoding="{encoding.removesuffix("-sig")}"?>'
+    (tmp_path / "Posts.xml").write_text(f"{head}<posts>{''.join(f'<row {row} />' for row in rows)}</posts>", encoding)
+    table = read_table("questions", tmp_path / "Posts.xml", "stackexchange")
+    assert (table.ids, table["text"], table["answerers"]) == (["1"], ["ab\né😀&#x0E;"], [["6"]])
