@@ -31,9 +31,19 @@ class Split:
 
 
 def time_split(times: np.ndarray, validation_share: float, test_share: float, seed: int = 0) -> Split:
-    """The oldest rows train and the newest test. Ties fall at random, as a file is often sorted by label."""
-    ties = np.random.default_rng(seed).permutation(len(times))
-    return _cut(np.lexsort((ties, times)), validation_share, test_share, "time")
+    """The oldest rows train and the newest test."""
+    return _cut(_oldest_first(times, seed), validation_share, test_share, "time")
+
+
+def time_folds(times: np.ndarray, folds: int, validation_share: float, seed: int) -> list[Split]:
+    """Forward chaining: of `folds` + 1 equal periods, each but the first is tested after training on all before it."""
+    if folds >= len(times):
+        raise InputError(f"{len(times)} rows cannot make {folds} folds by time. Lower --folds.")
+    periods = np.array_split(_oldest_first(times, seed), folds + 1)
+    return [
+        replace(_cut(np.concatenate(periods[:fold]), validation_share, 0, "time"), test=np.sort(periods[fold]))
+        for fold in range(1, folds + 1)
+    ]
 
 
 def random_split(count: int, validation_share: float, test_share: float, seed: int) -> Split:
@@ -77,12 +87,19 @@ def describe_split(record: dict[str, Any]) -> str:
     )
     folds = f", into {record['folds']} folds; in the last" if record["folds"] else ""
     text = f"Split {MANNERS[record['kind']]}{folds}: {sizes}."
+    if record["folds"] and record["kind"] == "time":
+        text += " Each fold is trained on the rows before it."
     if undated := record.get("undated"):
         if undated == sum(record[name] for name in PARTS):
             return f"{text} No row has a created_at."
         fate = " and count as the oldest" if record["kind"] == "time" else ""
         return f"{text} {undated:,} rows have no created_at{fate}."
     return text
+
+
+def _oldest_first(times: np.ndarray, seed: int) -> np.ndarray:
+    """Ties fall at random, as a file is often sorted by label."""
+    return np.lexsort((np.random.default_rng(seed).permutation(len(times)), times))
 
 
 def _cut(order: np.ndarray, validation_share: float, test_share: float, kind: Kind) -> Split:
