@@ -114,4 +114,4 @@ class Rows:
 
 
 def is_filled(cell: Any) -> bool:
-    return bool(cell.strip(" \t\r\n\xa0\ufeff")) if isinstance(cell, str) else cell is not None
+    return bool(cell.lstrip("\ufeff").strip()) if isinstance(cell, str) else cell is not None

@@ -19,6 +19,7 @@ _IMAGE = re.compile(r"""<img\b[^<>]*?\ssrc\s*=\s*["']([^"'?#<>]+)""", re.IGNOREC
 _REFERENCE = re.compile(r"&#(?!x0?[AD];)(?:x0*([0-9A-Fa-f]{1,8})[0-9A-Fa-f]*+|0*([0-9]{1,8})[0-9]*+);")
 # A NUL is left to be refused, as a download that failed can have a stretch of them in place of rows.
 _CONTROL = re.compile("[\x01-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_DECLARED_ENCODING = re.compile(r"""<\?xml[^>]*encoding\s*=\s*["'](?!utf)([\w-]+)""", re.IGNORECASE)
 CHUNK_CHARACTERS = 1 << 19
 PICTURE_NAMES = "Each picture is looked for under the file name in its URL."
 _EXPECTED = "Give the Posts.xml from a Stack Exchange data dump, unpacked from its .7z."
@@ -26,7 +27,7 @@ _EXPECTED = "Give the Posts.xml from a Stack Exchange data dump, unpacked from i
 
 def read_stackexchange(path: Path, encoding: str | None = None) -> Iterator[dict[str, object]]:
     """Yield the dump's questions with their tags, answerers and first picture's file name."""
-    encoding = encoding or _marked_encoding(path)
+    encoding = encoding or _stated_encoding(path)
     # An answer can lie anywhere in the file, so a first pass indexes them. SQLite keeps the
     # unnamed database in a temporary file once it outgrows its cache.
     with closing(sqlite3.connect("")) as answers:
@@ -94,10 +95,14 @@ def _posts(path: Path, encoding: str | None, kind: str) -> Iterator[dict[str, st
         raise InputError(f"{path} is cut short or is not XML ({error}). {_EXPECTED}") from error
 
 
-def _marked_encoding(path: Path) -> str | None:
-    """XML is UTF-16 if it starts with that byte order mark, as the dumps of spring 2024 do."""
+def _stated_encoding(path: Path) -> str | None:
+    """XML states its own encoding: UTF-16 by a byte order mark, and any other in its declaration."""
     with open_text(path, "latin-1") as file:
-        return "utf-16" if file.read(2).encode("latin-1") in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else None
+        head = file.read(200)
+    if head.encode("latin-1").startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    declared = _DECLARED_ENCODING.match(head)
+    return declared[1] if declared else None
 
 
 def _chunks(path: Path, encoding: str | None) -> Iterator[str]:

@@ -61,11 +61,11 @@ def test_memory_does_not_grow_with_the_dump(tmp_path):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "iso-8859-1"])
 @pytest.mark.parametrize("chunk", [7, 10_000])
 def test_forbidden_characters_and_deleted_posts_are_dropped(tmp_path, monkeypatch, encoding, chunk):
     monkeypatch.setattr(stackexchange, "CHUNK_CHARACTERS", chunk)
-    body = "a&#x0E;&#11;&#x0;&#xFFFF;&#xD83D;&#x110000;\x0eb&#xA;&#233;&#x1F600;&amp;#x0E;"
+    body = "a&#x0E;&#11;&#x0;&#xFFFF;&#xD83D;&#x110000;\x0eb&#xA;é&#x1F600;&amp;#x0E;"
     rows = [
         f'Id="1" PostTypeId="1" Body="{body}"',
         'Id="2" PostTypeId="2" ParentId="1" OwnerUserId="6" Body="&#x1B;"',
