@@ -257,8 +257,22 @@ def search(text: tuple[str, ...], like: str | None, top: int, as_json: bool, sto
     click.echo(json.dumps([hit._asdict() for hit in hits]) if as_json else "\n".join(hit.describe() for hit in hits))
 
 
+def reading_options(command: Command) -> Command:
+    """How a table's file is read."""
+    column = click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="OURS=THEIRS",
+        callback=lambda *arguments: pairs(*arguments) or None,
+        help="Read the table's column THEIRS as OURS; OURS= reads none for it. Repeatable.",
+    )
+    encoding = click.option("--encoding", metavar="NAME", help="Of a text file, such as cp1252.  [default: UTF-8]")
+    return column(encoding(command))
+
+
 def picture_options(command: Command) -> Command:
-    """How a table's image references are bound, for every command that reads a table."""
+    """How a table is read and its image references are bound, for every command that reads a table."""
     root = click.option(
         "--images-root", metavar="PATH", help="The crawl that the table's pictures are from, if the store has several."
     )
@@ -267,7 +281,7 @@ def picture_options(command: Command) -> Command:
         type=click.Choice(["error", "mask"]),
         help="What to do about a picture that was never extracted.  [default: error]",
     )
-    return store_option(root(missing(command)))
+    return store_option(root(missing(reading_options(command))))
 
 
 def training_options(command: Command) -> Command:
@@ -318,7 +332,7 @@ def collect_less() -> None:
     type=click.Choice(["table", "twitter", "stackexchange"]),
     default="table",
     show_default=True,
-    help="table: CSV, TSV, JSON Lines or Parquet. twitter: API JSON Lines. stackexchange: a dump's Posts.xml.",
+    help="table: CSV, TSV, Excel, JSON Lines or Parquet. twitter: API JSON Lines. stackexchange: a dump's Posts.xml.",
 )
 @picture_options
 @click.option("--replace", is_flag=True, help="Drop all the rows imported before, not just those with the same id.")
@@ -360,7 +374,9 @@ def evaluate(
 
     if data is None:
         if given(binding):
-            raise click.UsageError("--images-root and --missing-images apply to --data. Give it, or leave them out.")
+            raise click.UsageError(
+                "--column, --encoding, --images-root and --missing-images apply to --data. Give it, or leave them out."
+            )
         result = held_out(run)
     else:
         collect_less()
@@ -414,22 +430,24 @@ def compare(as_json: bool, out: Path | None, **options: Any) -> None:
 @click.option("--data", required=True, metavar="FILE", help="Posts, with post_id and text.")
 @click.option("--out", required=True, metavar="FILE.csv", help="The sheet to write.")
 @click.option("--root", "roots", multiple=True, metavar="SYNSET", help="A WordNet root for possessees. Repeatable.")
-def candidates(data: str, out: str, roots: tuple[str, ...]) -> None:
+@reading_options
+def candidates(data: str, out: str, roots: tuple[str, ...], **reading: Any) -> None:
     """Write the (post, possessee) pairs found in posts as a sheet to label."""
     from models.possession.labelling import write_candidates
 
-    click.echo(f"Wrote {write_candidates(data, out, roots):,} pairs to {out}")
+    click.echo(f"Wrote {write_candidates(data, out, roots, **reading):,} pairs to {out}")
 
 
 @main.command()
 @click.argument("sheets", metavar="SHEET...", nargs=-1, required=True)
 @click.option("--data", required=True, metavar="FILE", help="The posts that `candidates` was given.")
 @click.option("--out", required=True, metavar="FILE", help="The pairs table to write: .parquet or .jsonl.")
-def labels(sheets: tuple[str, ...], data: str, out: str) -> None:
+@reading_options
+def labels(sheets: tuple[str, ...], data: str, out: str, **reading: Any) -> None:
     """Join the labels in filled-in `candidates` sheets back to their posts, for `train possession`."""
     from models.possession.labelling import join_labels
 
-    click.echo(f"Wrote {join_labels(sheets, data, out):,} labelled pairs to {out}")
+    click.echo(f"Wrote {join_labels(sheets, data, out, **reading):,} labelled pairs to {out}")
 
 
 if __name__ == "__main__":

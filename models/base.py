@@ -12,7 +12,7 @@ from models.resources import Resources
 from models.runs.calibration import Calibration
 from models.runs.results import Evaluation, mean_over_folds
 from models.training.loop import Trainer
-from models.training.splits import Split, fold_splits, random_split, time_split
+from models.training.splits import Split, fold_splits, random_split, time_folds, time_split
 from stores.tables import Table
 
 
@@ -44,6 +44,8 @@ class Model(ABC, Generic[C]):
         config = self.config
         shares = config.validation_share, config.test_share
         if config.splits_by_time(table.is_dated) and table.times is not None:
+            if config.folds:
+                return time_folds(table.times, config.folds, config.validation_share, config.split_seed)
             return [time_split(table.times, *shares, config.split_seed)]
         if config.folds:
             return fold_splits(len(table), config.folds, config.validation_share, config.split_seed)

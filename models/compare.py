@@ -20,7 +20,7 @@ from models.runs.folder import CONFIG, METRICS, differences, held_out, read_fini
 from models.runs.results import Evaluation, bracketed
 from models.training.train import configure, describe_run, load_table, merge_settings, train
 from stores.errors import InputError
-from stores.tables import Table, TableSource
+from stores.tables import ColumnMapping, Table, TableSource
 
 DEFAULT = "default"  # as a variant: the default preset
 MAX_RUNS = 10_000
@@ -68,6 +68,8 @@ def compare(
     config_file: Path | str | None = None,
     images_root: Path | str | None = None,
     missing_images: str = "error",
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
     device: str | None = None,
     weights: Path | str | None = None,
     progress: bool = True,
@@ -86,7 +88,7 @@ def compare(
     chosen = _settings_by_row(kind, shared, entries)
     configs = {name: configure(kind, values) for name, values in chosen.items()}
     split = _one_split(list(configs.values()))
-    table = load_table(kind.kind, data, store, images_root, missing_images)
+    table = load_table(kind.kind, data, store, images_root, missing_images, columns, encoding)
 
     rows, baselines = [], {}
     columns: list[str] = []

@@ -51,9 +51,9 @@ class Config:
             raise InputError("folds is 1. Set it to 2 or more, or to 0 for a single test part.")
 
     def splits_by_time(self, has_times: bool) -> bool:
-        if self.split == "time" and (self.folds or not has_times):
-            raise InputError("A split by time needs a created_at in most rows, and no --folds. Set split to random.")
-        automatic = self.split == "auto" and has_times and self.preset != "paper" and not self.folds
+        if self.split == "time" and not has_times:
+            raise InputError("A split by time needs a created_at in most rows. Set split to random.")
+        automatic = self.split == "auto" and has_times and self.preset != "paper"
         return self.split == "time" or automatic
 
     def input_files(self) -> list[Path]:

@@ -148,7 +148,7 @@ class Camn(Model[CamnConfig]):
     def _names_in_text(self, labelled: Table) -> list[str]:
         sample = labelled.take(np.arange(0, len(labelled), 1 + len(labelled) // 1000))
         named = [
-            any(f" {' '.join(words(user))} " in f" {' '.join(post)} " for user in users)
+            any(f" {' '.join(words(user.partition('@')[0]))} " in f" {' '.join(post)} " for user in users)
             for post, users in zip(self.history.words(sample), mentions_of(sample), strict=True)
         ]
         if np.mean(named) <= 0.5:

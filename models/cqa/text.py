@@ -1,6 +1,5 @@
 """A question's text as plain words: no HTML, a token for each link, Japanese split by Janome."""
 
-import html
 import re
 import unicodedata
 from functools import cache, lru_cache
@@ -8,22 +7,15 @@ from typing import Any
 
 from models.text.words import URL, words
 from stores.tables import Table
+from stores.tables.markup import unescape, without_tags
 
 MAX_CHARACTERS = 6000  # of a question, after its markup is gone; more is mostly pasted logs
 
-# Only HTML's own elements, so that `a < b` and `List<int>` in plain text survive.
-_INLINE = "a|abbr|b|code|del|em|font|i|ins|kbd|mark|s|small|span|strike|strong|sub|sup|u"
-_BLOCK = (
-    "aside|blockquote|body|br|dd|details|div|dl|dt|figcaption|figure|h[1-6]|hr|html|iframe|img|li|ol|p|pre"
-    "|script|section|style|summary|table|tbody|td|th|thead|tr|ul"
-)
-_MARKUP = re.compile(rf"</?(?:({_INLINE})|{_BLOCK})(?:\s[^<>=]*=[^<>]*|\s*/?)>|<!--[^<>]*>", re.IGNORECASE)
 _JAPANESE = re.compile(r"([\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff]+)")
 
 
 def clean(text: str) -> str:
-    text = _MARKUP.sub(lambda tag: "" if tag[1] else " ", text)
-    text = URL.sub(" <url> ", unicodedata.normalize("NFKC", html.unescape(text)))
+    text = URL.sub(" <url> ", unicodedata.normalize("NFKC", unescape(without_tags(text))))
     return " ".join(text.split())[:MAX_CHARACTERS]
 
 

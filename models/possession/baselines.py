@@ -48,4 +48,4 @@ class BagOfWords(Classifier):
 
 
 def _words(pairs: Pairs) -> list[list[str]]:
-    return [words(text) for text in pairs.table["text"]]
+    return [words(text) for text, _ in pairs.plain]

@@ -12,7 +12,7 @@ from models.possession.labels import TASKS, checked_labels
 from models.possession.pairs import find_pairs
 from stores.errors import InputError
 from stores.files import StrPath
-from stores.tables import Table, TableSource, cells, read_table, write_rows
+from stores.tables import ColumnMapping, Table, TableSource, cells, read_table, write_rows
 from stores.tables.files import read_file
 
 # The post's digest, then the possessee's start and end: labels join back with no finder or state.
@@ -20,11 +20,18 @@ PAIR_ID = re.compile(r"(p[0-9a-f]{16})_(\d{1,7})_(\d{1,7})")
 SHEET_COLUMNS = ("pair_id", "possessee", "text", "image", *TASKS, "post_id", "start")
 
 
-def write_candidates(data: TableSource, out: StrPath, roots: Sequence[str] = ()) -> int:
+def write_candidates(
+    data: TableSource,
+    out: StrPath,
+    roots: Sequence[str] = (),
+    *,
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
+) -> int:
     """Write the pairs found in the posts, with empty labels. Returns how many there are."""
     _refuse_to_replace(out)
     finder = Finder(FinderConfig(roots=tuple(roots)) if roots else None)
-    pairs = find_pairs(read_table("pairs", data), finder)
+    pairs = find_pairs(read_table("pairs", data, columns=columns, encoding=encoding), finder)
     rows = [
         _pair(pairs.table, row, span) | {"pair_id": f"{digest}_{span.start}_{span.end}"}
         for row, (digest, span) in enumerate(zip(_digests(pairs.table), pairs.spans, strict=True))
@@ -33,16 +40,23 @@ def write_candidates(data: TableSource, out: StrPath, roots: Sequence[str] = ())
     return len(rows)
 
 
-def join_labels(sheets: Sequence[StrPath], data: TableSource, out: StrPath) -> int:
+def join_labels(
+    sheets: Sequence[StrPath],
+    data: TableSource,
+    out: StrPath,
+    *,
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
+) -> int:
     """Write a pairs table: labels from the sheets, all else from the posts. Returns its length."""
     _refuse_to_replace(out)
     if Path(out).suffix.lower() not in (".parquet", ".jsonl"):
         raise InputError(f"Name a .parquet or .jsonl file, not {out}: a spreadsheet-safe CSV would alter the text.")
-    posts = read_table("pairs", data)
+    posts = read_table("pairs", data, columns=columns, encoding=encoding)
     post_rows = {digest: row for row, digest in enumerate(_digests(posts))}
     pairs: dict[str, dict[str, Any]] = {}
     for sheet in sheets:
-        for place, pair_id, labels in _labelled_rows(sheet):
+        for place, pair_id, labels in _labelled_rows(sheet, encoding):
             if pair_id not in pairs:
                 row, span = _resolve(pair_id, posts, post_rows, place)
                 pairs[pair_id] = {"pair_id": pair_id} | _pair(posts, row, span) | labels
@@ -68,8 +82,8 @@ def _pair(posts: Table, row: int, span: Span) -> dict[str, Any]:
     return post | {"possessee": span.text, "start": span.start}
 
 
-def _labelled_rows(sheet: StrPath) -> Iterator[tuple[str, str, dict[str, str | None]]]:
-    raw = read_file(Path(sheet), ("pair_id", *TASKS))
+def _labelled_rows(sheet: StrPath, encoding: str | None) -> Iterator[tuple[str, str, dict[str, str | None]]]:
+    raw = read_file(Path(sheet), ("pair_id", *TASKS), encoding)
     if "pair_id" not in raw.columns:
         raise InputError(f"{sheet} has no pair_id column. Label a file from `pool5 candidates`.")
     for row, pair_id in enumerate(raw.columns.pop("pair_id")):

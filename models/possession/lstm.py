@@ -24,6 +24,7 @@ from models.training.loader import Batch, in_order, prefetch, shuffled
 from models.training.loop import Trainer
 from stores.errors import InputError
 from stores.tables import Table
+from stores.tables.markup import PlainText
 
 PREDICTION_BATCH = 256
 CHARACTERS_PER_TOKEN = 20  # far above any real text's; what lies beyond is never tokenised
@@ -96,7 +97,8 @@ class Lstms(Classifier):
 
     def _vectors(self, corpus: Corpus) -> Vectors:
         if self.reads_tags not in corpus.vectors:
-            needed = {_glove_word(token.text) for text in set(corpus.table["text"]) for token in tokenize(text)}
+            texts = {PlainText(text).text for text in set(corpus.table["text"])}
+            needed = {_glove_word(token.text) for text in texts for token in tokenize(text)}
             needed.update(*self._tag_words(corpus.table))
             files = [read_vectors(path, needed, self.config.spare_words) for path in self.config.vectors]
             if all(needed.isdisjoint(file.words) for file in files):

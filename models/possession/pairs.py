@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from models.possession.finder import Finder, Span
 from models.possession.labels import TASKS, UNLABELLED, Labels, checked_labels
 from stores.errors import InputError
 from stores.tables import Table
+from stores.tables.markup import PlainText
 from stores.tables.possessees import first_mention, is_at
 
 MOST_POSSESSEES = 500  # in one post: each pair carries a copy of its text
@@ -25,10 +27,16 @@ class Pairs:
     def take(self, rows: Sequence[int] | np.ndarray) -> "Pairs":
         return Pairs(self.table.take(rows), [self.spans[row] for row in rows])
 
+    @cached_property
+    def plain(self) -> list[tuple[str, Span]]:
+        """Each text as the models read it, without its HTML, and the span within that."""
+        posts = zip(map(PlainText, self.table["text"]), self.spans, strict=True)
+        return [(post.text, Span(span.text, post.from_written(span.start))) for post, span in posts]
+
     def contexts(self, reach: int) -> list[tuple[str, Span]]:
         """Each text cut to `reach` characters around its possessee, with the span within that."""
         contexts = []
-        for text, span in zip(self.table["text"], self.spans, strict=True):
+        for text, span in self.plain:
             cut = max(0, span.start - reach)
             contexts.append((text[cut : span.end + reach], Span(span.text, span.start - cut)))
         return contexts
@@ -39,7 +47,7 @@ def find_pairs(table: Table, finder: Finder) -> Pairs:
     rows, spans = [], []
     for row, (text, (_, possessee, start)) in enumerate(zip(table["text"], table.row_keys(), strict=True)):
         given = possessee is not None or start is not None
-        found = [locate(text, possessee, start, table.places[row])] if given else finder.find(text)
+        found = [locate(text, possessee, start, table.places[row])] if given else _find(text, finder)
         if len(found) > MOST_POSSESSEES:
             raise InputError(
                 f"{table.places[row]} names {len(found):,} objects, and the limit is {MOST_POSSESSEES}. "
@@ -48,6 +56,13 @@ def find_pairs(table: Table, finder: Finder) -> Pairs:
         rows += [row] * len(found)
         spans += found
     return Pairs(table.take(rows), spans)
+
+
+def _find(text: str, finder: Finder) -> list[Span]:
+    """Found in the text without its HTML, and placed in the text as written."""
+    post = PlainText(text)
+    places = [(post.to_written(span.start), post.to_written(span.end - 1) + 1) for span in finder.find(post.text)]
+    return [Span(text[start:end], start) for start, end in places]
 
 
 def read_labels(table: Table) -> Labels:

@@ -91,8 +91,8 @@ class Probe(Classifier):
 
     def _blocks(self, pairs: Pairs) -> list[Block]:
         config, encoder = self.config, self.resources.encoder(self.config.encoder)
-        spans = [(span.start, span.end) for span in pairs.spans]
-        post, possessee = encoder.encode_spans(pairs.table["text"], spans, layers=config.encoder_layers)
+        spans = [(span.start, span.end) for _, span in pairs.plain]
+        post, possessee = encoder.encode_spans([text for text, _ in pairs.plain], spans, layers=config.encoder_layers)
         cues = np.array([_cues(*context) for context in pairs.contexts(self.cue_reach)], np.float32)
         everywhere = np.ones(len(pairs), bool)
         blocks: list[Block] = [(post, everywhere, 1.0), (possessee, everywhere, 1.0), (cues, everywhere, CUES_WEIGHT)]

@@ -19,7 +19,8 @@ from models.runs.predictions import reliability
 from models.runs.results import Evaluation
 from models.training.checkpoint import load_tensors, save_tensors
 from stores.errors import InputError
-from stores.tables import Table, TableSource, bind_images, read_table
+from stores.tables import ColumnMapping, Table, TableSource, bind_images
+from stores.tables.remembered import TrainingColumns
 
 SEEN = "run.seen_rows"  # beside the model's own tensors
 
@@ -34,6 +35,7 @@ class Run:
     model: Model[Any]
     metrics: dict[str, Any]  # as in metrics.json
     seen: np.ndarray  # `row_numbers` of the rows that the model learned from
+    columns: TrainingColumns = dataclasses.field(default_factory=TrainingColumns)
 
     def predict(
         self,
@@ -42,11 +44,14 @@ class Run:
         *,
         images_root: Path | str | None = None,
         missing_images: str = "error",
+        columns: ColumnMapping | None = None,
+        encoding: str | None = None,
     ) -> list[dict[str, Any]]:
         """Predictions for a table file, a DataFrame or a list of dicts."""
         if top < 1:
             raise InputError(f"top is {top}. Ask for 1 or more.")
-        return self.model.predict(self._read(data, images_root, missing_images), top)
+        table = self.columns.read(self.model.kind, data, columns, encoding)
+        return self.model.predict(self._bind(table, images_root, missing_images), top)
 
     def evaluate(
         self,
@@ -54,9 +59,12 @@ class Run:
         *,
         images_root: Path | str | None = None,
         missing_images: str = "error",
+        columns: ColumnMapping | None = None,
+        encoding: str | None = None,
     ) -> Evaluation:
         """Metrics on labelled rows, beside the baselines."""
-        table = self._read(data, images_root, missing_images)
+        table = self.columns.read(self.model.kind, data, columns, encoding, labelled=True)
+        table = self._bind(table, images_root, missing_images)
         evaluation = self.model.evaluate(table)
         evaluation.predictions = self.model.calibration.applied(evaluation.predictions)
         evaluation.reliability = reliability(evaluation.predictions)
@@ -77,8 +85,7 @@ class Run:
         write_json(self.folder / CONFIG, description | used | {"calibration": self.model.calibration.weights})
         finish(self.folder, self.metrics)
 
-    def _read(self, data: TableSource, root: Path | str | None, missing: str) -> Table:
-        table = read_table(self.model.kind, data)
+    def _bind(self, table: Table, root: Path | str | None, missing: str) -> Table:
         resources = self.model.resources
         if not resources.recipes:  # the model reads no pictures, so it needs no store
             return table
@@ -111,4 +118,4 @@ def load(
     model.is_format_1 = is_format_1
     if is_format_1 and progress:
         log.warning(f"The scores of {folder} are not calibrated, and may overstate. Train it again for probabilities.")
-    return Run(folder, model, read_finished(folder, METRICS), seen)
+    return Run(folder, model, read_finished(folder, METRICS), seen, TrainingColumns(**description.get("columns", {})))

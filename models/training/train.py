@@ -20,7 +20,8 @@ from models.training.held_out import HeldOut
 from models.training.loop import Trainer
 from models.training.splits import describe_split, split_record
 from stores.errors import InputError
-from stores.tables import Table, TableSource, bind_images, imported_table, read_table
+from stores.tables import ColumnMapping, Table, TableSource, bind_images, imported_table, read_table
+from stores.tables.remembered import TrainingColumns, column_record
 from stores.tables.table import describe_pictures
 
 EXAMPLES = 12  # in the report
@@ -40,6 +41,8 @@ def train(
     config_file: Path | str | None = None,
     images_root: Path | str | None = None,
     missing_images: str = "error",
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
     device: str | None = None,
     weights: Path | str | None = None,
     progress: bool = True,
@@ -50,7 +53,7 @@ def train(
     named = {"preset": preset, "variant": variant, "seed": seed, "refit": refit}
     config = configure(kind, merge_settings(kind, config_file, settings, named))
     resources = Resources(store, device, weights, progress)
-    table = load_table(kind.kind, data, store, images_root, missing_images)
+    table = load_table(kind.kind, data, store, images_root, missing_images, columns, encoding)
     description = describe_run(model, config, table, resources)
     with claim(out, description) as folder, resources.remembering():
         trainer = Trainer(config, resources.device, folder / CHECKPOINTS, progress, resources.encoders)
@@ -67,7 +70,7 @@ def train(
             "seconds": round(time.perf_counter() - started, 1),
         }
         write_report(folder / REPORT, description, metrics, test, resources)
-        run = Run(folder, fitted, metrics, seen)
+        run = Run(folder, fitted, metrics, seen, TrainingColumns(**description["columns"]))
         run.save(description)
     return run
 
@@ -90,6 +93,7 @@ def describe_run(model: str, config: Config, table: Table, resources: Resources)
         "model": model,
         "settings": dataclasses.asdict(config),
         "data": table.fingerprint(),
+        "columns": column_record(table),
         "inputs": {
             "store": resources.store.recipes if table.has_images else None,
             "vectors": [[path.stat().st_size, path.stat().st_mtime_ns] for path in config.input_files()],
@@ -118,6 +122,8 @@ def load_table(
     store: Path | str = "store",
     images_root: Path | str | None = None,
     missing_images: str = "error",
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
 ) -> Table:
     if data is None:
         if images_root or missing_images != "error":
@@ -125,8 +131,10 @@ def load_table(
                 "--images-root and --missing-images apply to --data: an imported table is already bound to its "
                 "pictures. Leave them out, or give them to `pool5 import`."
             )
+        if columns or encoding:
+            raise InputError("--column and --encoding apply to --data. Leave them out, or give them to `pool5 import`.")
         return imported_table(kind, store)
-    return bind_images(read_table(kind, data), store, images_root, missing_images)
+    return bind_images(read_table(kind, data, columns=columns, encoding=encoding), store, images_root, missing_images)
 
 
 def _measure(

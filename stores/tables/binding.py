@@ -62,6 +62,7 @@ class Binder:
                 f"{table.places[missing[0]]}: the picture {table['image'][missing[0]]!r} {cause} {self.path} "
                 f"({len(missing):,} of {len(rows):,} pictures are missing). Run `pool5 extract --images DIR` on their "
                 "crawl, name another --store, or pass --missing-images mask if they are dead links."
+                + f" {table.picture_names}".rstrip()
             )
         hashes: list[str | None] = [None] * len(table)
         for row, match in zip(rows, matches, strict=True):

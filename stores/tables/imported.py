@@ -20,7 +20,7 @@ from stores.files import StrPath, clear_temporaries, exclusive, make_folder
 from stores.keys import as_keys, join
 from stores.tables.binding import Binder
 from stores.tables.possessees import is_at
-from stores.tables.reader import PART_ROWS, TableSource, read_parts, without_collection
+from stores.tables.reader import PART_ROWS, ColumnMapping, TableSource, read_parts, without_collection
 from stores.tables.table import HASH_COLUMN, Table, describe_pictures
 
 
@@ -50,6 +50,8 @@ def import_table(
     images_root: StrPath | None = None,
     missing_images: str | None = None,
     replace: bool = False,
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
 ) -> Imported:
     """Add rows to the store's table, in place of those with the same id or, with `replace`, of all."""
     # A Stack Exchange dump names pictures but ships none.
@@ -59,7 +61,7 @@ def import_table(
     pictures: Counter[str] = Counter()
     with TemporaryFile() as spool:  # the whole file is checked before the store is touched
         schemas = []
-        for part in map(binder.bind, read_parts(kind, source, format)):
+        for part in map(binder.bind, read_parts(kind, source, format, columns=columns, encoding=encoding)):
             incoming.add(part)
             pictures.update(part.picture_counts())
             schemas.append(part.arrow.schema)
@@ -71,7 +73,7 @@ def import_table(
         with exclusive(path.parent / ".lock"), _naming_the_remedy(kind, path):
             clear_temporaries(path.parent)
             before, parts = 0, _unspooled(spool, len(schemas))
-            columns = [name for name in schemas[0].names if name != HASH_COLUMN]
+            names = [name for name in schemas[0].names if name != HASH_COLUMN]
             if path.exists() and replace:
                 with suppress(DamagedStore):  # replacing is how a damaged table is mended
                     before = parquet.row_count(path)
@@ -79,8 +81,9 @@ def import_table(
                 before = parquet.row_count(path)
                 schemas.insert(0, pq.read_schema(path))
                 parts = chain(map(incoming.survivors, _stored_parts(path)), parts)
-            total = _write(path, pa.unify_schemas(schemas), parts)
-    return Imported(kind, columns, dict(pictures), before + pictures.total() - total, total)
+            # The metadata holds the last import's --column pairs, for a run to remember.
+            total = _write(path, pa.unify_schemas(schemas).with_metadata(schemas[-1].metadata or {}), parts)
+    return Imported(kind, names, dict(pictures), before + pictures.total() - total, total)
 
 
 def merge_tables(other: Path, root: Path) -> None:

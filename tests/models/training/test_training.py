@@ -241,7 +241,8 @@ def test_the_paper_network_asks_for_its_training_store(tmp_path):
         (40, {}, "6 test from 2024-01-01T00:34:00Z. 20 rows have no created_at and count as the oldest."),
         (30, {}, "at random: 48 train, 6 validation, 6 test. 30 rows have no created_at."),
         (0, {}, "at random: 48 train, 6 validation, 6 test. No row has a created_at."),
-        (60, {"folds": 3}, "at random, into 3 folds; in the last: 34 train, 6 validation, 20 test."),
+        (60, {"folds": 3}, "by time, into 3 folds; in the last: 41 train, 4 validation from 2024-01-01T00:41:00Z"),
+        (60, {"folds": 3, "split": "random"}, "at random, into 3 folds; in the last: 34 train, 6 validation, 20 test."),
     ],
 )
 def test_the_split_is_said_and_recorded(tmp_path, capsys, dated, settings, said):
@@ -250,7 +251,7 @@ def test_the_split_is_said_and_recorded(tmp_path, capsys, dated, settings, said)
     assert said in capsys.readouterr().err
     assert said in str(held_out(tmp_path)) and said in (tmp_path / "report.html").read_text()
     split = json.loads((tmp_path / "metrics.json").read_text())["split"]
-    assert (split["kind"], split["undated"]) == ("time" if "test from" in said else "random", 60 - dated)
+    assert (split["kind"], split["undated"]) == ("time" if " from " in said else "random", 60 - dated)
     assert split == run.metrics["split"]
 
 
