@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.tags import tagging
-from pipeline.tags.vocabulary import Vocabulary
+from pipeline.tags.vocabulary import SHIPPED, Vocabulary, shipped_name
 from pipeline.tags.vocabulary.own import Entry, read_labels
 from stores import FeatureStore, manifest
 from stores.errors import InputError
@@ -17,38 +17,77 @@ from stores.upkeep.remove import erase_removed
 
 @dataclass(frozen=True)
 class Retagged:
+    """What `retag` did."""
+
     name: str  # of the tag set
     labels: int
     images: int  # tagged by this run
     replaced: bool  # whether the set had another vocabulary before
+    earlier: str | None = None  # that vocabulary's name, if pool5 ships it
 
     def describe(self) -> str:
         replaced = ", in place of its earlier vocabulary" if self.replaced else ""
         done = f"Tagged {self.images:,} images" if self.images else "Every image was already tagged"
-        return (
-            f"{done} with {self.labels:,} labels as {self.name}{replaced}.\n"
-            f'Read them with store.tags(images, "{self.name}"). `pool5 extract` will keep them up to date.'
-        )
+        lines = [
+            f"{done} with {self.labels:,} labels as {self.name}{replaced}.",
+            f'Read them with store.tags(images, "{self.name}"). `pool5 extract` will keep them up to date.',
+        ]
+        if self.earlier:
+            lines.append(
+                "Runs that were trained on the earlier tags refuse these. "
+                f"`pool5 tag --vocabulary {self.earlier}` brings the earlier tags back."
+            )
+        return "\n".join(lines)
 
 
-def retag(store: StrPath, vocabulary: StrPath, weights: StrPath | None = None) -> Retagged:
-    """Give the store a tag set named after the file. An edited file replaces the set that it made before."""
-    path = Path(vocabulary)
+def retag(store: StrPath, vocabulary: StrPath = "default", weights: StrPath | None = None) -> Retagged:
+    """Give the store a tag set named after a file of labels, or move its default tags to one of pool5's vocabularies.
+
+    An edited file replaces the set that it made before.
+    """
+    if str(vocabulary) in SHIPPED and not Path(vocabulary).is_file():
+        return _use_shipped(store, SHIPPED[str(vocabulary)])
+    return _use_own(store, Path(vocabulary), weights)
+
+
+def _use_shipped(store: StrPath, path: Path) -> Retagged:
+    name, file = manifest.DEFAULT_TAGS, path.read_bytes()
+    with manifest.writing(Path(store)):
+        reader = _with_embeddings(store)
+        before = reader.recipes.get(name, {}).get("vocabulary_hash")
+        if before != content_hash(file) or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
+            _install(reader.root, name, file)
+        images = _fill(store, name)
+    replaced = before not in (None, content_hash(file))
+    earlier = shipped_name(before) if replaced else None
+    return Retagged(name, len(Vocabulary.load(path).labels), images, replaced, earlier)
+
+
+def _use_own(store: StrPath, path: Path, weights: StrPath | None) -> Retagged:
     entries, name = read_labels(path), set_name(path)
     # The text tower's last digits differ between machines, so sameness is judged on the words.
     labels_hash = content_hash(repr([tuple(entry) for entry in entries]).encode())
     with manifest.writing(Path(store)):
-        reader = FeatureStore(store)
-        if damage := reader.arrays(manifest.EMBEDDING).damage:
-            raise damage[0]
+        reader = _with_embeddings(store)
         before = reader.recipes.get(name, {}).get("labels_hash")
         if before != labels_hash or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
-            _install(reader.root, name, _encode(reader, entries, weights), labels_hash)
-            reader = FeatureStore(store)
-        erase_removed(reader)
-        if damage := reader.feature_set(name).damage:
-            raise damage[0]
-        return Retagged(name, len(entries), tagging.fill(reader)[name], before not in (None, labels_hash))
+            _install(reader.root, name, _encode(reader, entries, weights).to_bytes(), labels_hash=labels_hash)
+        return Retagged(name, len(entries), _fill(store, name), before not in (None, labels_hash))
+
+
+def _with_embeddings(store: StrPath) -> FeatureStore:
+    reader = FeatureStore(store)
+    if damage := reader.arrays(manifest.EMBEDDING).damage:
+        raise damage[0]
+    return reader
+
+
+def _fill(store: StrPath, name: str) -> int:
+    reader = FeatureStore(store)
+    erase_removed(reader)
+    if damage := reader.feature_set(name).damage:
+        raise damage[0]
+    return tagging.fill(reader)[name]
 
 
 def set_name(path: Path) -> str:
@@ -66,9 +105,9 @@ def _encode(store: FeatureStore, entries: list[Entry], weights: StrPath | None) 
     return plain_vocabulary(TextTower.for_store(store, weights), entries)
 
 
-def _install(root: Path, name: str, vocabulary: Vocabulary, labels_hash: str) -> None:
+def _install(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
     # In this order, a crash never leaves tags under another vocabulary, or where `remove` would not look.
     if (root / name).exists():
         shutil.rmtree(root / name)
     manifest.unregister(root, name)
-    tagging.add_set(root, name, vocabulary.to_bytes(), labels_hash=labels_hash)
+    tagging.add_set(root, name, vocabulary_file, **more_recipe)

@@ -57,6 +57,12 @@ def test_a_file_called_tags_cannot_replace_the_default(root, pets):
     assert first_tags(root, name="tags") == ["Thing"] * 3
 
 
+def test_a_file_called_default_is_a_list_of_labels(root, pets, monkeypatch):
+    monkeypatch.chdir(pets.rename(pets.with_name("default")).parent)
+    assert retag(root, "default").name == "tags-default"
+    assert first_tags(root, name="tags") == ["Thing"] * 3
+
+
 def test_a_rerun_tags_only_new_images_and_encodes_nothing(root, pets, encoded):
     retag(root, pets)
     encoded.clear()

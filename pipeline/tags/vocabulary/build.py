@@ -1,7 +1,8 @@
 """Makes vocabularies from labels. Run as a script, it makes the default one from labels.tsv."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -10,15 +11,36 @@ import numpy as np
 from pipeline.networks.siglip_text import TextTower
 from pipeline.tags.vocabulary import DEFAULT, Settings, Vocabulary
 from pipeline.tags.vocabulary.own import Entry
+from pipeline.tags.vocabulary.scoring import LABEL_GRID, likeness, on_grid
 from stores import FeatureStore, manifest
 
 LABELS = Path(__file__).with_name("labels.tsv")
 KINDS = ("thing", "setting", "activity", "medium")
 TEMPLATES = ("a photo of a {}", "an image with {} in it")
-SETTINGS = Settings(lift=1.5, own_share=0.25, synonym_cost=1.5, synonym_floor=0.4, family_cost=0.8, kind_cost=0.3)
-# Common words are likelier to be right, and read better. All rare ones count alike.
-COMMON_WORD_WEIGHT = 0.2
-RAREST, TYPICAL = -15.0, -12.0  # log-probabilities
+RAREST = -15.0  # a log-probability: all rarer words count alike
+NEIGHBOURS = 20
+
+# `python -m benchmarks.tag_fit` prints these two.
+TRAIT_WEIGHTS = {  # in logits
+    "common": 0.33,
+    "general": 21.72,
+    "familiar": 2.53,
+    "specific": -0.58,
+    "setting": -2.87,
+    "activity": -3.49,
+    "medium": -2.28,
+}
+SETTINGS = Settings(
+    baseline=0.81,
+    context=0.86,
+    lift=1.0,
+    own_share=0.25,
+    synonym_cost=0.5,
+    synonym_floor=0.4,
+    family_cost=0.3,
+    midpoint=10.93,
+    spread=2.67,
+)
 
 
 def embed_phrases(tower: TextTower, phrases: Sequence[str]) -> np.ndarray:
@@ -45,19 +67,40 @@ def label_rows() -> list[dict[str, str]]:
         return sorted(csv.DictReader(file, delimiter="\t"), key=lambda row: KINDS.index(row["kind"]))
 
 
+def label_traits(vocabulary: Vocabulary, log_probabilities: np.ndarray) -> dict[str, np.ndarray]:
+    """What makes a label likelier to be right than another that matches as well. Each trait has a mean of 0."""
+    embeddings = on_grid(vocabulary.embeddings, LABEL_GRID).astype(np.float64)
+    nearest = np.sort(likeness(embeddings), axis=1)[:, -NEIGHBOURS - 1 : -1]
+    traits = {
+        "common": log_probabilities.clip(RAREST),
+        "general": embeddings @ embeddings.mean(axis=0),  # SigLIP rewards detail, so a broad word matches weakly
+        "familiar": nearest.mean(axis=1),  # from a field with many labels, such as food or landscape
+        "specific": vocabulary.parents != np.arange(len(embeddings)),
+    }
+    traits |= {kind: vocabulary.kinds == number for number, kind in enumerate(KINDS) if kind != "thing"}
+    return {name: values - values.mean(dtype=np.float64) for name, values in traits.items()}
+
+
+def weighted(vocabulary: Vocabulary, traits: Mapping[str, np.ndarray], weights: Mapping[str, float]) -> Vocabulary:
+    """The vocabulary with priors from its labels' traits."""
+    priors = np.sum([weights[name] * values for name, values in traits.items()], axis=0)
+    return replace(vocabulary, priors=priors.round(2).astype(np.float32))
+
+
 def default_vocabulary(tower: TextTower, centre: np.ndarray) -> Vocabulary:
     rows = label_rows()
     labels = [row["label"] for row in rows]
-    return Vocabulary(
+    vocabulary = Vocabulary(
         labels=labels,
         mids=[row["mid"] for row in rows],
         embeddings=embed_phrases(tower, [row["phrase"] or row["label"] for row in rows]),
-        priors=COMMON_WORD_WEIGHT * (tower.log_probabilities(labels).clip(RAREST) - TYPICAL),
+        priors=np.zeros(len(rows), np.float32),
         parents=np.array([labels.index(row["parent"] or row["label"]) for row in rows], np.int32),
         kinds=np.array([KINDS.index(row["kind"]) for row in rows], np.int32),
         centre=centre,
         settings=SETTINGS,
     )
+    return weighted(vocabulary, label_traits(vocabulary, tower.log_probabilities(labels)), TRAIT_WEIGHTS)
 
 
 @click.command()
@@ -67,8 +110,8 @@ def main(stores: tuple[str, ...], weights: str | None) -> None:
     """Write default.safetensors again from labels.tsv."""
     if stores:
         sets = [FeatureStore(store).arrays(manifest.EMBEDDING) for store in stores]
-        total = sum(shard.map().features.sum(axis=0, dtype=np.float64) for one in sets for shard in one.shards)
-        centre = np.asarray(total / sum(map(len, sets)), np.float32)
+        rows = np.concatenate([shard.map().features[used] for one in sets for shard, used in one.distinct()])
+        centre = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
     else:
         centre = Vocabulary.load(DEFAULT).centre
     default_vocabulary(TextTower(weights), centre).save(DEFAULT)

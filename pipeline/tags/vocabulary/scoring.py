@@ -22,6 +22,7 @@ LABEL_GRID = 2048
 IMAGE_GRID = 4096
 BLOCK = 512
 ARRAYS = ("embeddings", "priors", "parents", "kinds", "centre")
+CONTEXT_LABELS = 4  # of each kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class Settings:
     top: int = 10
     scale: float = 117.33  # SigLIP's learned temperature: logits per unit of cosine
     centring: float = 0.3  # share of a label's match with the average picture that is taken off
+    baseline: float = 0.0  # share of an image's match with the average label that is taken off
+    context: float = 0.0  # added for each unit of likeness to the best matches of the other kinds
     candidates: int = 16  # best matches of each kind that go on to be ranked
     lift: float = 0.0  # added when a specific label ("beagle") speaks for its plain word ("dog")
     own_share: float = 0.0  # weight of the plain word's own match, against the specific label's
@@ -90,16 +93,37 @@ class Vocabulary:
         columns = {"labels": labels, "scores": pa.array(scores.ravel()), "mids": mids}
         return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
 
+    def context(self, cosines: np.ndarray) -> np.ndarray:
+        """(N, L): each label's likeness to the image's best labels of the other kinds. A chimney fits a rooftop."""
+        best = self._best_of_each_kind(cosines, CONTEXT_LABELS)
+        total = np.zeros_like(cosines)
+        for labels in best.T:
+            total += self._likeness_across_kinds[labels]
+        return total
+
+    def _matches(self, embeddings: np.ndarray) -> np.ndarray:
+        """(N, L): every label's logit, divided by the scale."""
+        settings = self.settings
+        images = on_grid(embeddings, IMAGE_GRID)
+        cosines = images @ self._matrix.T
+        match = cosines + self._offsets
+        match -= settings.baseline * (images @ self._average_label)[:, None]
+        if settings.context:
+            match += settings.context / settings.scale * self.context(cosines)
+        return match
+
+    def _best_of_each_kind(self, match: np.ndarray, count: int) -> np.ndarray:
+        best = []
+        for start, end in self._spans:
+            skip = max(0, end - start - count)
+            best.append(start + match[:, start:end].argpartition(skip, axis=1)[:, skip:])
+        return np.sort(np.hstack(best), axis=1)  # ties go to the earlier label on every machine
+
     def _candidates(self, embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The best labels of each kind and their plain words, as (N, C) indices and logits."""
         settings = self.settings
-        match = _on_grid(embeddings, IMAGE_GRID) @ self._matrix.T  # (N, L)
-        match += self._offsets
-        best = []
-        for start, end in self._spans:
-            skip = max(0, end - start - settings.candidates)
-            best.append(start + match[:, start:end].argpartition(skip, axis=1)[:, skip:])
-        labels = np.sort(np.hstack(best), axis=1)  # ties go to the earlier label on every machine
+        match = self._matches(embeddings)
+        labels = self._best_of_each_kind(match, settings.candidates)
         parents = self.parents[labels]
         logits = np.take_along_axis(match, labels, 1) * settings.scale
         own = np.take_along_axis(match, parents, 1) * settings.scale
@@ -120,11 +144,15 @@ class Vocabulary:
 
     @cached_property
     def _matrix(self) -> np.ndarray:
-        return _on_grid(self.embeddings, LABEL_GRID)
+        return on_grid(self.embeddings, LABEL_GRID)
+
+    @cached_property
+    def _average_label(self) -> np.ndarray:
+        return on_grid(self._matrix.mean(axis=0, dtype=np.float64), LABEL_GRID)
 
     @cached_property
     def _offsets(self) -> np.ndarray:
-        usual = self._matrix @ _on_grid(self.centre, IMAGE_GRID)
+        usual = self._matrix @ on_grid(self.centre, IMAGE_GRID)
         return (self.priors / self.settings.scale - self.settings.centring * usual).astype(np.float32)
 
     @cached_property
@@ -137,16 +165,19 @@ class Vocabulary:
         return pa.record_batch({"labels": self.labels, "mids": pa.array(self.mids, pa.string())})
 
     @cached_property
+    def _likeness_across_kinds(self) -> np.ndarray:
+        across = likeness(self.embeddings)
+        for start, end in self._spans:
+            across[start:end, start:end] = 0
+        return across
+
+    @cached_property
     def _costs(self) -> np.ndarray | None:
         """(L, L): what choosing one label takes off another."""
         settings = self.settings
         if not (settings.synonym_cost or settings.family_cost or settings.kind_cost):
             return None
-        # All text embeddings lean one way; without that part, the cosine tells synonyms from the rest.
-        meaning = self._matrix.astype(np.float64)
-        meaning -= meaning.mean(axis=0)
-        meaning = _on_grid(meaning / np.linalg.norm(meaning, axis=1, keepdims=True), LABEL_GRID)
-        costs = np.maximum(meaning @ meaning.T - settings.synonym_floor, 0)
+        costs = np.maximum(likeness(self.embeddings) - settings.synonym_floor, 0)
         costs *= settings.synonym_cost / (1 - settings.synonym_floor)
         costs[self.parents[:, None] == self.parents] += settings.family_cost
         for start, end in self._spans:
@@ -154,5 +185,14 @@ class Vocabulary:
         return costs
 
 
-def _on_grid(vectors: np.ndarray, grid: int) -> np.ndarray:
+def likeness(embeddings: np.ndarray) -> np.ndarray:
+    """(L, L): how close the labels are in meaning, as cosines."""
+    # All text embeddings lean one way; without that part, the cosine tells synonyms from the rest.
+    meaning = on_grid(embeddings, LABEL_GRID).astype(np.float64)
+    meaning -= meaning.mean(axis=0)
+    meaning = on_grid(meaning / np.linalg.norm(meaning, axis=1, keepdims=True), LABEL_GRID)
+    return meaning @ meaning.T
+
+
+def on_grid(vectors: np.ndarray, grid: int) -> np.ndarray:
     return np.rint(vectors.astype(np.float32) * grid) / grid

@@ -105,6 +105,23 @@ def test_a_synonym_gives_way():
     assert ranking(vocabulary, [10, 0, 8])[:3] == ["sofa", "lamp", "couch"]
 
 
+def test_a_thing_that_fits_the_setting_beats_its_look_alike():
+    labels, kinds = ["cigarette", "chimney", *"abcde", "rooftop"], [0] * 7 + [1]
+    plain, helped = toy(labels, kinds=kinds), toy(labels, kinds=kinds, context=4)
+    for vocabulary in (plain, helped):
+        vocabulary.embeddings[7] = unit(vocabulary.embeddings[7] + 0.5 * vocabulary.embeddings[1])
+    assert [ranking(vocabulary, [10, 9])[0] for vocabulary in (plain, helped)] == ["cigarette", "chimney"]
+
+
+def test_matching_every_label_alike_raises_no_score():
+    vocabulary = toy([*"abcd"], baseline=1)
+    images = np.zeros((2, 768), np.float32)
+    images[:, 0] = 0.125
+    images[1, :4] += 0.25
+    first, second = vocabulary.tag(images)["scores"].to_pylist()
+    assert first == second and first[0] > first[1]
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
