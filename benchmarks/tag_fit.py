@@ -23,7 +23,8 @@ TOP = 5
 CANDIDATES = 60  # of each photo, for the regression
 # The regression also learns which words get judged at all, so only part of its trait weights is used.
 STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.7)
-THING_BONUSES = (1.0, 2.0, 3.0)  # in logits, over the other kinds
+THING_BONUSES = (1.0, 2.0, 3.0)  # in logits: what is shown, and in which medium, comes first
+BEHIND = ("setting", "activity")
 RANKING = {"lift": 1.0, "own_share": 0.25, "synonym_cost": 0.5, "synonym_floor": 0.4, "family_cost": 0.3}
 MOST_GENERIC = 1.1  # how well the tags may fit other photos, against Cloud Vision's
 
@@ -87,7 +88,7 @@ def choose(
     labels = replace(labels, settings=replace(settings, **RANKING))
     tried = []
     for strength, bonus in product(STRENGTHS, THING_BONUSES):
-        weights = {name: round(strength * weight - bonus * (name in build.KINDS), 2) for name, weight in fitted.items()}
+        weights = {name: round(strength * weight - bonus * (name in BEHIND), 2) for name, weight in fitted.items()}
         vocabulary = build.weighted(labels, traits, weights)
         words = judged.words(vocabulary)
         excess = max(0, quality.fits_other_photos(judged.rows, words) - limit)

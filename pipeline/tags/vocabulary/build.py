@@ -28,7 +28,7 @@ TRAIT_WEIGHTS = {  # in logits
     "specific": -0.58,
     "setting": -2.87,
     "activity": -3.49,
-    "medium": -2.28,
+    "medium": 0.72,
 }
 SETTINGS = Settings(
     baseline=0.81,
@@ -38,8 +38,8 @@ SETTINGS = Settings(
     synonym_cost=0.5,
     synonym_floor=0.4,
     family_cost=0.3,
-    midpoint=10.93,
-    spread=2.67,
+    midpoint=10.72,
+    spread=2.8,
 )
 
 
