@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.report.cards import make_cards, with_depth
+from pipeline.report.clusters import largest_clusters
 from stores import FeatureStore, catalog, manifest, parquet, removals
 from stores.errors import InputError
 from stores.files import StrPath, atomic_path, human_bytes, read_all
@@ -65,7 +66,9 @@ def _facts(store: FeatureStore) -> dict[str, Any]:
     }
     maps = [name for name, recipe in store.recipes.items() if len(recipe.get("shape", ())) == 3]
     map_set = next((name for name in (*MAP_SETS, *maps) if name in maps and not name.endswith("-flip")), None)
-    cards = make_cards(store, stored, [*repeats, *samples], tag_sets, map_set)
+    largest = largest_clusters(store, stored)
+    alike = [key for cluster in largest.clusters for key in cluster.shown] if largest else []
+    cards = make_cards(store, stored, [*repeats, *alike, *samples], tag_sets, map_set)
     formats = catalog.tally(stored["format"])
     return {
         "state": status(store.root),
@@ -80,6 +83,8 @@ def _facts(store: FeatureStore) -> dict[str, Any]:
         "sides": _histogram(pc.max_element_wise(stored["width"], stored["height"]), SIDES, "{:,} px".format),
         "sizes": _histogram(stored["size"], BYTES, lambda size: human_bytes(size).replace(".0", "")),
         "repeats": [(cards[key], count) for key, count in repeats.items()],
+        "largest": largest,
+        "cards": cards,
         "common_tags": {name: _common_tags(store.root / name, top) for name, top in tag_sets.items()},
         "samples": [cards[key] for key in samples],
         "map_set": map_set,
