@@ -230,13 +230,28 @@ def report(store: str, out: str) -> None:
 
 
 @main.command()
+@click.option("--out", required=True, metavar="FILE.parquet", help="Where to write content_hash and cluster.")
+@click.option("--threshold", type=float, metavar="COSINE", help="Higher joins fewer pictures.  [default: 0.8]")
+@store_option
+def duplicates(out: str, threshold: float | None, store: str) -> None:
+    """Cluster resized, recompressed and lightly cropped copies, from the stored embeddings."""
+    from pipeline.duplicates import describe, duplicates
+
+    click.echo(f"{describe(duplicates(store, out, threshold))}\nWrote {out}")
+
+
+@main.command()
 @click.option(
-    "--vocabulary", required=True, metavar="FILE", help="Your labels: one a line, or a table with a `label` column."
+    "--vocabulary",
+    default="default",
+    show_default=True,
+    metavar="FILE",
+    help="Your labels: one a line, or a table with a `label` column. Or one of pool5's own: default, default-0.1.",
 )
 @store_option
 @weights_option
 def tag(vocabulary: str, store: str, weights: str | None) -> None:
-    """Tag the store again with your own labels, keeping the default tags."""
+    """Add a tag set with your own labels, or move the default tags to pool5's current vocabulary."""
     from pipeline.retag import retag
 
     click.echo(retag(store, vocabulary, weights).describe())

@@ -10,6 +10,7 @@ from itertools import compress
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.duplicates.scan import near_duplicates
 from pipeline.inputs import formats
 from pipeline.inputs.find import find
 from pipeline.inputs.listing import SCHEMA
@@ -38,7 +39,8 @@ def remove(
     images = [images] if isinstance(images, str | os.PathLike) else list(images)
     if from_file is not None:
         images += read_list(from_file)
-    return store_removal.remove(images, store, dry_run=dry_run, crawl=CrawlOnDisk(FeatureStore(store)))
+    crawl = CrawlOnDisk(FeatureStore(store))
+    return store_removal.remove(images, store, dry_run=dry_run, crawl=crawl, find_near=near_duplicates)
 
 
 class CrawlOnDisk(Crawl):

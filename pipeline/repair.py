@@ -6,7 +6,6 @@ from pipeline.tags import tagging, vocabulary
 from stores import FeatureStore, manifest
 from stores.errors import DamagedStore
 from stores.files import StrPath
-from stores.keys import content_hash
 from stores.names import listed, printable
 from stores.upkeep import aside
 from stores.upkeep.verify import Findings, verify
@@ -39,12 +38,13 @@ def check(store: StrPath = "store", repair: bool = False) -> str:
 
 def _make_tags_again(root: Path) -> None:
     with manifest.writing(root):
-        reader, shipped, name = FeatureStore(root), vocabulary.DEFAULT.read_bytes(), manifest.DEFAULT_TAGS
+        reader, name = FeatureStore(root), manifest.DEFAULT_TAGS
         recipe = reader.recipes.get(name, {})
-        if recipe.get("vocabulary_hash") == content_hash(shipped) and not manifest.has_vocabulary(root, name, recipe):
+        shipped = vocabulary.shipped_name(recipe.get("vocabulary_hash"))
+        if shipped and not manifest.has_vocabulary(root, name, recipe):
             if (path := manifest.vocabulary_path(root, name)).exists():
                 aside.keep_copy(root, path)
-            tagging.add_set(root, name, shipped)
+            tagging.add_set(root, name, vocabulary.SHIPPED[shipped].read_bytes())
         tagging.fill(reader)
 
 

@@ -7,20 +7,41 @@ import numpy as np
 
 from pipeline.duplicates import whitening
 from stores import DamagedStore, FeatureStore, manifest, removals
+from stores.batches import batched
 from stores.keys import as_keys, join
+from stores.sets import KEYS_AT_ONCE
 
 BLOCK = 512  # rows whose float32 form stays in the CPU's cache
 MOST_PAIRS = 2_000_000_000  # that `remove` compares, which takes about half a minute on one core
 
 
-def stored_keys(store: FeatureStore) -> np.ndarray:
-    """The content hash of every embedding, once each."""
-    keys = join([shard.keys[used] for shard, used in store.arrays(manifest.EMBEDDING).distinct()])
-    return keys[~removals.among(keys, removals.read(store.root))]  # an interrupted `remove` leaves rows behind
+def has_embeddings(store: FeatureStore) -> bool:
+    return store.recipes.get(manifest.EMBEDDING, {}).get("shape") == [len(whitening.matrix())]
+
+
+def stored_keys(store: FeatureStore, most: int | None = None) -> np.ndarray:
+    """The content hash of every embedding, once each. With `most`, the lowest ones, which are a random choice."""
+    embeddings = store.arrays(manifest.EMBEDDING)
+    removed = removals.read(store.root)  # an interrupted `remove` leaves rows behind
+
+    def collect(_: object) -> np.ndarray:
+        found: list[np.ndarray] = []
+        for shards in batched(embeddings.distinct(), lambda pair: len(pair[1]), KEYS_AT_ONCE):
+            keys = join([shard.keys[used] for shard, used in shards])
+            found.append(keys[~removals.among(keys, removed)])
+            if most is not None and len(keys := join(found)) > most:
+                found = [keys[np.sort(np.argpartition(keys, most)[:most])]]
+        return join(found)
+
+    return embeddings.retrying(collect)
 
 
 def close_to(store: FeatureStore, embeddings: np.ndarray) -> dict[str, int]:
     """The stored images that are near-duplicates of any embedding, closest first, each with the number of its best."""
+    return store.arrays(manifest.EMBEDDING).retrying(lambda _: _close_to(store, embeddings))
+
+
+def _close_to(store: FeatureStore, embeddings: np.ndarray) -> dict[str, int]:
     queries = whitening.whiten(embeddings)
     # Whitening every row would take ten times as long. These products are the cosines times a row's whitened length.
     unwhitened = whitening.matrix() @ queries.T
@@ -38,7 +59,7 @@ def close_to(store: FeatureStore, embeddings: np.ndarray) -> dict[str, int]:
 
 def near_duplicates(store: FeatureStore, hashes: Sequence[str]) -> tuple[dict[str, list[str]], int]:
     """For `remove`: the paths of other images that look like these, and how many of these could not be compared."""
-    if manifest.EMBEDDING not in store.recipes:
+    if not has_embeddings(store):
         return {}, len(hashes)
     embeddings = store.arrays(manifest.EMBEDDING)
     keys = as_keys(hashes)
@@ -62,10 +83,7 @@ def _blocks(store: FeatureStore) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     widen = faiss.ScalarQuantizer(len(whitening.matrix()), faiss.ScalarQuantizer.QT_fp16).decode  # numpy's is slow
     for shard, used in embeddings.distinct():
         keys = shard.keys[used]
-        try:
-            rows = shard.map().features
-            rows = rows if used.all() else rows[used]
-        except FileNotFoundError:  # compacted since the listing
-            rows = embeddings.select(keys).read()
+        rows = shard.map().features
+        rows = rows if used.all() else rows[used]
         for start in range(0, len(keys), BLOCK):
             yield keys[start : start + BLOCK], widen(rows[start : start + BLOCK].view(np.uint8))

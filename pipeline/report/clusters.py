@@ -1,14 +1,13 @@
 """The largest clusters of near-duplicates, found without clustering the whole of a large store."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.duplicates.clustering import clusters
 from pipeline.duplicates.index import Index
-from pipeline.duplicates.scan import close_to, stored_keys
+from pipeline.duplicates.scan import close_to, has_embeddings, stored_keys
 from pipeline.duplicates.whitening import THRESHOLD
 from stores import FeatureStore, manifest
 
@@ -35,20 +34,19 @@ class Largest:
     sample: int | None
 
 
-def largest_clusters(store: FeatureStore, stored: pa.Table) -> Largest | None:
-    """None for a store without embeddings. `stored` holds catalog rows with their `content_hash` and `depth`."""
-    if manifest.EMBEDDING not in store.recipes:
+def largest_clusters(store: FeatureStore, rows_of: Callable[[list[str]], pa.Table]) -> Largest | None:
+    """None for a store without embeddings. `rows_of` gives the catalog rows of some contents, with their `depth`."""
+    if not has_embeddings(store):
         return None
-    keys = stored_keys(store)
+    keys = stored_keys(store, most=SAMPLE + 1)
     sampled = len(keys) > SAMPLE
-    if sampled:
-        keys = keys[np.sort(np.random.default_rng(0).choice(len(keys), SAMPLE, replace=False))]
+    keys = keys[:SAMPLE]
     found = clusters(Index(store, keys), THRESHOLD)[: 2 * CLUSTERS]  # the order in a sample is only roughly right
     members = [keys[rows].astype(str).tolist() for rows in found]
     if sampled and members:
         members = _in_whole_store(store, members)
     members = sorted(members, key=len, reverse=True)[:CLUSTERS]
-    return Largest([_cluster(hashes, stored) for hashes in members], SAMPLE if sampled else None)
+    return Largest([_cluster(hashes, rows_of(hashes)) for hashes in members], SAMPLE if sampled else None)
 
 
 def _in_whole_store(store: FeatureStore, members: list[list[str]]) -> list[list[str]]:
@@ -62,8 +60,6 @@ def _in_whole_store(store: FeatureStore, members: list[list[str]]) -> list[list[
     return whole
 
 
-def _cluster(hashes: list[str], stored: pa.Table) -> Cluster:
-    rows = stored.select(["content_hash", "depth"])
-    rows = rows.filter(pc.is_in(rows["content_hash"], pa.array(hashes, pa.string())))
+def _cluster(hashes: list[str], rows: pa.Table) -> Cluster:
     quickest_to_read = rows.sort_by("depth")["content_hash"].unique()
     return Cluster(len(hashes), len(rows), quickest_to_read[:SHOWN].to_pylist())

@@ -1,6 +1,6 @@
 """Erasing images from a store, for deletion requests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,9 @@ from stores.store import FeatureStore
 from stores.upkeep import aside, recipes, unnamed
 from stores.upkeep.erase import erase_removed, scrub_catalog_copies
 from stores.upkeep.targets import Crawl, choose
+
+# Gives the paths of other contents that look like these hashes, and how many of the hashes it could not compare.
+FindNear = Callable[[FeatureStore, Sequence[str]], tuple[dict[str, list[str]], int]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Removal:
     scrubbed: list[str]  # files out of use that could hold the pictures, and were cut down to their other sound rows
     unread: list[str]  # files that may have changed since the last run, and could not be read
     unnamed: int  # images left in the store that no path leads to
+    near_duplicates: list[Content]  # left in the store, closest first
+    not_compared: int  # images whose near-duplicates were not looked for
 
     def __str__(self) -> str:
         erased, blocked = ("Would erase", "Would block") if self.dry_run else ("Erased", "Blocked")
@@ -59,11 +64,23 @@ class Removal:
         if self.unnamed:
             lines.append(f"Images with features and no catalog row: {self.unnamed:,}. `pool5 verify` explains.")
         lines.append("Nothing was changed." if self.dry_run else "Later runs will ignore them under any name.")
+        if near := list(map(str, self.near_duplicates)):
+            lines.append(f"These near-duplicates stay in the store (give the hash to erase one):{listed(near, 20)}")
+        if self.not_compared:
+            lines.append(
+                f"Images whose near-duplicates were not looked for: {self.not_compared:,}. "
+                "In a store with tags, `pool5 search --like FILE` finds those of a picture on disk."
+            )
         return "\n".join(lines)
 
 
 def remove(
-    images: Sequence[StrPath], store: StrPath = "store", *, dry_run: bool = False, crawl: Crawl | None = None
+    images: Sequence[StrPath],
+    store: StrPath = "store",
+    *,
+    dry_run: bool = False,
+    crawl: Crawl | None = None,
+    find_near: FindNear | None = None,
 ) -> Removal:
     """Erase what these references mean, under every name. `pipeline.remove` adds the `crawl` as it is on disk."""
     if not images:
@@ -76,7 +93,8 @@ def remove(
         orphans = unnamed.unnamed(reader, reader.current_catalog()) if may_have_orphans else as_keys([])
         targets = choose(reader, list(map(str, images)), crawl, KeyIndex(orphans))
         hashes = frozenset(targets.erase)
-        sets = reader.holding([*targets.erase, *targets.keep])
+        near, not_compared = find_near(reader, sorted(hashes)) if find_near else ({}, 0)
+        sets = reader.holding([*targets.erase, *targets.keep, *near])
         contents = [Content(key, paths, sets.get(key, [])) for key, paths in sorted(targets.erase.items())]
         files = aside.holding(_out_of_use(reader), hashes, or_unknown=True) if hashes else []
         if not dry_run:
@@ -99,6 +117,8 @@ def remove(
         scrubbed=[escape(str(path)) for path in files],
         unread=sorted(crawl.unread),
         unnamed=int((~removals.among(orphans, hashes)).sum()),
+        near_duplicates=[Content(key, paths, sets.get(key, [])) for key, paths in near.items()],
+        not_compared=not_compared,
     )
 
 
