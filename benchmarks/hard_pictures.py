@@ -16,8 +16,8 @@ PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")  # these come with scikit-
 def _photo(random):
     """A random square of a real photo, as floats."""
     image = Image.fromarray(getattr(skimage.data, random.choice(PHOTOS))())
-    side = random.integers(min(image.size) // 2, min(image.size))
-    left, top = (random.integers(length - side) for length in image.size)
+    side = int(random.integers(min(image.size) // 2, min(image.size)))
+    left, top = (int(random.integers(length - side)) for length in image.size)
     return np.array(image.crop((left, top, left + side, top + side)).resize((SIDE, SIDE)), float)
 
 
