@@ -1,5 +1,6 @@
 """The few operations that differ by device. Feature maps are NCHW tensors in channels-last memory."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -78,7 +79,7 @@ class Ops:
 
 
 class Packings:
-    """A convolution's weights in oneDNN's layout, which depends on the input's size and on the number of threads.
+    """A layer's weights in oneDNN's layout, which depends on the input's size and on the number of threads.
 
     Given another layout, oneDNN silently converts it on every call, and that can take longer than the whole network.
     """
@@ -94,10 +95,18 @@ class Packings:
         return self._packed[key]
 
 
-def packed_conv(weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, then: str) -> Layer:
+def packed_conv(
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    then: str,
+    dilation: Pair = (1, 1),
+    groups: int = 1,
+) -> Layer:
     """f(x, shortcut=0) = then(conv(x) + bias + shortcut) in oneDNN, where `then` is "relu" or "none"."""
     kernels = torch.ops.mkldnn
-    geometry = (list(padding), list(stride), [1, 1], 1)
+    geometry = (list(padding), list(stride), list(dilation), groups)
     packings = Packings(lambda shape: kernels._reorder_convolution_weight(weight, *geometry, shape))
 
     def layer(x: Tensor, shortcut: Tensor | None = None) -> Tensor:
@@ -111,8 +120,15 @@ def packed_conv(weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair
     return layer
 
 
+def packed_linear(weight: Tensor, bias: Tensor | None) -> Layer:
+    """f(x) = x @ weight.T + bias in oneDNN. torch would ask MKL, which keeps its best kernels for Intel's CPUs."""
+    kernels = torch.ops.mkldnn
+    packings = Packings(lambda shape: kernels._reorder_linear_weight(weight, math.prod(shape[:-1])))
+    return lambda x: kernels._linear_pointwise(x.to(weight.dtype), packings.for_input(x), bias, "none", [], "")
+
+
 class OneDnnOps(Ops):
-    """The fused CPU convolutions that torch.compile would choose, with weights packed once."""
+    """The fused CPU layers that torch.compile would choose, with weights packed once."""
 
     name = "oneDNN"
 
@@ -121,6 +137,9 @@ class OneDnnOps(Ops):
 
     def conv_relu(self, weight: Tensor, bias: Tensor, stride: Pair, padding: Pair) -> Layer:
         return packed_conv(self.put(weight), self.put(bias), stride, padding, "relu")
+
+    def linear(self, weight: Tensor, bias: Tensor) -> Layer:
+        return packed_linear(self.put(weight), self.put(bias))
 
     def max_pool(self, x: Tensor, size: int, padding: int) -> Tensor:
         if (size, padding) != (2, 0):
