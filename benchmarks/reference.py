@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -12,7 +13,22 @@ from pipeline.specs import SPECS
 from stores import hub
 
 
-class Reference(torch.nn.Module):
+class OfFiles(torch.nn.Module):
+    """A network whose `spec` gives its side, mean and std."""
+
+    @torch.inference_mode()
+    def of_files(self, paths):
+        """float32 features of ordinary photos."""
+        device, side = next(self.parameters()).device, self.spec.side
+        mean, std = torch.tensor(self.spec.mean), torch.tensor(self.spec.std)
+        rows = []
+        for path in paths:
+            x = (torch.from_numpy(picture(path, side)) / 255 - mean) / std
+            rows.append(self(x.permute(2, 0, 1)[None].to(device)).cpu())
+        return torch.cat(rows).numpy()
+
+
+class Reference(OfFiles):
     """Normalised pictures (n, 3, side, side) to one feature set's rows. With `random`, the weights are not loaded."""
 
     def __init__(self, name, weights=None, random=False):
@@ -43,16 +59,26 @@ class Reference(torch.nn.Module):
             return torch.nn.functional.normalize(self.model(pixel_values=x).pooler_output, dim=-1)
         return self.model(x) if len(self.spec.shape) == 1 else self.model.forward_features(x).permute(0, 2, 3, 1)
 
-    @torch.inference_mode()
-    def of_files(self, paths):
-        """float32 features of ordinary photos."""
-        device, side = next(self.parameters()).device, self.spec.side
-        mean, std = torch.tensor(self.spec.mean), torch.tensor(self.spec.std)
-        rows = []
-        for path in paths:
-            x = (torch.from_numpy(picture(path, side)) / 255 - mean) / std
-            rows.append(self(x.permute(2, 0, 1)[None].to(device)).cpu())
-        return torch.cat(rows).numpy()
+
+class TimmReference(OfFiles):
+    """The same for any model, by a name that `timm.create_model` takes: its pooled vector, or its last map."""
+
+    def __init__(self, name, as_map=False):
+        import timm
+
+        super().__init__()
+        self.model, self.as_map = timm.create_model(name, pretrained=True, num_classes=0), as_map
+        config = timm.data.resolve_model_data_config(self.model)
+        self.spec = SimpleNamespace(side=config["input_size"][-1], mean=config["mean"], std=config["std"])
+        self.eval()
+
+    def forward(self, x):
+        if not self.as_map:
+            return self.model(x)
+        features = self.model.forward_features(x)
+        if features.dim() == 3:
+            return features[:, self.model.num_prefix_tokens :].unflatten(1, self.model.patch_embed.grid_size)
+        return features if getattr(self.model, "output_fmt", None) == "NHWC" else features.permute(0, 2, 3, 1)
 
 
 class Normalised(torch.nn.Module):

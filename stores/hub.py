@@ -1,15 +1,16 @@
 """Pretrained models: pinned hub revisions, and the `--weights` folder that stands in for the hub."""
 
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from stores.errors import InputError, Pool5Error
-from stores.files import StrPath, atomic_path
+from stores.files import StrPath, copy_file
 
 WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
 SIGLIP = "google/siglip-base-patch16-224"
+HOW_TO_SAVE = "`timm.models.save_for_hf(model, FOLDER, safe_serialization=True)` writes a folder that it can use."
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Pretrained:
     files: tuple[str, ...] = (WEIGHTS,)
 
 
-_WITH_TEXT = (WEIGHTS, "config.json", "tokenizer.json")
+_WITH_TEXT = (WEIGHTS, CONFIG, "tokenizer.json")
 PINNED = {
     "timm/vgg16.tv_in1k": Pretrained("b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"),
     "timm/resnet18.tv_in1k": Pretrained("bbd144b3e5565108aad885f145491d11bc6ce807"),
@@ -41,30 +42,46 @@ def fetch(repo: str, weights: StrPath | None = None, files: Iterable[str] | None
     """The folder that holds a model's files (all, or just `files`): under `weights` if given, else the hub's cache."""
     if repo not in PINNED:
         raise InputError(f"Unknown model {repo!r}. Choose from: {', '.join(PINNED)}.")
-    model = PINNED[repo]
-    names = list(files or model.files)
-    if weights is not None:
-        folder = Path(weights, repo).expanduser()
-        for name in names:
-            if not (folder / name).is_file():
-                raise InputError(
-                    f"{folder / name} is missing. On a machine with a network, run `pool5 download {weights}` "
-                    "and copy that folder here. Other networks than the usual ones need its --features."
-                )
-        return folder
+    return fetch_revision(repo, PINNED[repo].revision, weights, files or PINNED[repo].files)
 
-    from huggingface_hub import hf_hub_download
+
+def fetch_revision(repo: str, revision: str, weights: StrPath | None, files: Iterable[str]) -> Path:
+    """As `fetch`, for any model. In the hub's cache, the folder is named after the commit."""
+    if weights is None:
+        paths = [_from_the_hub(repo, revision, name) for name in files]
+        return paths[0].parent
+    folder = Path(weights, repo).expanduser()
+    for name in files:
+        if not (folder / name).is_file():
+            raise InputError(
+                f"{folder / name} is missing. On a machine with a network, run `pool5 download {weights}` "
+                "and copy that folder here. Other networks than the usual ones need its --features."
+            )
+    return folder
+
+
+def _from_the_hub(repo: str, revision: str, name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        paths = [hf_hub_download(repo, name, revision=model.revision) for name in names]
+        return Path(hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+            raise InputError(
+                f"The Hugging Face hub has no {repo} at {revision}, or it is private or gated. "
+                "Check the name, and for a private or gated model set HF_TOKEN."
+            ) from error
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            raise InputError(
+                f"The Hugging Face hub has no {name} for {repo}. Check the name. pool5 loads only safetensors: "
+                f"{HOW_TO_SAVE}"
+            ) from error
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise Pool5Error(
             f"Could not download {repo} from the Hugging Face hub: {cause}\n"
             "Check the network and try again, or run `pool5 download DIR` on a machine that has one, "
             "copy DIR here and pass --weights DIR."
         ) from error
-    return Path(paths[0]).parent
 
 
 def download(repos: Iterable[str], weights: StrPath) -> None:
@@ -72,5 +89,4 @@ def download(repos: Iterable[str], weights: StrPath) -> None:
     for repo in repos:
         cached = fetch(repo)
         for name in PINNED[repo].files:
-            with atomic_path(Path(weights, repo, name).expanduser()) as temporary:
-                shutil.copyfile(cached / name, temporary)
+            copy_file(cached / name, Path(weights, repo, name).expanduser())

@@ -197,11 +197,24 @@ def picture(data: bytes, header: Header) -> Image.Image:
 def resized(data: bytes, header: Header, sides: Sequence[int]) -> list[np.ndarray]:
     """That picture as squares. They are resized across and then down, as Pillow does it."""
     with as_refusals(header.format):
-        image, orientation = _load(data, header)
-        white = _white_level(image)
-        narrow = {side: Image.new("RGB", (side, image.height)) for side in sides}
-        for top, band in _bands(image):
-            band = _srgb_over_white(band, white, header.primaries)
-            for side in sides:
-                narrow[side].paste(_resize(band, side, band.height), (0, top))
+        return _squares(*_load(data, header), header.primaries, sides)
+
+
+def resized_image(image: Image.Image, sides: Sequence[int]) -> list[np.ndarray]:
+    """The same for a caller's own picture, with the orientation and the colour profile that its `info` has."""
+    with as_refusals(image.format or image.mode):
+        formats.check_pixels(*image.size)
+        if 0 in image.size:
+            raise Refusal("empty")
+        image.load()
+        return _squares(image, _orientation(image), None, sides)
+
+
+def _squares(image: Image.Image, orientation: int, primaries: int | None, sides: Sequence[int]) -> list[np.ndarray]:
+    white = _white_level(image)
+    narrow = {side: Image.new("RGB", (side, image.height)) for side in sides}
+    for top, band in _bands(image):
+        band = _srgb_over_white(band, white, primaries)
+        for side in sides:
+            narrow[side].paste(_resize(band, side, band.height), (0, top))
     return [np.array(_upright(_resize(narrow[side], side, side), orientation)) for side in sides]

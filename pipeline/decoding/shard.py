@@ -6,13 +6,16 @@ from itertools import compress
 from typing import Protocol
 
 import numpy as np
+from PIL import Image
 
 from pipeline.decoding import libjpeg, pillow, proof
 from pipeline.decoding.batch import Candidate, batches, pack
 from pipeline.decoding.jpeg import Jpeg
+from pipeline.decoding.screen import screen
 from pipeline.decoding.shared import Inputs, Setup, Slot
-from pipeline.items import Item
+from pipeline.items import File, Item
 from stores.catalog import STORED
+from stores.keys import content_hash
 
 Features = dict[str, tuple[list[Item], list[np.ndarray]]]  # by set: its items, and their rows (and scales)
 Guard = Callable[[Item], AbstractContextManager]  # around a decoder's work on an item, which it refuses if that fails
@@ -48,6 +51,12 @@ class Shard:
             if row not in done and item.status == STORED:
                 self._decode_here(row, item)
             item.drop_bytes()
+
+    def add_image(self, item: Item, image: Image.Image) -> None:
+        """Add an item that has a picture in place of a file's bytes."""
+        self.items.append(item)
+        with self._guard(item):
+            self._keep(len(self.items) - 1, pillow.resized_image(image, self._setup.sides))
 
     def try_dali(self, item: Item) -> None:
         """Decode this item alone and drop the result, to see whether the feeding process survives it."""
@@ -102,10 +111,20 @@ class Shard:
 
     def _decode_here(self, row: int, item: Item) -> None:
         with self._guard(item):
-            pictures = pillow.resized(item.data, item.header, self._setup.sides)
-            for side, picture in zip(self._setup.sides, pictures, strict=True):
-                self._inputs.pictures[side][len(self.decoded_here)] = picture
-            self.decoded_here.append(row)
+            self._keep(row, pillow.resized(item.data, item.header, self._setup.sides))
+
+    def _keep(self, row: int, squares: list[np.ndarray]) -> None:
+        for side, square in zip(self._setup.sides, squares, strict=True):
+            self._inputs.pictures[side][len(self.decoded_here)] = square
+        self.decoded_here.append(row)
+
+
+def item_in_memory(needs: tuple[str, ...], data: bytes = b"") -> Item:
+    """One that no crawl holds. Its bytes, if it has any, are screened."""
+    item = Item(File("", "", len(data), 0, 0), "", len(data), data, needs=needs)
+    if data:
+        item.header, item.content_hash = screen(data), content_hash(data)
+    return item
 
 
 def _markers_vouch_for(jpeg: Jpeg) -> bool:

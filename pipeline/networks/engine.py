@@ -6,28 +6,55 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from pipeline.decoding.shared import Setup
-from pipeline.items import Job
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.cpu import cpu_ops
+from pipeline.networks.cpu import cpu_ops, float_cpu_ops
 from pipeline.networks.device import choose_device
 from pipeline.networks.lane import Lane, Lanes
 from pipeline.networks.ops import CudnnOps, Ops, TritonOps
 from pipeline.networks.probe.checks import check_decoder, check_networks
 from pipeline.networks.runner import Runner, out_of_memory_in_words
+from pipeline.networks.spec import MEAN, TIMM, Spec, networks_for
 from stores.errors import Pool5Error
+from stores.files import StrPath
 
 if TYPE_CHECKING:
     from pipeline.decoding.decoder import Decoder
 
 T = TypeVar("T")
 LARGE_JOB = 4096  # images; for fewer, CUDA graphs and more DALI pipelines take longer to make than they save
+FEWEST_ROWS = 32  # in a shard
 GPU_PIPELINES = 3  # so that the decoder has a batch queued while another is handed over
 ON_THE_CPU = "Pillow and libjpeg on the CPU"
+USUAL_PIXELS = 224**2 + 299**2  # of an image's squares for all the built-in networks
+
+
+class Request(Protocol):
+    """What an engine is loaded for. A run's `Job` is one."""
+
+    @property
+    def specs(self) -> dict[str, Spec]: ...
+
+    @property
+    def device(self) -> str | None: ...
+
+    @property
+    def weights(self) -> StrPath | None: ...
+
+    @property
+    def images(self) -> int: ...
+
+
+class Way(NamedTuple):
+    """One way to run networks."""
+
+    name: str
+    ops: Ops
+    as_graphs: bool
 
 
 def has_dali() -> bool:
@@ -37,7 +64,7 @@ def has_dali() -> bool:
 class Engine:
     """What a worker's lanes share. `notes` has a line for each fast part that it does without."""
 
-    def __init__(self, job: Job, cores: int) -> None:
+    def __init__(self, job: Request, cores: int) -> None:
         self.device, words = choose_device(job.device)
         self.notes: list[str] = []
         self._job, self._cores = job, cores
@@ -47,17 +74,25 @@ class Engine:
             self._batch, shard_rows = (256, 512) if is_large else (64, 256)
         else:  # a shard is what a crash can cost, so it stays well under a minute of work
             self._batch, shard_rows = 1, min(512, 32 * cores)
-        plain = Setup(job.specs, shard_rows, dali=False, dali_progressive=False)
+        pixels = sum(side**2 for side in {spec.side for spec in job.specs.values()})
+        plain = Setup(job.specs, max(FEWEST_ROWS, _fewer_for(pixels, shard_rows)), dali=False, dali_progressive=False)
 
         with ExitStack() as undo:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             with out_of_memory_in_words(), ThreadPoolExecutor(1) as beside:
-                decoding = beside.submit(self._choose_decoder, plain)
-                precision, self.networks = self._choose_networks(plain, decoding)
+                self.networks = Runner(self.device, {}, cores)
                 undo.callback(self.networks.close)
+                decoding = beside.submit(self._choose_decoder, plain)
+                self._load_networks(plain, decoding)
                 decoder_name, (self.setup, self.decoder) = decoding.result()
+            torch.set_num_threads(1)  # from here on every thread works alone
             self._undo = undo.pop_all()
-        self.recipes = {name: backbone.recipe for name, backbone in self.networks.backbones.items()}
+        backbones = self.networks.backbones
+        self.recipes = {
+            name: replace(spec, weights_hash=backbones[name.removesuffix(MEAN)].weights_hash).recipe()
+            for name, spec in job.specs.items()
+        }
+        precision = ", ".join(dict.fromkeys(backbone.precision for backbone in backbones.values()))
         self.computed_with = {"device": words, "decoder": decoder_name, "precision": precision}
 
     @property
@@ -112,10 +147,22 @@ class Engine:
         setups[ON_THE_CPU] = plain
         return self._first_that_passes((name, partial(load, setup)) for name, setup in setups.items())
 
-    def _choose_networks(self, plain: Setup, decoding: Future) -> tuple[str, Runner]:
-        def load(ops: Ops, as_graphs: bool) -> tuple[str, Runner]:
+    def _load_networks(self, plain: Setup, decoding: Future) -> None:
+        """Each timm model has its own ways, so that one which needs float32 or records no graph slows no other."""
+        networks = networks_for(plain.specs)
+        if built_in := {name: spec for name, spec in networks.items() if spec.architecture != TIMM}:
+            self._load_first_way(replace(plain, specs=built_in), self._built_in_ways(), decoding)
+        for name, spec in networks.items():
+            if spec.architecture == TIMM:
+                self._load_first_way(replace(plain, specs={name: spec}), self._timm_ways(name), decoding)
+
+    def _load_first_way(self, setup: Setup, ways: list[Way], decoding: Future) -> None:
+        def load(ops: Ops, as_graphs: bool) -> None:
+            for name in setup.specs:
+                self.networks.backbones.pop(name, None)  # of a way that failed
             backbones = {
-                name: Backbone(spec, ops, self._job.weights, self._batch) for name, spec in plain.specs.items()
+                name: Backbone(spec, ops, self._job.weights, self._batch_for(spec))
+                for name, spec in setup.specs.items()
             }
             if as_graphs:
                 for backbone in backbones.values():
@@ -126,24 +173,37 @@ class Engine:
                     backbone.capture(pool)
             if self.on_gpu:
                 torch.cuda.synchronize()  # the weights came on another stream than the networks will use
-            torch.set_num_threads(1)  # from here on every thread works alone
-            networks = Runner(self.device, backbones, self._cores)
-            try:
-                check_networks(self.device, plain, networks, self._job.weights)
-            except BaseException:
-                networks.close()
-                raise
-            return ", ".join(dict.fromkeys(backbone.precision for backbone in backbones.values())), networks
+            self.networks.backbones.update(backbones)
+            check_networks(self.device, setup, self.networks, self._job.weights)
 
-        ways = [(f"{ops.name} in {ops.precision}", partial(load, ops, False)) for ops in self._kinds_of_ops()]
-        if self._is_large_gpu_job:
-            # If Triton is what fails, the graphs are kept, and the other way round.
-            ways[:0] = [(f"{ops.name} in CUDA graphs", partial(load, ops, True)) for ops in self._kinds_of_ops()[:2]]
-        return self._first_that_passes(ways)[1]
+        self._first_that_passes((way.name, partial(load, way.ops, way.as_graphs)) for way in ways)
 
-    def _kinds_of_ops(self) -> list[Ops]:
+    def _batch_for(self, spec: Spec) -> int:
+        """A timm model may be far larger than the built-in ones, and may take larger pictures."""
+        if spec.architecture != TIMM:
+            return self._batch
+        return max(1, _fewer_for(spec.side**2, self._batch // 2))
+
+    def _built_in_ways(self) -> list[Way]:
         """Fastest first."""
-        if not self.on_gpu:
-            return cpu_ops()
         halves = [kind(self.device, torch.float16) for kind in (TritonOps, CudnnOps, Ops)]
-        return [*halves, Ops(self.device, torch.float32)]
+        kinds = [*halves, Ops(self.device, torch.float32)] if self.on_gpu else cpu_ops()
+        # If Triton is what fails, the graphs are kept, and the other way round.
+        graphs = [Way(f"{ops.name} in CUDA graphs", ops, True) for ops in kinds[:2] if self._is_large_gpu_job]
+        return graphs + [Way(f"{ops.name} in {ops.precision}", ops, False) for ops in kinds]
+
+    def _timm_ways(self, name: str) -> list[Way]:
+        kinds = [Ops(self.device, torch.float16), Ops(self.device, torch.float32)] if self.on_gpu else float_cpu_ops()
+        ways = []
+        for ops in kinds:
+            if self._is_large_gpu_job:
+                ways.append(Way(f"{name} in {ops.precision} as a CUDA graph", ops, True))
+            ways.append(Way(f"{name} in {ops.precision} on {ops.name}", ops, False))
+        return ways
+
+
+def _fewer_for(pixels: int, pictures: int) -> int:
+    """`pictures`, halved until those of this size take about the memory that they would at the built-in sizes."""
+    while pixels > USUAL_PIXELS and pictures > 1:
+        pixels, pictures = pixels // 2, pictures // 2
+    return pictures

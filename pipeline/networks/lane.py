@@ -1,14 +1,18 @@
 """A worker process's way to the device."""
 
+import os
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from pipeline.decoding.shared import Inputs, Setup, feature_slots
+from pipeline.decoding.shard import Shard
+from pipeline.decoding.shared import Inputs, Setup, feature_slots, memory_file
+from pipeline.items import refusing
 from pipeline.networks.runner import Runner, out_of_memory_in_words
 from pipeline.networks.streams import Pinned, Stream, upload
 
@@ -82,3 +86,17 @@ class Lane:
         if self._slot is not None:
             self._lanes.give_back(self._slot)
             self._slot = None
+
+    def new_shard(self) -> Shard:
+        """For decoding in this very process."""
+        return Shard(self, self._lanes.setup, self.inputs, self._lanes.slots, refusing)
+
+
+@contextmanager
+def lane_here(device: torch.device, setup: Setup, decoder: "Decoder | None", networks: Runner | None) -> Iterator[Lane]:
+    """A lane with memory of its own, and no worker process."""
+    with ExitStack() as stack:
+        own, common = memory_file(), memory_file()
+        for descriptor in (own, common):
+            stack.callback(os.close, descriptor)
+        yield Lane(stack.enter_context(closing(Lanes(device, setup, common, decoder, networks))), own)

@@ -1,4 +1,4 @@
-"""SigLIP's text tower, and the way into a store's embedding space for texts and new pictures."""
+"""SigLIP's text tower, and the way into a store's embedding space for texts."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from pipeline.networks.backbone import Backbone
+from pipeline.networks import digest
 from pipeline.networks.device import choose_device
 from pipeline.networks.ops import Ops, ops_for
 from pipeline.networks.siglip import Encoder, affine
 from pipeline.networks.weights import Weights
-from pipeline.specs import SPECS
+from pipeline.specs import choose
 from stores import FeatureStore, hub, manifest
 from stores.errors import InputError
 from stores.files import StrPath
@@ -22,13 +22,6 @@ from stores.files import StrPath
 TOKENS = 64
 BATCH = 32
 PLAIN = Ops(torch.device("cpu"), torch.float32)  # the quickest to start, which is what counts for one query
-
-
-def vision_tower(store: FeatureStore, weights: StrPath | None) -> Backbone:
-    """The network that made the store's embeddings. Other weights are refused."""
-    backbone = Backbone(SPECS[manifest.EMBEDDING], PLAIN, weights, batch=1)
-    manifest.check_recipe(manifest.EMBEDDING, store.recipes[manifest.EMBEDDING], backbone.recipe)
-    return backbone
 
 
 class TextTower:
@@ -43,7 +36,9 @@ class TextTower:
     @classmethod
     def for_store(cls, store: FeatureStore, weights: StrPath | None = None) -> "TextTower":
         """A tower whose texts can be compared with the store's images."""
-        vision_tower(store, weights)  # both towers are in one file, and the store knows only this one's hash
+        # Both towers are in one file, and the store knows only the hash of the vision tower.
+        (spec,) = choose([manifest.EMBEDDING], None, store.recipes).values()
+        digest.weights_hash(spec, spec.weights_file(weights))
         return cls(weights)
 
     def embed(self, texts: Sequence[str], ops: Ops | None = None) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,15 +11,17 @@ import torch
 
 from pipeline.decoding import pillow
 from pipeline.decoding.screen import screen
-from pipeline.decoding.shard import Shard
-from pipeline.decoding.shared import BATCH, Setup, memory_file
-from pipeline.items import File, Item, refusing
-from pipeline.networks.lane import Lane, Lanes
+from pipeline.decoding.shard import Shard, item_in_memory
+from pipeline.decoding.shared import BATCH, Setup
+from pipeline.items import Item
+from pipeline.networks.backbone import Backbone
+from pipeline.networks.lane import Lane, lane_here
 from pipeline.networks.probe import pictures, values
 from pipeline.networks.runner import Runner
+from pipeline.networks.spec import TIMM
 from stores.catalog import STORED
+from stores.errors import InputError
 from stores.files import StrPath
-from stores.keys import content_hash
 
 if TYPE_CHECKING:
     from pipeline.decoding.decoder import Decoder
@@ -28,6 +30,8 @@ ROWS = 8
 PIXEL_TOLERANCE = 1.0  # of 255, on a picture's average
 BORDER_TOLERANCE = 2.0
 FEATURE_TOLERANCE = 0.14  # of a row's length, which is a cosine of 0.99
+# A cosine of 0.9995. Nothing else vouches for a timm model's precision, and the decoder needs some of the 0.999.
+TIMM_TOLERANCE = 0.032
 
 
 class WrongResult(Exception):
@@ -64,13 +68,32 @@ def _compare(kind: str, found: np.ndarray, expected: np.ndarray) -> None:
 
 
 def check_networks(device: torch.device, setup: Setup, networks: Runner, weights: StrPath | None) -> None:
+    """`setup` has built-in networks alone, or timm models alone."""
+    are_timm = any(spec.architecture == TIMM for spec in setup.specs.values())
+    files = pictures.for_timm_models() if are_timm else pictures.for_networks()
+    compare = _compare_timm_model if are_timm else _compare_built_in
     with shard_here(device, replace(setup, shard_rows=ROWS), None, networks) as (shard, _):
-        shard.add([item_of(data, setup) for data in pictures.for_networks()])
+        shard.add([item_of(data, setup) for data in files])
         for name, (_, arrays) in shard.compute().items():
-            found, expected = values.sketch(*arrays), values.expected(networks.backbones[name], weights)
-            errors, lengths = np.linalg.norm(found - expected, axis=1), np.linalg.norm(expected, axis=1)
-            if not np.all(errors <= FEATURE_TOLERANCE * lengths):
-                raise WrongResult(f"{name} is off by {errors.sum() / lengths.sum():.0%}")
+            compare(name, networks.backbones[name], arrays, weights)
+
+
+def _compare_built_in(name: str, backbone: Backbone, arrays: list[np.ndarray], weights: StrPath | None) -> None:
+    found, expected = values.sketch(*arrays), values.expected(backbone, weights)
+    errors, lengths = np.linalg.norm(found - expected, axis=1), np.linalg.norm(expected, axis=1)
+    if not np.all(errors <= FEATURE_TOLERANCE * lengths):
+        raise WrongResult(f"{name} is off by {errors.sum() / lengths.sum():.0%}")
+
+
+def _compare_timm_model(name: str, backbone: Backbone, arrays: list[np.ndarray], weights: StrPath | None) -> None:
+    spec = replace(backbone.spec, weights_hash=backbone.weights_hash)
+    expected = values.of_timm_model(spec, None if weights is None else os.fspath(weights))
+    found, expected = (rows.reshape(len(rows), -1).astype(np.float32) for rows in (arrays[0], expected))
+    if not np.isfinite(expected).all():
+        raise InputError(f"{backbone.path} gives features that float16 cannot hold. Check that its training converged.")
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1).clip(min=1e-12)
+    if not (error := np.sqrt(np.mean(errors**2))) <= TIMM_TOLERANCE:
+        raise WrongResult(f"it is {error:.1%} off float32")
 
 
 @contextmanager
@@ -87,9 +110,7 @@ def _libjpeg_unheard() -> Iterator[None]:
 
 
 def item_of(data: bytes, setup: Setup) -> Item:
-    item = Item(File("", "", len(data), 0, 0), "", len(data), data, header=screen(data))
-    item.content_hash, item.needs = content_hash(data), tuple(setup.specs)
-    return item
+    return item_in_memory(tuple(setup.specs), data)
 
 
 @contextmanager
@@ -97,10 +118,5 @@ def shard_here(
     device: torch.device, setup: Setup, decoder: "Decoder | None", networks: Runner | None
 ) -> Iterator[tuple[Shard, Lane]]:
     """A shard as a worker process has it, but in this process."""
-    with ExitStack() as stack:
-        own, common = memory_file(), memory_file()
-        for descriptor in (own, common):
-            stack.callback(os.close, descriptor)
-        lanes = stack.enter_context(closing(Lanes(device, setup, common, decoder, networks)))
-        lane = Lane(lanes, own)
-        yield Shard(lane, setup, lane.inputs, lanes.slots, refusing), lane
+    with lane_here(device, setup, decoder, networks) as lane:
+        yield lane.new_shard(), lane

@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from pipeline.decoding import exif, jpeg, proof
 
@@ -26,6 +26,19 @@ def _encode(image: Image.Image, kind: str, **options: Any) -> bytes:
 
 def for_networks() -> list[bytes]:
     return [_encode(scene(seed, 224, 224), "BMP") for seed in (0, 1)]
+
+
+def for_timm_models() -> list[bytes]:
+    """Nobody has tried such a model in low precision before, so it also meets pictures that are hard for that."""
+    dark = scene(1, 224, 224).point(lambda value: value // 10)
+    drawn = Image.new("RGB", (224, 224), "white")
+    drawn.paste(scene(2, 90, 70), (20, 20))
+    pen = ImageDraw.Draw(drawn)
+    pen.ellipse((130, 25, 200, 95), "red", "black", 3)
+    for top in range(110, 210, 14):
+        pen.line((20, top, 90 + top // 2, top), "black", 2)
+    checks = Image.fromarray((np.indices((224, 224)) // 3).sum(0) % 2 == 0).convert("RGB")
+    return [_encode(image, "PNG") for image in (scene(0, 224, 224), dark, drawn, checks)]
 
 
 def whole_jpegs() -> dict[str, bytes]:

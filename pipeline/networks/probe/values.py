@@ -1,5 +1,6 @@
 """What the float32 networks make of the built-in pictures. `python -m pipeline.networks.probe.values` writes them."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from stores import hub
 from stores.files import StrPath
 
 FILE = Path(__file__).with_name("values.safetensors")
-LENGTH = 256  # it divides the size of every set's rows
+LENGTH = 256  # it divides the size of every built-in set's rows
 
 
 def sketch(features: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
@@ -35,8 +36,14 @@ def expected(backbone: Backbone, weights: StrPath | None) -> np.ndarray:
     return stored[_key(backbone)] if _key(backbone) in stored else _compute(_plain(backbone.spec, weights))
 
 
+@functools.lru_cache(maxsize=8)  # each way of running the model asks
+def of_timm_model(spec: Spec, weights: str | None) -> np.ndarray:
+    """Whole rows, from timm's own float32 model on the CPU. `spec` has the hash of the weights."""
+    return _features(_plain(spec, weights), pictures.for_timm_models())
+
+
 def _key(backbone: Backbone) -> str:
-    return backbone.recipe["weights_hash"] + ("-flip" if backbone.spec.flip else "")
+    return backbone.weights_hash + ("-flip" if backbone.spec.flip else "")
 
 
 def _plain(spec: Spec, weights: StrPath | None) -> Backbone:
@@ -44,9 +51,13 @@ def _plain(spec: Spec, weights: StrPath | None) -> Backbone:
 
 
 def _compute(backbone: Backbone) -> np.ndarray:
-    squares = [pillow.resized(data, screen(data), [backbone.spec.side])[0] for data in pictures.for_networks()]
+    return sketch(_features(backbone, pictures.for_networks()))
+
+
+def _features(backbone: Backbone, files: list[bytes]) -> np.ndarray:
+    squares = [pillow.resized(data, screen(data), [backbone.spec.side])[0] for data in files]
     (features,) = backbone(torch.from_numpy(np.stack(squares)))
-    return sketch(features.numpy())
+    return features.numpy()
 
 
 def main() -> None:

@@ -15,9 +15,11 @@ from pipeline.networks.backbone import Backbone
 from pipeline.networks.probe import pictures
 from pipeline.networks.probe.checks import item_of, shard_here
 from pipeline.networks.runner import Runner
-from pipeline.specs import SPECS
+from pipeline.networks.timm_models import model
+from pipeline.specs import SPECS, choose
 from tests.pipeline.networks import fake_gpu
 from tests.pipeline.networks.fake_gpu import DEVICE
+from tests.pipeline.networks.own_models import save_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real GPU's tests run instead")
 SETS = {"vgg16": replace(SPECS["vgg16"], dtype="uint8"), "resnet50": SPECS["resnet50"], "siglip": SPECS["siglip"]}
@@ -72,6 +74,35 @@ def test_the_networks_run_and_their_features_come_back_to_pinned_memory(
     }
     assert cuda.waits == [] and cuda.CUDAGraph.return_value.replay.call_count == (6 if as_graphs else 0)
     assert cuda.cudart().cudaHostRegister.call_count == cuda.cudart().cudaHostUnregister.call_count == 4
+
+
+@pytest.fixture
+def own_sets(tmp_path):
+    """Their specs and their model, which timm cannot build from fake tensors."""
+    specs = choose(f"mine={save_model(tmp_path)}:map,mine-mean", None, {})
+    return specs, model._created(specs["mine"]).eval()
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_a_timm_model_and_its_mean_run_with_no_wait(as_graph, own_sets, cuda, monkeypatch):
+    specs, network = own_sets
+    for module in network.modules():
+        for name, tensor in module.named_parameters(recurse=False):
+            module._parameters[name] = torch.empty(tensor.shape, dtype=torch.float16, device=DEVICE)
+    monkeypatch.setattr(network, "to", Mock())  # nor can torch move a module onto them
+    monkeypatch.setattr(model, "_loaded", lambda spec, weights: network)
+    backbone = Backbone(specs["mine"], ops.Ops(DEVICE, torch.float16), None, 2)
+    if as_graph:
+        backbone.tune()
+        backbone.capture(None)
+    cuda.waits.clear()
+    setup = Setup(specs, 8, dali=False, dali_progressive=False)
+    items = [item_of(data, setup) for data in pictures.for_timm_models()]
+    items[1].needs = ("mine",)
+    with shard_here(DEVICE, setup, None, Runner(DEVICE, {"mine": backbone}, 4)) as (shard, _):
+        shard.add(items)
+        shapes = {name: arrays[0].shape for name, (_, arrays) in shard.compute().items()}
+    assert shapes == {"mine": (4, 2, 2, 64), "mine-mean": (3, 64)} and cuda.waits == []
 
 
 def test_dalis_outputs_are_copied_on_torchs_stream_with_no_wait(cuda, monkeypatch):

@@ -1,16 +1,20 @@
 import numpy as np
 import pytest
+import safetensors.numpy
 import skimage.data
 import torch
 
 import pipeline
-from benchmarks.reference import Reference, cosines, write_random_weights
-from pipeline.networks import ops
+from benchmarks.reference import Reference, cosines, picture, write_random_weights
+from pipeline.networks import digest, ops
 from pipeline.networks.backbone import Backbone
 from pipeline.networks.cpu import cpu_ops
+from pipeline.networks.probe import values
 from pipeline.specs import SPECS
-from stores import FeatureStore
+from stores import FeatureStore, hub
 from tests.pipeline.pictures import encode, write
+
+PINNED = [name for name, spec in SPECS.items() if hub.PINNED[spec.repo].revision != "main"]
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +37,8 @@ def assert_match(store, name, photos, weights=None):
 
 
 def test_pretrained_features_match_the_unfused_networks(photos, tmp_path):
-    pipeline.extract(photos, tmp_path, "vgg16,resnet50,tags,inception,resnet50-flip", device="cpu", quiet=True)
-    for name in ("vgg16", "resnet50", "siglip", "inception", "resnet50-flip"):
+    pipeline.extract(photos, tmp_path, PINNED, device="cpu", quiet=True)
+    for name in PINNED:
         assert_match(tmp_path, name, photos)
     cat, coffee = (
         [tag.label.lower() for tag in tags[:5]] for tags in FeatureStore(tmp_path).tags(["cat.jpg", "coffee.png"])
@@ -42,16 +46,23 @@ def test_pretrained_features_match_the_unfused_networks(photos, tmp_path):
     assert "cat" in cat and any("coffee" in label for label in coffee)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet101"])
-def test_other_resnets_work_by_name(name, photos, tmp_path):
-    weights = write_random_weights(tmp_path / "weights", [name])
-    pipeline.extract(photos, tmp_path / "store", name, weights=weights, device="cpu", quiet=True)
-    assert_match(tmp_path / "store", name, photos, weights)
+@pytest.mark.parametrize("name", [name for name in SPECS if name not in PINNED])
+def test_the_rest_of_the_registry_matches_with_random_weights(name, photos, tmp_path):
+    weights, photo = write_random_weights(tmp_path, [name]), photos / "cat.jpg"
+    pixels = torch.from_numpy(picture(photo, SPECS[name].side))[None]
+    (found,) = Backbone(SPECS[name], cpu_ops()[0], weights, 1)(pixels)
+    assert cosines(found.numpy(), Reference(name, weights).of_files([photo])) >= 0.999
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_the_hash_of_pinned_weights_is_the_one_that_stores_have(name):
+    found = digest.weights_hash(SPECS[name], SPECS[name].weights_file(None))
+    assert found in safetensors.numpy.load_file(values.FILE)
 
 
 @pytest.mark.gpu
 def test_gpu_features_match_the_unfused_networks(photos, tmp_path):
-    names = ["vgg16", "resnet50", "siglip", "inception", "resnet50-flip"]
+    names = list(SPECS)
     weights = write_random_weights(tmp_path / "weights", names)
     pipeline.extract(photos, tmp_path / "store", names, weights=weights, device="cuda", quiet=True)
     for name in names:

@@ -12,8 +12,10 @@ from pipeline.items import Job
 from pipeline.networks import engine, ops
 from pipeline.networks.backbone import Backbone
 from pipeline.networks.probe import values
-from pipeline.specs import SPECS
+from pipeline.networks.resident import Wanted
+from pipeline.specs import SPECS, choose
 from stores import FeatureStore, Pool5Error
+from tests.pipeline.networks.own_models import save_model
 from tests.pipeline.pictures import assert_same
 
 NAMES = [f"{number}.jpg" for number in range(6)]
@@ -131,6 +133,18 @@ def test_a_gpu_that_records_no_graph_keeps_its_kernels(load, as_if_gpu, monkeypa
     monkeypatch.setattr(Backbone, "capture", broken)
     assert load(images=10**6).notes[0].endswith("Going on with cuDNN with Triton in float16.")
     assert load(images=100).notes == []  # a small job records none
+
+
+def test_a_timm_model_that_records_no_graph_costs_the_others_nothing(as_if_gpu, tiny_weights, tmp_path, monkeypatch):
+    cudnn_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(ops.TritonOps, "max_pool", ops.Ops.max_pool)
+    monkeypatch.setattr(Backbone, "capture", lambda self, pool: self.spec.timm and broken())
+    specs = choose(f"resnet50,mine={save_model(tmp_path)}", None, {})
+    with closing(engine.Engine(Wanted(specs, "cpu", tiny_weights, images=10**6), 2)) as loaded:
+        assert loaded.notes == [
+            "The start-up check failed for mine in float16 as a CUDA graph (it broke). "
+            "Going on with mine in float16 on plain torch."
+        ]
 
 
 def test_a_gpu_without_fused_kernels_or_sound_float16_uses_plain_torch(load, as_if_gpu, monkeypatch):

@@ -1,0 +1,66 @@
+"""An engine that stays loaded in a caller's own process, and takes one shard at a time."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from pipeline.decoding.shard import Shard
+from pipeline.execution.cores import own_cores
+from pipeline.networks.digest import version_of
+from pipeline.networks.engine import Engine
+from pipeline.networks.lane import lane_here
+from pipeline.networks.spec import Spec
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What to load."""
+
+    specs: dict[str, Spec]
+    device: str | None
+    weights: Path | None
+    images: int = 1  # too few for CUDA graphs, which would pad every call to a full batch
+
+
+class Resident:
+    """The decoder, the networks and the memory between them."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        with ExitStack() as undo, _keeping_thread_count():
+            engine = undo.enter_context(closing(Engine(wanted, own_cores())))
+            self.setup = engine.setup
+            self._lane = undo.enter_context(lane_here(engine.device, engine.setup, engine.decoder, engine.networks))
+            self._versions = {network.path: network.version for network in engine.networks.backbones.values()}
+            self._undo = undo.pop_all()
+        for note in engine.notes:
+            logging.getLogger("pool5").info(note)
+
+    def is_outdated(self) -> bool:
+        """Whether a file of weights has been written again since it was loaded."""
+        return any(path.exists() and version_of(path) != version for path, version in self._versions.items())
+
+    @contextmanager
+    def shard(self) -> Iterator[Shard]:
+        """Its features last until the block ends."""
+        try:
+            yield self._lane.new_shard()
+        finally:
+            self._lane.release()
+
+    def close(self) -> None:
+        with _keeping_thread_count():
+            self._undo.close()
+
+
+@contextmanager
+def _keeping_thread_count() -> Iterator[None]:
+    """An engine sets torch to one thread, and the caller may have a model of its own to run."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,137 @@
+"""Building a timm model from its own library's code and a safetensors file."""
+
+import functools
+import inspect
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from pipeline.networks.cnn import Network
+from pipeline.networks.ops import OneDnnOps, Ops
+from pipeline.networks.spec import Spec
+from pipeline.networks.timm_models import files
+from pipeline.networks.timm_models.packed import pack_layers
+from pipeline.networks.weights import Weights
+from stores.errors import InputError
+
+AUXILIARY_HEAD = "AuxLogits"  # Inception's, which only training uses
+
+
+def network(spec: Spec, weights: Weights, ops: Ops) -> Network:
+    model = _loaded(spec, weights)
+    features = _last_map if spec.is_map else _pooled_vector
+    if not isinstance(ops, OneDnnOps):
+        # In float32 the model is left as timm has it, since that is what the other ways are checked against.
+        layout = torch.contiguous_format if ops.dtype == torch.float32 else torch.channels_last
+        model.to(ops.device, ops.dtype)
+        for parameter in model.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=layout)
+        return lambda x: features(model, x.to(ops.dtype).contiguous(memory_format=layout))
+
+    pack_layers(model, ops)
+
+    def packed(x: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=ops.dtype == torch.bfloat16):
+            return features(model, x)
+
+    return packed
+
+
+@functools.cache  # `spec` has the hash of the weights
+def row_shape(spec: Spec, path: Path, as_map: bool) -> tuple[int, ...]:
+    """Of the model's last map, or of its pooled vector. Only running the model tells."""
+    model = _loaded(spec, Weights(path))
+    picture = torch.zeros(1, 3, spec.side, spec.side)
+    try:
+        with torch.inference_mode():
+            shape = tuple((_last_map if as_map else _pooled_vector)(model, picture).shape[1:])
+    except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
+        raise _no_such_output(spec, as_map, _first_line(error)) from None
+    if len(shape) != (3 if as_map else 1):
+        raise _no_such_output(spec, as_map, f"its output has the shape {shape}")
+    return shape
+
+
+def _no_such_output(spec: Spec, as_map: bool, cause: str) -> InputError:
+    if as_map:
+        return InputError(f"{spec.repo} gives no map ({cause}). Leave out :map, to store its pooled vector.")
+    return InputError(f"{spec.repo} gives no pooled vector ({cause}). Check its config.json, or try adding :map.")
+
+
+def _pooled_vector(model: Any, x: Tensor) -> Tensor:
+    return model(x)
+
+
+def _last_map(model: Any, x: Tensor) -> Tensor:
+    """(pictures, rows, columns, channels). A transformer's class and register tokens are left out."""
+    features = model.forward_features(x)
+    if features.dim() == 4:
+        is_channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"
+        return features if is_channels_last else features.permute(0, 2, 3, 1)
+    side = math.isqrt(features.shape[1])
+    if side < 2:
+        raise ValueError("it keeps no tokens of its patches")
+    return features[:, -side * side :].unflatten(1, (side, side))
+
+
+def _loaded(spec: Spec, weights: Weights) -> nn.Module:
+    """Without its classifier. Every other tensor must be in both the model and the file, so none stays random."""
+    model = _created(spec)
+    tensors = timm.models.clean_state_dict(weights.as_stored())
+    rename = getattr(inspect.getmodule(model), "checkpoint_filter_fn", None)  # for files of an earlier timm
+    try:
+        if rename and _mismatch(model, tensors):
+            tensors = rename(tensors, model)
+        if not (problem := _mismatch(model, tensors)):
+            model.load_state_dict(tensors, strict=False)
+            return model.eval().requires_grad_(False)
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        problem = " ".join(str(error).split())[:300]
+    raise InputError(
+        f"{weights.path} does not fit the model in its config.json: {problem}. "
+        "Correct the architecture and model_args there."
+    )
+
+
+def _created(spec: Spec) -> nn.Module:
+    settings = json.loads(spec.timm)
+    architecture, arguments = settings["architecture"], settings["model_args"]
+    files.check_arguments(arguments, spec.repo)
+    if architecture not in timm.list_models():  # so that it names nothing for timm to fetch
+        raise InputError(
+            f"{spec.repo} has the architecture {architecture!r}, which timm {timm.__version__} does not know. "
+            "Upgrade timm, or correct config.json. No code from a model's folder or from the hub is run."
+        )
+    overlay = {name: settings[name] for name in ("tag", "fixed_input_size")}
+    overlay["input_size"] = (3, spec.side, spec.side)
+    try:
+        with torch.random.fork_rng(devices=[]):  # the first weights are random, and a caller may have set a seed
+            return timm.create_model(architecture, pretrained_cfg_overlay=overlay, num_classes=0, **arguments)
+    except (RuntimeError, AssertionError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"timm cannot build {spec.repo} ({_first_line(error)}). Correct the model_args in its config.json."
+        ) from None
+
+
+def _mismatch(model: Any, tensors: dict[str, Tensor]) -> str | None:
+    classifiers = model.pretrained_cfg.get("classifier") or ()
+    classifiers = [classifiers] if isinstance(classifiers, str) else classifiers
+    heads = {name.partition(".")[0] for name in (*classifiers, AUXILIARY_HEAD)}
+    needed = model.state_dict()
+    for name in needed:
+        if name not in tensors and not name.endswith("num_batches_tracked"):
+            return f"it has no tensor {name}"
+    for name in tensors:
+        if name not in needed and name.partition(".")[0] not in heads:
+            return f"the model has no place for its tensor {name}"
+    return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,70 @@
+"""NAME-mean: a map's mean over its regions, as a feature set of its own."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from pipeline import pooling
+from pipeline.networks.backbone import Backbone
+from pipeline.specs import choose
+from stores import FeatureStore, InputError, manifest
+from stores.upkeep.verify import verify
+from tests.builders import build_store
+from tests.pipeline.pictures import assert_same, jpeg, write, write_tiny_weights
+
+
+def assert_means(root, paths):
+    store = FeatureStore(root)
+    maps, means = store.features("resnet50", paths), store.features("resnet50-mean", paths)
+    assert means.dtype == np.float16 and len(store.arrays("resnet50-mean")) == len(paths)
+    np.testing.assert_allclose(means, maps.mean((1, 2), dtype=np.float32), rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+def test_a_mean_and_its_map_take_one_pass_whichever_a_picture_lacks(dtype, extract, crawl, tmp_path, monkeypatch):
+    extract(crawl, features="resnet50-mean")
+    assert list(FeatureStore(tmp_path / "store").recipes) == ["resnet50-mean"]
+    write(crawl, {"0a.jpg": jpeg(7), "3a.jpg": jpeg(8)})
+    passes = Counter()
+
+    def counted(self, pictures, real=Backbone.__call__):
+        passes.update(picture.numpy().tobytes() for picture in pictures if self.batch == 3)
+        return real(self, pictures)
+
+    monkeypatch.setattr(Backbone, "__call__", counted)
+    monkeypatch.setattr("pipeline.networks.engine.Engine._batch_for", lambda self, spec: 3)
+    extract(crawl, features="resnet50", dtype=dtype)  # the stored mean keeps step unasked
+    assert set(passes.values()) == {1}
+    store, paths = FeatureStore(tmp_path / "store"), sorted(crawl.iterdir())
+    assert len(store.arrays("resnet50-mean")) == 8
+    assert_same(store.features("resnet50-mean", paths), store.features("resnet50", paths).mean((1, 2), dtype="f4"))
+
+
+def test_it_is_filled_from_stored_maps_with_no_file_read(extract, crawl, tmp_path):
+    extract(crawl)
+    summary = extract(crawl, features="resnet50-mean", weights=tmp_path / "no weights")
+    assert (summary.computed, summary.unchanged) == (0, 6)
+    assert_means(tmp_path / "store", sorted(crawl.iterdir()))
+    assert not verify(tmp_path / "store").problems
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+def test_filling_goes_on_where_it_stopped(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(pooling, "SHARD_ROWS", 8)
+    monkeypatch.setattr(pooling, "READ_BYTES", 600)
+    paths, maps = [f"{number}.jpg" for number in range(23)], np.random.default_rng(0).random((23, 2, 2, 16))
+    store = build_store(tmp_path, paths, {"resnet50": maps}, shard_rows=5, dtype=dtype)
+    manifest.register(tmp_path, "resnet50-mean", {"kind": "array", "shape": [16], "dtype": "float16"})
+    assert pooling.pool(store, "resnet50-mean", [store.hashes(paths[3:7])]) == 4
+    assert pooling.pool(store, "resnet50-mean", pooling.lacking(store, "resnet50-mean")) == 19
+    assert list(pooling.lacking(store, "resnet50-mean")) == []
+    assert_means(tmp_path, paths)
+
+
+@pytest.mark.parametrize(("stored", "asked"), [("resnet50", "resnet50-mean"), ("resnet50-mean", "resnet50")])
+def test_a_map_and_its_mean_cannot_have_different_weights(stored, asked, tmp_path):
+    recipe = json.loads(json.dumps(choose(stored, None, {})[stored].recipe())) | {"weights_hash": "of others"}
+    with pytest.raises(InputError, match="weights_hash"):
+        choose(asked, None, {stored: recipe}, write_tiny_weights(tmp_path))
