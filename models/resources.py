@@ -12,12 +12,15 @@ import torch
 from models.devices import autocast, choose_device
 from models.text.encoder import SentenceEncoder, sentence_encoder
 from models.training.loader import ImageBank
+from pipeline.networks.spec import MEAN, TIMM, network_of
 from stores import FeatureStore, Tag, manifest, removals
 from stores.errors import InputError
 from stores.tables import Table
 
 
 class Resources:
+    """Opens each on first use, and records what a run must find again."""
+
     def __init__(
         self,
         store: Path | str = "store",
@@ -51,23 +54,53 @@ class Resources:
 
         return removals.despite(self.store_path, select)
 
+    def picture_sets(self, preferred: Sequence[str], table: Table, or_own: bool = False) -> list[str]:
+        """Those of these sets that the store has, as a map or pooled, and with `or_own` the user's own backbones.
+
+        Sets that lack some of the table's pictures are given only if all do, so that reading one names the remedy.
+        """
+        if not (self.store_path / manifest.FILE).exists():
+            return []
+        own = [name for name, recipe in self.store.recipes.items() if or_own and TIMM in recipe]
+        networks = dict.fromkeys(name.removesuffix(MEAN) for name in (*preferred, *own))
+        stored = [[*filter(self.has, (network, network + MEAN))] for network in networks]
+        complete = [[name for name in names if self._has_all(name, table.image_hashes)] for names in stored]
+        return [names[0] for names in (complete if any(complete) else stored) if names]
+
     def width(self, name: str) -> int:
         """The channels of a feature set."""
+        name = self._best_to_pool(name, [])
         self._use(name)
         return self.store.arrays(name).shape[-1]
 
     def pooled(self, name: str, table: Table) -> np.ndarray:
         """(rows, channels): the mean over the regions of each row's picture, and zeros where it has none."""
         if self._pooled is None:
-            return self.images(name, table).pooled()
+            return self._read_pooled(name, table.image_hashes)
         known = self._pooled.setdefault(name, {})
         if new := [value for value in dict.fromkeys(table.image_hashes) if value not in known]:
-            known.update(zip(new, self.images(name, new).pooled(), strict=True))
+            known.update(zip(new, self._read_pooled(name, new), strict=True))
         return np.stack([known[value] for value in table.image_hashes])
+
+    def _read_pooled(self, name: str, hashes: Sequence[str | None]) -> np.ndarray:
+        return self.images(self._best_to_pool(name, hashes), hashes).pooled()
+
+    def _best_to_pool(self, name: str, hashes: Sequence[str | None]) -> str:
+        """A map and its pooled set give the same means, so either will do. The pooled one is less to read."""
+        maps = name.removesuffix(MEAN)
+        if not self.has(maps) or not self.has(maps + MEAN):
+            return next(filter(self.has, (maps, maps + MEAN)), name)
+        return maps + MEAN if self._has_all(maps + MEAN, hashes) else maps
+
+    def _has_all(self, name: str, hashes: Sequence[str | None]) -> bool:
+        wanted = set(filter(None, hashes)) - removals.read(self.store_path)
+        return bool(self.store.feature_set(name).has(list(wanted)).all())
 
     def tags(self, table: Table) -> list[list[Tag]]:
         """Each row's tags, best first; none for a row whose picture is absent or removed."""
         self._use("tags")
+        if self.has(manifest.EMBEDDING):  # its recipe has the hash of the weights that the tags came from
+            self._use(manifest.EMBEDDING)
 
         def read(removed: frozenset[str]) -> dict[str, list[Tag]]:
             hashes = [value for value in dict.fromkeys(table.image_hashes) if value and value not in removed]
@@ -102,14 +135,18 @@ class Resources:
             yield
 
     def _use(self, name: str) -> None:
-        """Record a feature set's recipe, or hold it to the one on record."""
+        """Record a feature set's recipe, and hold it to those on record for the set and for its map or its mean."""
         self.store.feature_set(name)  # names the remedy if there is none
-        recipe = self.store.recipes[name]
-        recorded = self.recipes.setdefault(name, recipe)
-        for field in recorded | recipe:
-            if recorded.get(field) != recipe.get(field):
-                raise InputError(
-                    f"The run was trained on {name} features with {field} = {recorded.get(field)!r}, and "
-                    f"{self.store_path} has {recipe.get(field)!r}. Use a store made with the run's recipe, "
-                    "or train again."
-                )
+        recipe, maps = self.store.recipes[name], name.removesuffix(MEAN)
+        for other in filter(self.recipes.__contains__, (maps, maps + MEAN)):
+            recorded, found = network_of(self.recipes[other]), network_of(recipe)
+            if other == name:
+                recorded["dtype"], found["dtype"] = self.recipes[name].get("dtype"), recipe.get("dtype")
+            for field in recorded | found:
+                if recorded.get(field) != found.get(field):
+                    raise InputError(
+                        f"The run was trained on {other} features with {field} = {recorded.get(field)!r}, and "
+                        f"{self.store_path} has {found.get(field)!r}. Use a store made with the run's recipe, "
+                        "or train again."
+                    )
+        self.recipes.setdefault(name, recipe)
