@@ -19,7 +19,7 @@ from pipeline.networks.timm_models.packed import pack_layers
 from pipeline.networks.weights import Weights
 from stores.errors import InputError
 
-AUXILIARY_HEAD = "AuxLogits"  # Inception's, which only training uses
+TRAINING_HEADS = ("AuxLogits", "head_dist")  # Inception's second classifier, and a distilled model's
 
 
 def network(spec: Spec, weights: Weights, ops: Ops) -> Network:
@@ -71,12 +71,15 @@ def _pooled_vector(model: Any, x: Tensor) -> Tensor:
 def _last_map(model: Any, x: Tensor) -> Tensor:
     """(pictures, rows, columns, channels). A transformer's class and register tokens are left out."""
     features = model.forward_features(x)
+    if not isinstance(features, Tensor):
+        raise ValueError("it ends in several")
     if features.dim() == 4:
         is_channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"
         return features if is_channels_last else features.permute(0, 2, 3, 1)
-    side = math.isqrt(features.shape[1])
-    if side < 2:
-        raise ValueError("it keeps no tokens of its patches")
+    tokens = features.shape[1] - getattr(model, "num_prefix_tokens", 0)
+    side = math.isqrt(tokens)
+    if side < 2 or tokens - side * side > 1:  # not every model declares its class token
+        raise ValueError("its tokens form no grid")
     return features[:, -side * side :].unflatten(1, (side, side))
 
 
@@ -122,7 +125,7 @@ def _created(spec: Spec) -> nn.Module:
 def _mismatch(model: Any, tensors: dict[str, Tensor]) -> str | None:
     classifiers = model.pretrained_cfg.get("classifier") or ()
     classifiers = [classifiers] if isinstance(classifiers, str) else classifiers
-    heads = {name.partition(".")[0] for name in (*classifiers, AUXILIARY_HEAD)}
+    heads = {name.partition(".")[0] for name in (*classifiers, *TRAINING_HEADS)}
     needed = model.state_dict()
     for name in needed:
         if name not in tensors and not name.endswith("num_batches_tracked"):
