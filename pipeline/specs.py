@@ -37,7 +37,7 @@ SPECS = {
 
 # A set's name is also that of a folder in the store, and of a column that `export` writes.
 _OWN_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
-_STORE_FOLDERS = ("catalog", "tables", "vocabularies", "runs", "index")
+_STORE_FOLDERS = ("catalog", "tables", "vocabularies", "damaged")
 _EXPORTED_COLUMNS = ("source", "path", "content_hash", "run", "key", "url", "caption")
 
 
