@@ -99,8 +99,6 @@ class Resources:
     def tags(self, table: Table) -> list[list[Tag]]:
         """Each row's tags, best first; none for a row whose picture is absent or removed."""
         self._use("tags")
-        if self.has(manifest.EMBEDDING):  # its recipe has the hash of the weights that the tags came from
-            self._use(manifest.EMBEDDING)
 
         def read(removed: frozenset[str]) -> dict[str, list[Tag]]:
             hashes = [value for value in dict.fromkeys(table.image_hashes) if value and value not in removed]
