@@ -73,7 +73,8 @@ def main() -> None:
     "--features",
     metavar="NAMES",
     help="Joined by commas: vgg16, resnet50, tags, inception, resnet50-flip, resnet18, resnet34, resnet101, "
-    "resnet152.  [default: what the store has, or vgg16,resnet50,tags]",
+    "resnet152; NAME-mean for a map's pooled vector; NAME=timm/MODEL or NAME=FOLDER for any timm model, with :map "
+    "for its last map.  [default: what the store has, or vgg16,resnet50,tags]",
 )
 @device_option
 @weights_option

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from pipeline import pooling
 from pipeline.execution import local, space
 from pipeline.execution.coordinator import Coordinator
 from pipeline.execution.ledger import Ledger
@@ -24,7 +25,7 @@ from pipeline.inputs.find import find
 from pipeline.inputs.listing import Listing, Part
 from pipeline.inputs.metadata import STANDARD
 from pipeline.items import Job
-from pipeline.specs import Spec, choose
+from pipeline.specs import Spec, choose, note_origins
 from pipeline.tags import tagging
 from stores import FeatureStore, manifest, runs
 from stores.errors import InputError, Pool5Error
@@ -65,7 +66,7 @@ def extract(
     features = features if features is None or isinstance(features, str) else list(features)
     weights = None if weights is None else Path(weights).expanduser().absolute()
     existing = FeatureStore(root) if (root / manifest.FILE).exists() else None
-    specs = choose(features, dtype, existing.recipes if existing else {})  # fail early
+    specs = choose(features, dtype, existing.recipes if existing else {}, weights)  # fail early
     if dry_run:
         return _preview(root, existing, _find(images, root, part), specs, fields)
 
@@ -75,9 +76,12 @@ def extract(
         listing = _find(images, root, part)
         stack.enter_context(_writing(root))
         reader = FeatureStore(root)
-        specs = choose(features, dtype, reader.recipes)
+        specs = choose(features, dtype, reader.recipes, weights)
+        note_origins(root, specs)
         erase_removed(reader)
         tagging.fill(reader)
+        pooling.fill(reader, specs)
+        reader = FeatureStore(root)  # which may have more sets now
         work = plan(reader, listing, list(specs), manifest.add_metadata_names(root, fields))
         job = Job(uuid.uuid4().hex, root, specs, device, weights, tuple(listing.sources), work.images)
         job.folder.mkdir(parents=True)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from pipeline.networks.spec import MEAN, Spec
 from stores import FeatureStore, manifest
-from stores.keys import Hashes, join
+from stores.keys import Hashes
 from stores.shards import write_shard
 
 SHARD_ROWS = 8192
@@ -30,15 +30,10 @@ def fill(store: FeatureStore, specs: dict[str, Spec]) -> int:
 
 def lacking(store: FeatureStore, name: str) -> Iterator[Hashes]:
     """The hashes that have a map and no row in this pooled set, about a shard's worth at a time."""
-    means, parts = store.feature_set(name), []
-    for shard, used in store.arrays(name.removesuffix(MEAN)).distinct():
-        keys = shard.keys[used]
-        parts.append(keys[~means.has(keys)])
-        if sum(map(len, parts)) >= SHARD_ROWS:
-            yield join(parts)
-            parts = []
-    if sum(map(len, parts)):
-        yield join(parts)
+    means = store.feature_set(name)
+    for keys in means.lacking(store.arrays(name.removesuffix(MEAN))):
+        yield from np.split(keys, range(SHARD_ROWS, len(keys), SHARD_ROWS))
+        means.save_index()
 
 
 def pool(store: FeatureStore, name: str, batches: Iterable[Hashes]) -> int:

@@ -9,9 +9,9 @@ import numpy as np
 
 from pipeline.decoding import pillow
 from pipeline.decoding.screen import screen
+from pipeline.embed import UnusableImage, embed
 from pipeline.inputs import formats, presence
 from pipeline.items import Refusal
-from pipeline.specs import SPECS
 from stores import FeatureStore, catalog, manifest, removals
 from stores.catalog.reader import Catalog
 from stores.errors import InputError
@@ -134,13 +134,9 @@ def _embed_image(store: FeatureStore, image: StrPath, weights: StrPath | None) -
         if store.arrays(manifest.EMBEDDING).has([key := content_hash(data)])[0]:
             return store.select(manifest.EMBEDDING, [key]).read()[0]
         with pillow.settings():
-            (pixels,) = pillow.resized(data, screen(data), [SPECS[manifest.EMBEDDING].side])
-    except (Refusal, OSError) as error:
-        raise InputError(f"Cannot use {image} ({error}). Give --like a whole, readable image.") from None
-
-    import torch
-
-    from pipeline.networks.siglip_text import vision_tower
-
-    (embeddings,) = vision_tower(store, weights)(torch.from_numpy(pixels[None]))
-    return embeddings[0].numpy()
+            screen(data)  # before the network loads
+        (embedding,) = embed([data], manifest.EMBEDDING, weights=weights, recipes=store.recipes)[manifest.EMBEDDING]
+    except (Refusal, OSError, UnusableImage) as error:
+        reason = error.reason if isinstance(error, UnusableImage) else error
+        raise InputError(f"Cannot use {image} ({reason}). Give --like a whole, readable image.") from None
+    return embedding

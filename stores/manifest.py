@@ -120,7 +120,7 @@ def recipes(root: Path) -> dict[str, Recipe]:
 def check_recipe(name: str, stored: Recipe, asked: Recipe) -> None:
     """Refuse a recipe that differs from the stored one in any field that it gives."""
     for field, value in asked.items():
-        if stored.get(field) != value:
+        if field != "origin" and stored.get(field) != value:  # a model's files may move
             raise InputError(
                 f"The store's {name} was made with {field} = {stored.get(field)!r}, and this run has {value!r}. "
                 "Features of two recipes cannot be mixed: use the same settings and weights, or another --store."
@@ -138,6 +138,8 @@ def register_all(root: Path, sets: dict[str, Recipe], computed_with: dict[str, s
     for name, recipe in sets.items():
         entry = manifest["feature_sets"].setdefault(name, {"recipe": recipe, "computed_with": []})
         check_recipe(name, entry["recipe"], recipe)
+        if "origin" in recipe:
+            entry["recipe"]["origin"] = recipe["origin"]
         if computed_with and computed_with not in entry["computed_with"]:
             entry["computed_with"].append(computed_with)
     if json.dumps(manifest) != before:

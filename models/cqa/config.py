@@ -64,6 +64,7 @@ class CqaConfig(Config):
     min_expert_answers: int | None = None  # None scales with the table
     max_experts: int = 1000  # the most active are kept
     pictures: bool = True
+    features: tuple[str, ...] = ()  # feature sets that the default reads; by default the best that the store has
 
     # The default preset.
     encoder: str = "auto"  # auto, english, multilingual, none, or a folder with a BERT sentence encoder

@@ -21,6 +21,7 @@ class Classifier(ABC):
     def __init__(self, config: PossessionConfig, resources: Resources) -> None:
         self.config = config
         self.resources = resources
+        self.picture = config.picture
         self.picture_width = 0  # of the pooled features; 0 when training saw none
         self.reads_tags = False
         self.unvalidated: list[str] = []  # tasks that should have stopped early, and had no labels to do so on
@@ -40,8 +41,10 @@ class Classifier(ABC):
 
     def choose_inputs(self, train: Pairs) -> None:
         """Trained with no pictures, a model reads text alone and needs no store."""
-        picture = self.config.picture if train.table.has_images else None
-        self.picture_width = self.resources.width(picture) if picture else 0
+        self.picture = self.config.picture if train.table.has_images else None
+        if self.picture == "auto":
+            self.picture = (self.resources.picture_sets(["resnet50"], train.table, or_own=True) or ["resnet50"])[0]
+        self.picture_width = self.resources.width(self.picture) if self.picture else 0
         self.reads_tags = train.table.has_images and self.config.tags > 0
 
     def pooled(self, pairs: Pairs, name: str | None, width: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from stores.errors import InputError
 @dataclass(kw_only=True)
 class PossessionConfig(Config, FinderConfig):
     network: Literal["probe", "lstm", "logistic", "majority"] = "probe"
-    picture: str | None = "resnet50"  # the feature set that is pooled, or none
+    picture: str | None = "auto"  # the feature set that is pooled, or none; auto is resnet50, or else your own backbone
     tags: int = 5  # how many of a picture's tags are read
     balance: bool = True  # weigh each label of a task equally, however rare
     min_examples: int = 10  # a label with fewer in the test rows is not scored

@@ -178,7 +178,7 @@ class Lstms(Classifier):
         marks = np.zeros_like(words)
         for row, marked in zip(marks, tokens.marks, strict=True):
             row[: len(marked)] = marked
-        picture = self.pooled(pairs, self.config.picture, self.picture_width)
+        picture = self.pooled(pairs, self.picture, self.picture_width)
         return {"words": words, "marks": marks, "tags": tags, "picture": picture}
 
     def _in_order(self, inputs: Batch) -> Iterator[Batch]:

@@ -129,6 +129,7 @@ class Possession(Model[PossessionConfig]):
         for name, classifier in self.classifiers.items():
             own, weights = classifier.state()
             vocabulary[name] = own | {"picture_width": classifier.picture_width, "reads_tags": classifier.reads_tags}
+            vocabulary[name]["picture"] = classifier.picture
             tensors |= prefixed(name, weights)
         return vocabulary, tensors
 
@@ -138,6 +139,7 @@ class Possession(Model[PossessionConfig]):
         for name, classifier in self.classifiers.items():
             own = vocabulary[name]
             classifier.picture_width, classifier.reads_tags = own["picture_width"], own["reads_tags"]
+            classifier.picture = own.get("picture", self.config.picture)
             classifier.restore(own, under(name, tensors))
 
     def _unbalanced(self, scores: Probabilities) -> Probabilities:

@@ -97,7 +97,7 @@ class Probe(Classifier):
         everywhere = np.ones(len(pairs), bool)
         blocks: list[Block] = [(post, everywhere, 1.0), (possessee, everywhere, 1.0), (cues, everywhere, CUES_WEIGHT)]
         pictures = [
-            (config.picture, self.picture_width, config.picture_weight),
+            (self.picture, self.picture_width, config.picture_weight),
             (SIGLIP, self.siglip_width, config.siglip_weight),
         ]
         for name, width, weight in pictures:

@@ -80,7 +80,8 @@ def merging(others: Sequence[StrPath], store: StrPath) -> Iterator[Merged]:
 
 
 def _comparable(recipe: manifest.Recipe) -> manifest.Recipe:
-    """A user's labels give slightly other vectors on each machine, so their words are what must agree."""
+    """A model's files may lie anywhere, and a user's labels give other last digits on each machine."""
+    recipe = recipe | {"origin": None}
     return recipe | {"vocabulary_hash": None} if "labels_hash" in recipe else recipe
 
 
@@ -133,7 +134,8 @@ def _bring(other: FeatureStore, root: Path, result: Merged) -> None:
             copy_file(path, target / path.name)
 
     store = FeatureStore(root)
-    same = [name for name in other.recipes if other.recipes[name] == store.recipes[name]]  # other tags are made again
+    # Tags from a vocabulary with other last digits are made again.
+    same = [n for n, r in other.recipes.items() if r.get("vocabulary_hash") == store.recipes[n].get("vocabulary_hash")]
     result.images += max((_bring_shards(other.feature_set(n), store.feature_set(n), result) for n in same), default=0)
     theirs, writer = other.current_catalog(), CatalogWriter(root)
     for batch in theirs.batches():

@@ -68,7 +68,7 @@ class Vectoriser:
             for name, size in (("words", MAX_WORDS), ("pairs", MAX_PAIRS))
         }
         self.lexicons["words"].idf **= 2  # a rare word, such as a bill's name, says most about whom to mention
-        self.sets = self._choose_sets() if table.has_images and self.config.pictures else []
+        self.sets = self._choose_sets(table) if table.has_images and self.config.pictures else []
         # The encoder is most of the cost of training, and validation gains nothing from the other posts.
         mentioning = [text if users else "" for text, users in zip(texts, mentions_of(table), strict=True)]
         parts = self._dense_parts(table, mentioning)
@@ -107,12 +107,12 @@ class Vectoriser:
         dense = {name: values.numpy() for name, values in sorted(under("posts", tensors).items())}
         return Vectors({name: sparse_from(under(name, tensors)) for name in self.lexicons}, dense)
 
-    def _choose_sets(self) -> list[str]:
-        """One set with regions, and SigLIP's embedding if the store has it."""
+    def _choose_sets(self, table: Table) -> list[str]:
+        """A CNN or else the user's own backbone, and SigLIP's embedding if the store has it."""
         if self.config.features:
             return list(self.config.features)
-        has = self.resources.has
-        sets = [*filter(has, REGION_SETS)][:1] + [*filter(has, ("siglip", "inception"))][:1]
+        stored = self.resources.picture_sets
+        sets = stored(REGION_SETS, table, or_own=True)[:1] + stored(("siglip", "inception"), table)[:1]
         return sets or [REGION_SETS[0]]  # reading it then names the remedy
 
     def _dense_parts(self, table: Table, texts: list[str]) -> dict[str, np.ndarray]:

@@ -21,8 +21,7 @@ from stores.tables import Table
 
 BLOCKS = ("words", "stems", "title")  # of TF-IDF
 MAX_WORDS = 30_000  # in each block
-PICTURE_SETS = ("siglip", "resnet50")
-OTHER_PICTURE_SETS = ("vgg16", "inception")  # read only when the store has neither of those
+OTHER_PICTURE_SETS = ("vgg16", "inception")  # read only when the store has no SigLIP, ResNet-50 or own backbone
 MIN_PICTURES = 10
 NOBODY = 0
 
@@ -63,7 +62,9 @@ class FeatureReader:
         blocks = {name: Tfidf.fit(block, 2, MAX_WORDS) for name, block in texts.items()}
         sets: list[str] = []
         if config.pictures and sum(map(bool, table.image_hashes)) >= MIN_PICTURES:
-            sets = [*filter(resources.has, PICTURE_SETS)] or [*filter(resources.has, OTHER_PICTURE_SETS)]
+            stored = resources.picture_sets
+            usual = stored(["siglip"], table) + stored(["resnet50"], table, or_own=True)[:1]
+            sets = list(config.features) or usual or stored(OTHER_PICTURE_SETS, table)
             if not sets:
                 raise InputError(
                     f"The store {resources.store_path} has no features of these pictures. "
