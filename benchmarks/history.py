@@ -88,7 +88,7 @@ def build_history(root, nights, width):
 
 
 def nights_over(root, folder, label, first):
-    options = ["--store", root, "--features", "resnet18", "--weights", folder / "weights", "--device", "cpu"]
+    options = ["--store", root, "--features", "vgg16", "--weights", folder / "weights", "--device", "cpu"]
     for night in range(first, first + 2):
         files = {f"{n:09d}.jpg": jpeg(n % 20) + b"%d %d" % (night, n) for n in range(1000)}
         timed(

@@ -91,7 +91,7 @@ def compare(
     table = load_table(kind.kind, data, store, images_root, missing_images, columns, encoding)
 
     rows, baselines = [], {}
-    columns: list[str] = []
+    shown: list[str] = []
     with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="pool5-compare-") as root:
         for name, changes in entries.items():
             first, tests = configs[name].seed, []
@@ -107,10 +107,10 @@ def compare(
                 tests.append(_test_results(folder, name, metrics))
             rows.append(_row(name, changes, [*range(first, first + seeds)], tests))
             baselines[name] = tests[0].baselines
-            columns += (
+            shown += (
                 metrics or [metric for metric in tests[0].headlines if metric in tests[0].metrics] or tests[0].metrics
             )
-    return Comparison(rows + _baseline_rows(baselines), list(dict.fromkeys(columns)))
+    return Comparison(rows + _baseline_rows(baselines), list(dict.fromkeys(shown)))
 
 
 def _entries(variants: Sequence[str], sweeps: Sequence[str]) -> dict[str, dict[str, str]]:

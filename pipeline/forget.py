@@ -27,19 +27,9 @@ def forget(
         raise InputError("--source is empty. Give it a folder, an archive or a URL.")
     if not given and before is None and not missing:
         raise InputError("Say what to forget: give --source, --before or --missing.")
-    files = presence.Files()
-    is_absent: dict[str, bool] = {}
-
-    def have_gone(source: str, paths: list[str]) -> list[bool]:
-        if source not in is_absent:  # a whole source that has gone may only be unmounted, unless the user names it
-            is_absent[source] = not given and presence.is_empty(source)
-        return [False] * len(paths) if is_absent[source] else files.have_gone(source, paths)
-
-    criteria = Criteria(
-        places=list(map(location, given)),
-        before=None if before is None else moment(before, "--before"),
-        has_gone=have_gone if missing else None,
-    )
-    result = store_forgetting.forget(store, criteria, dry_run)
-    result.absent_sources = sorted(name for name, absent in is_absent.items() if absent)
+    places = list(map(location, given))
+    files = presence.MissingFiles(places)
+    start = None if before is None else moment(before, "--before")
+    result = store_forgetting.forget(store, Criteria(places, start, files.have_gone if missing else None), dry_run)
+    result.in_doubt = sorted(files.in_doubt)
     return result

@@ -1,10 +1,12 @@
-"""`merge` as users meet it: the store's own, and then tags for the images that only one side had a tag set for."""
+"""`merge` as users meet it: the store's own, and then the tags that one side lacked and the crawls that moved."""
 
 import os
 from collections.abc import Iterable
 
+from pipeline.execution import moves
 from pipeline.tags import tagging
 from stores import FeatureStore
+from stores.catalog.writer import CatalogWriter
 from stores.files import StrPath
 from stores.upkeep.merge import Merged, merging
 
@@ -13,5 +15,12 @@ def merge(others: StrPath | Iterable[StrPath], store: StrPath = "store") -> Merg
     """Bring other stores into this one, which is made if need be."""
     others = [others] if isinstance(others, str | os.PathLike) else list(others)
     with merging(others, store) as result:
-        tagging.fill(FeatureStore(store))
+        reader = FeatureStore(store)
+        tagging.fill(reader)
+        writer = CatalogWriter(reader.root)
+        brought = {
+            run for other in others for run in FeatureStore(other).current_catalog().total(lambda part: part.runs)
+        }
+        moves.follow(writer, [name for name, part in writer.parts.items() if not brought.isdisjoint(part.runs)])
+        writer.commit()
     return result

@@ -21,6 +21,14 @@ class AmbiguousReference(InputError):
         self.index = index
 
 
+class Absent(Pool5Error):
+    """A feature set has no row for the hash at `index`."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 class Busy(Pool5Error):
     """Another command is writing to the folder. The same command will work later."""
 

@@ -6,7 +6,7 @@ rows are written, and kept when the run does not finish. `forget` likewise notes
 
 import shutil
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,18 +35,18 @@ def write(folder: Path, rows: pa.Table, prefix: str = "") -> Path:
 
 def drop_notes(root: Path, tasks: Collection[int]) -> None:
     """The catalog now has these tasks' rows."""
-    for path in _notes(root, RUN_FOLDER):
+    for path in files(root, RUN_FOLDER):
         if int(path.name.partition("-")[0]) in tasks:
             path.unlink()
 
 
-def _notes(root: Path, folder: str) -> list[Path]:
+def files(root: Path, folder: str) -> list[Path]:
     return [root / folder / name for name in names_in(root / folder, SUFFIX)]
 
 
-def read(root: Path, folders: Sequence[str] = (FOLDER, RUN_FOLDER, FORGOTTEN)) -> Iterator[tuple[Path, pa.Table]]:
+def read(paths: Iterable[Path]) -> Iterator[tuple[Path, pa.Table]]:
     """Each file of notes, with as much of it as can be read."""
-    for path in [path for folder in folders for path in _notes(root, folder)]:
+    for path in paths:
         with suppress(FileNotFoundError):  # its run has just ended
             yield path, pa.concat_tables([SCHEMA.empty_table(), *parquet.salvage(path)])
 
@@ -56,7 +56,7 @@ def end_run(root: Path, finished: bool) -> None:
     if not finished and (root / RUN_FOLDER).exists():
         try:
             make_folder(root / FOLDER)
-            for path in _notes(root, RUN_FOLDER):
+            for path in files(root, RUN_FOLDER):
                 path.replace(root / FOLDER / path.name)
         except OSError:  # the disk is full, so the next writer does it
             return

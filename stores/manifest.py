@@ -5,12 +5,11 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from stores import journal, parquet, runs
-from stores.catalog import format1, parts
+from stores import journal, parquet
+from stores.catalog import parts
 from stores.catalog.writer import CatalogWriter
 from stores.errors import Busy, DamagedStore, InputError
 from stores.files import SPARES, TEMPORARY, StrPath, atomic_path, clear_temporaries, exclusive, make_folder, names_in
@@ -232,12 +231,7 @@ def writing(store: StrPath) -> Iterator[None]:
 def migrate(root: Path) -> None:
     """Bring a format 1 store to format 2, and finish what a killed writer began. No shard is read but for its keys."""
     raise_format(root)
-    catalog = CatalogWriter(root)
-    old = [part.newest for part in catalog.parts.values() if format1.RUN in part.runs]
-    if old and not runs.read(root):
-        ended = runs.text_of(datetime.fromtimestamp(max(old), UTC))
-        runs.record(root, runs.Run(format1.RUN, "extract", ended, catalog.sources, ended=ended, outcome=runs.DONE))
-    catalog.commit()
+    CatalogWriter(root).commit()
 
 
 def raise_format(root: Path) -> None:

@@ -68,11 +68,11 @@ def take(path: Path, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
         return table.take(rows - skipped[groups])
 
 
-def parts(path: Path, rows: int) -> Iterator[pa.Table]:
+def parts(path: Path, rows: int, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
     """The file, `rows` at a time."""
     with _opened(path) as file:
         count = 0
-        for batch in file.iter_batches(rows):
+        for batch in file.iter_batches(rows, columns=columns):
             count += len(batch)
             yield pa.table(batch)
         if count != file.metadata.num_rows:

@@ -53,6 +53,7 @@ class Resolver:
         """`unlisted` finds the hashes that no row has."""
         self._catalog, self._unlisted = catalog, unlisted
         self._root = root = None if within is None else location(within)
+        self._is_source = root is not None and root in catalog.sources
         self._parts = None if root is None else [name for name, part in catalog.parts.items() if part.may_hold(root)]
 
     def matches(self, references: Sequence[StrPath]) -> list[list[Match]]:
@@ -115,7 +116,7 @@ class Resolver:
         if self._root is None:
             return True
         prefix = self._root.removesuffix("/") + "/"
-        is_nested = len(str(match.source)) > len(self._root) and self._root in self._catalog.sources
+        is_nested = len(str(match.source)) > len(self._root) and self._is_source
         return match.path.startswith(prefix) and (not is_nested or len(prefix) + length >= len(match.path))
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from stores.errors import InputError, damaged
+from stores.errors import damaged
 from stores.files import SPARES, atomic_path
 
 FILE = "runs.jsonl"
@@ -74,15 +74,6 @@ def record(root: Path, *new: Run) -> None:
     """Make these the last runs, in place of any with the same ids."""
     ids = {run.id for run in new}
     write(root, [*(run for run in read(root) if run.id not in ids), *new])
-
-
-def find(root: Path, wanted: str) -> Run:
-    """The run with this id, or the latest for `last`."""
-    runs = read(root)
-    found = runs[-1:] if wanted.lower() == "last" else [run for run in runs if run.id == wanted]
-    if not found:
-        raise InputError(f"The store {root} has no run {wanted!r}. `pool5 status` lists its runs.")
-    return found[0]
 
 
 def as_json(run: Run, stored_by_run: dict[str, int]) -> dict:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stores import removals
-from stores.errors import Pool5Error, damaged
+from stores.errors import Absent, damaged
 from stores.files import is_local
 from stores.shards import ArrayShard, Rows
 
@@ -30,6 +30,7 @@ class Selection:
         self.shape, self.dtype = arrays.shape, arrays.dtype
         self.scales = np.zeros(len(keys), np.float32) if self.dtype == np.uint8 else None
         self._arrays, self._keys = arrays, keys
+        self._is_lasting = mapped  # as for training, which `remove` must not end
         self._may_map = mapped and is_local(arrays.folder)
         self._shards: list[ArrayShard] = []
         self._maps: dict[int, Rows] = {}  # by the number of their shard
@@ -119,12 +120,12 @@ class Selection:
         removals.despite(self._arrays.folder.parent, locate)
 
     def read(self, indices: np.ndarray | None = None) -> np.ndarray:
-        """All rows, or these, as float16. One that `remove` erased in the meantime is an error."""
+        """All rows, or these, as float16."""
         indices = np.arange(len(self)) if indices is None else np.asarray(indices, np.int64)
         was_blank = self._numbers[indices] == BLANK
         values = self.gather(indices)
-        if (gone := self._keys[indices][(self._numbers[indices] == BLANK) & ~was_blank]).size:
-            raise Pool5Error(f"{gone[0].decode()} was removed while it was being read.")
+        if not self._is_lasting and (gone := indices[(self._numbers[indices] == BLANK) & ~was_blank]).size:
+            raise Absent(f"{self._keys[gone[0]].decode()} was removed while it was being read.", int(gone[0]))
         if self.scales is None:
             return values
         out = np.empty(values.shape, np.float16)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from stores import removals
 from stores.batches import batched
-from stores.errors import DamagedStore, Pool5Error, damaged
+from stores.errors import Absent, DamagedStore, Pool5Error, damaged
 from stores.index import FOLDER, Index, grouped
 from stores.keys import Hashes, as_keys, join, packed
 from stores.selection import Selection
@@ -21,14 +21,6 @@ S = TypeVar("S", ArrayShard, TagShard)
 T = TypeVar("T")
 KEYS_AT_ONCE = 500_000  # that a pass over a whole set looks up together
 ATTEMPTS = 100  # of a read whose shards a writer keeps replacing
-
-
-class Absent(Pool5Error):
-    """A feature set has no row for the hash at `index`."""
-
-    def __init__(self, message: str, index: int) -> None:
-        super().__init__(message)
-        self.index = index
 
 
 class Located(NamedTuple, Generic[S]):

@@ -14,7 +14,7 @@ import xxhash
 
 from stores import hdf5
 from stores.errors import damaged
-from stores.files import atomic_path, gone_as_missing, is_local
+from stores.files import atomic_path, gone_as_missing, is_local, version_of
 from stores.keys import KEY, Hashes, as_keys, digest
 
 
@@ -199,6 +199,8 @@ class ArrayShard:
         try:
             plain = _read_with_h5py(path, slice(None) if problem else slice(-1, None))
         except (OSError, KeyError, RuntimeError):
+            if version_of(path) is None:  # a writer has replaced it meanwhile
+                raise FileNotFoundError(path) from None
             return problem or "h5py cannot read it", mapped
         if problem is None:
             return (None, None) if plain.sound().all() else ("h5py reads other values from it", mapped)

@@ -1,6 +1,7 @@
 """FeatureStore: reading a store from Python."""
 
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
 from itertools import compress
 from pathlib import Path
 from typing import TypeVar
@@ -8,15 +9,15 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from stores import catalog, manifest, removals
+from stores import catalog, manifest, removals, runs
 from stores.catalog import metadata
 from stores.catalog.reader import Catalog, Match
-from stores.errors import InputError, Pool5Error
+from stores.errors import Absent, InputError, Pool5Error
 from stores.files import StrPath
 from stores.keys import HASH, Hashes, as_keys
 from stores.references import Resolver
 from stores.selection import Selection
-from stores.sets import Absent, ArraySet, TagSet, open_set
+from stores.sets import ArraySet, TagSet, open_set
 from stores.tags import Tag
 
 T = TypeVar("T")
@@ -76,6 +77,18 @@ class FeatureStore:
 
     def sources(self) -> list[str]:
         return self.current_catalog().sources
+
+    def run_records(self) -> list[runs.Run]:
+        """Oldest first. Rows whose run has no record, as those of format 1, get one that is made from them."""
+        records = runs.read(self.root)
+        recorded = {run.id for run in records}
+        made: dict[str, runs.Run] = {}
+        for part in self.current_catalog().parts.values():
+            for name in part.runs.keys() - recorded:
+                started = runs.text_of(datetime.fromtimestamp(part.oldest, UTC))
+                run = made.setdefault(name, runs.Run(name, "extract", started, [], outcome=runs.DONE))
+                run.inputs.extend({part.source} - set(run.inputs))
+        return [*made.values(), *records]
 
     def select(self, name: str, hashes: Hashes) -> Selection:
         """Rows by content hash, mapped for gathering many batches from."""

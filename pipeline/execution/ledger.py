@@ -142,6 +142,7 @@ class Ledger:
         self.summary.new += int((fresh & (stored | set_aside)).sum())
         self.summary.new_set_aside += int((fresh & set_aside).sum())
         self.summary.computed += int((computed & stored).sum())
+        self.summary.bad_sidecars += int(catalog.has_reason(rows, metadata.UNREADABLE).to_numpy().sum())
         self.summary.to_retry += int(retry.sum())
 
     def _total(self) -> None:
@@ -155,7 +156,10 @@ class Ledger:
         self.flush()
         writer = self._take_writer()
         moves.adopt(writer, self._plan.outer_sources)
-        self.summary.moved = moves.follow(writer, self.summary.run)
+        run = self.summary.run
+        self.summary.moved = moves.follow(
+            writer, [name for name, part in writer.parts.items() if part.runs.get(run)], run
+        )
         for name, part in list(writer.parts.items()):
             if part.unread and any(holds(source, part.source) or holds(part.source, source) for source in sources):
                 self._drop_past_failures(writer, name, sources)

@@ -22,6 +22,7 @@ class Summary:
     new_set_aside: int = 0
     computed: int = 0  # images that went through a network
     moved: int = 0  # rows that followed their files from a place that has gone
+    bad_sidecars: int = 0  # read in this run, and neither UTF-8 text nor valid JSON
     to_retry: int = 0  # set aside for now: the next run reads them again
     reasons: dict[str, int] = field(default_factory=dict)  # why files read in this run were set aside
     seconds: float = 0.0
@@ -38,10 +39,15 @@ class Summary:
             f"{self.seen:,} files seen: {self.stored:,} stored, {self.set_aside:,} set aside, {self.ignored:,} ignored "
             f"({self.unchanged:,} unchanged).",
             *(f"  {count:,} set aside in this run: {reason}" for reason, count in self.reasons.items()),
-            *([f"{self.moved:,} rows followed their files to a new place."] if self.moved else []),
-            f"{self.computed:,} images computed in {self.seconds:.1f} s by run {self.run}. "
-            f"The store {self.store} takes {human_bytes(self.store_bytes)}.",
         ]
+        if self.bad_sidecars:
+            lines.append(f"  {self.bad_sidecars:,} sidecars gave no metadata, as they are not UTF-8 or not valid JSON")
+        if self.moved:
+            lines.append(f"{self.moved:,} rows followed their files to a new place.")
+        lines.append(
+            f"{self.computed:,} images computed in {self.seconds:.1f} s by run {self.run}. "
+            f"The store {self.store} takes {human_bytes(self.store_bytes)}."
+        )
         return "\n".join(lines)
 
 

@@ -20,6 +20,7 @@ STANDARD = ("key", "url", "caption")
 JSON_SUFFIXES = ("json", "jsn")
 CAPTION_SUFFIXES = ("txt", "text", "caption")
 NUMBER_SUFFIXES = ("cls", "cls2", "class", "count", "index", "inx")  # as WebDataset decodes them
+UNREADABLE = "sidecar: not UTF-8, or not valid JSON"
 MAX_BYTES = 1 << 20  # a larger file describes more than one picture
 _SUFFIXES = r"(?i)(\.(jpe?g|png|webp|gif|avif|hei[cf]|bmp|tiff?))?\.[^./]*$"  # a sidecar may be a.json or a.jpg.json
 Fields = dict[str, str | None]  # values for the catalog's CRAWL_COLUMNS
@@ -47,9 +48,9 @@ def is_wanted(path: str, size: int, names: Sequence[str]) -> bool:
 
 
 def of_sidecar(path: str, data: bytes, names: Sequence[str]) -> Fields:
-    """Raises ValueError for JSON that cannot be read."""
+    """Raises ValueError for one that cannot be read."""
     suffix = path.rpartition(".")[2].lower()
-    text = data.decode("utf-8-sig", "replace").strip()
+    text = data.decode("utf-8-sig").strip()
     values: object = {"caption" if suffix in CAPTION_SUFFIXES else suffix: text}
     if suffix in JSON_SUFFIXES:
         values = json.loads(text)

@@ -3,9 +3,10 @@
 import functools
 import os
 import posixpath
+from collections.abc import Sequence
 
 from pipeline.inputs import remote
-from stores.names import full_path, unescape
+from stores.names import full_path, holds, unescape
 
 
 def is_empty(place: str) -> bool:
@@ -33,29 +34,46 @@ def may_be_there(full_path: str) -> bool:
     return True
 
 
-class Files:
-    """Answers for many files, with one listing for each remote folder."""
+class MissingFiles:
+    """Tells deleted files from those on a disk that is not mounted, with one listing for each remote folder."""
 
-    def __init__(self) -> None:
+    def __init__(self, named: Sequence[str]) -> None:
+        """A folder in doubt counts as deleted if a place that the user `named` is that folder, or is in it."""
+        self.in_doubt: set[str] = set()  # folders
+        self._named = named
         self._names_at = functools.lru_cache(maxsize=4)(remote.names_at)
+        self._is_empty = functools.cache(is_empty)
+        self._is_doubted = functools.lru_cache(maxsize=1024)(self._doubt)
 
     def have_gone(self, source: str, paths: list[str]) -> list[bool]:
-        return [self._has_gone(unescape(full_path(source, path))) for path in paths]
+        files = [full_path(source, path) for path in paths]
+        return [
+            self._is_missing(unescape(file)) and not self._is_doubted(source, os.path.dirname(file)) for file in files
+        ]
 
-    def _has_gone(self, location: str) -> bool:
+    def _is_missing(self, location: str) -> bool:
         if "://" in location:
             folder, name = posixpath.split(location)
             return name not in self._names_at(folder)
         try:
             os.lstat(location)
-        except (FileNotFoundError, NotADirectoryError):
-            return not self._is_behind_dead_link(os.path.dirname(location))
-        except OSError:
-            pass
+        except OSError as error:
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
         return False
 
-    @staticmethod
-    def _is_behind_dead_link(folder: str) -> bool:
-        while not os.path.lexists(folder):
-            folder = os.path.dirname(folder)
-        return not os.path.exists(folder)
+    def _doubt(self, source: str, folder: str) -> bool:
+        """For a missing file's folder. A source, or a mount point, has nothing in it while its disk is away."""
+        if self._is_empty(source):
+            doubted = source
+        elif "://" in source:
+            return False
+        else:
+            doubted = folder
+            while source != "/" and not os.path.lexists(unescape(doubted)):  # a list's `/` gives no hint of its disks
+                doubted = os.path.dirname(doubted)
+            if os.path.exists(unescape(doubted)) and not self._is_empty(doubted):
+                return False
+        if any(holds(doubted, place) for place in self._named):
+            return False
+        self.in_doubt.add(doubted)
+        return True

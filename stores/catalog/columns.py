@@ -62,9 +62,8 @@ def _under_source(rows: pa.Table, paths: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(folders, paths.cast(pa.string()), "/")
 
 
-def is_under(rows: pa.Table, place: str) -> np.ndarray:
-    """Which rows are of this file, or of anything in this folder or archive."""
-    paths = full_paths(rows)
+def is_under(paths: pa.ChunkedArray, place: str) -> np.ndarray:
+    """Which full paths are this file, or anything in this folder or archive."""
     return pc.or_(pc.equal(paths, place), pc.starts_with(paths, place.removesuffix("/") + "/")).to_numpy()
 
 
@@ -113,7 +112,7 @@ def codes(values: Column) -> np.ndarray:
     return pc.index_in(values, pc.unique(values)).to_numpy()
 
 
-def tally(column: pa.ChunkedArray) -> dict[str, int]:
+def tally(column: Column) -> dict[str, int]:
     """How often each value occurs, commonest first."""
     pairs = [(item["values"], item["counts"]) for item in pc.value_counts(column.drop_null()).to_pylist()]
     return dict(sorted(pairs, key=lambda pair: -pair[1]))

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from stores import parquet
 from stores.catalog import columns, history, parts
 from stores.catalog.columns import SCHEMA
 
-RUN = "format-1"  # the run of all its rows
 COLUMNS = SCHEMA.names[: SCHEMA.names.index("earlier") + 1]
 
 
@@ -30,5 +30,6 @@ def upgraded(rows: pa.Table, path: Path) -> pa.Table:
     """Format 1 kept no dates. Its rows were first seen no later than their part was written."""
     seconds = int(path.stat().st_mtime)
     rows = columns.with_all_columns(rows)
-    rows = columns.with_values(rows, True, run=RUN, first_seen=datetime.fromtimestamp(seconds, UTC))
+    run = f"format-1-{xxhash.xxh32_hexdigest(path.read_bytes())}"  # so that two stores' rows never share one
+    rows = columns.with_values(rows, True, run=run, first_seen=datetime.fromtimestamp(seconds, UTC))
     return columns.with_column(rows, "earlier_seen", pc.replace_substring_regex(rows["earlier"], "[^,]+", str(seconds)))

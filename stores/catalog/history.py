@@ -97,10 +97,12 @@ def _with_first_sight(rows: pa.Table, replaced: np.ndarray, heirs: np.ndarray) -
 
     has_metadata = np.any([pc.is_valid(rows[name]).to_numpy() for name in CRAWL_COLUMNS], axis=0)
     is_removed = columns.has_reason(rows, REMOVED).to_numpy()
-    inherits = same_content & has_metadata[replaced] & ~has_metadata[heirs] & ~is_removed[heirs]
-    origin = np.arange(len(rows))
-    origin[heirs[inherits]] = replaced[inherits]
     for name in CRAWL_COLUMNS:
+        # A URL stays even when the sidecar that gave it has gone, as `remove` may be asked for it.
+        lacks = pc.is_null(rows[name]).to_numpy() if name == "url" else ~has_metadata & ~is_removed
+        inherits = same_content & lacks[heirs] & pc.is_valid(rows[name]).to_numpy()[replaced]
+        origin = np.arange(len(rows))
+        origin[heirs[inherits]] = replaced[inherits]
         rows = with_column(rows, name, rows[name].take(origin))
     return rows
 
@@ -111,15 +113,11 @@ def takes_over(source: pa.ChunkedArray, other: pa.ChunkedArray) -> np.ndarray:
     return (length > 1) & ((length < other_length) | (other_length == 1))
 
 
-def under_source(rows: pa.Table, source: str, moved: tuple[str, str] | None = None) -> pa.Table:
-    """The same files, named from another source that holds them. `moved` is a folder's old and new full path."""
-
-    def relative(paths: pa.ChunkedArray) -> pa.ChunkedArray:
-        if moved:
-            paths = pc.binary_join_element_wise(moved[1], pc.utf8_slice_codeunits(paths, len(moved[0])), "")
-        return pc.utf8_slice_codeunits(paths, len(source.removesuffix("/")) + 1)
-
-    path, file = relative(columns.full_paths(rows)), relative(columns.full_files(rows))
+def under_source(rows: pa.Table, source: str) -> pa.Table:
+    """The same files, named from another source that holds them."""
+    start = len(source.removesuffix("/")) + 1
+    path = pc.utf8_slice_codeunits(columns.full_paths(rows), start)
+    file = pc.utf8_slice_codeunits(columns.full_files(rows), start)
     rows = with_column(rows, "archive", pc.if_else(pc.is_valid(rows["archive"]), file, rows["archive"]))
     return columns.with_values(with_column(rows, "path", path), True, source=source)
 

@@ -15,7 +15,7 @@ from stores.batches import batched
 from stores.catalog import columns, entries, format1, metadata, parts, row_blocks
 from stores.catalog.columns import SCHEMA, Column
 from stores.catalog.parts import Part
-from stores.errors import Busy, damaged
+from stores.errors import Absent, Busy, damaged
 from stores.files import gone_as_missing, read_json_gz, version_of
 from stores.index import Hits, Index, NewFile, grouped
 from stores.keys import Hashes, packed
@@ -69,18 +69,18 @@ class Catalog:
                 self.parts = {part.name: part for part in map(Part._make, read_json_gz(self.folder / parts.LIST))}
 
     def retrying(self, job: Callable[["Catalog"], T]) -> T:
-        """Call `job`, and call it again with the catalog as it is now if a writer has replaced a part under it."""
+        """Call `job`, and call it again with the catalog as it is now if a writer has taken something from under it."""
         catalog = self
         for _ in range(ATTEMPTS):
             try:
                 return job(catalog)
-            except FileNotFoundError:
+            except (FileNotFoundError, Absent):
                 if catalog.is_current():
                     raise
                 catalog = Catalog(self.root)
         raise Busy(f"Another pool5 command keeps changing {self.root}. Run this one again when it has ended.")
 
-    @cached_property
+    @property
     def sources(self) -> list[str]:
         return sorted({part.source for part in self.parts.values() if part.rows})
 

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from stores import manifest, parquet, removals
 from stores.errors import DamagedStore, InputError
 from stores.files import StrPath, clear_temporaries, exclusive, make_folder
-from stores.keys import as_keys, join
+from stores.keys import as_keys
 from stores.tables.binding import Binder
 from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, ColumnMapping, TableSource, read_parts, without_collection
@@ -102,14 +102,13 @@ def merge_tables(other: Path, root: Path) -> None:
             _write(path, pa.unify_schemas(schemas), parts)
 
 
-def pictures_in_tables(root: Path) -> np.ndarray:
-    """The content hashes that the store's tables name."""
-    keys = []
+def pictures_in_tables(root: Path) -> Iterator[np.ndarray]:
+    """The content hashes that the store's tables name, in batches."""
     for path in sorted(root.glob("tables/*.parquet")):
         with _naming_the_remedy(path.stem, path):
             if HASH_COLUMN in parquet.column_names(path):
-                keys.append(as_keys(parquet.read(path, [HASH_COLUMN])[HASH_COLUMN].drop_null().unique()))
-    return join(keys)
+                for rows in parquet.parts(path, 500_000, [HASH_COLUMN]):
+                    yield as_keys(rows[HASH_COLUMN].drop_null())
 
 
 def _stored_parts(path: Path) -> Iterator[Table]:

@@ -57,7 +57,23 @@ def _parts_at_odds(writer: CatalogWriter) -> list[str]:
     return [name for name, part in writer.parts.items() if part.removed != held[name]]
 
 
-def scrub_catalog_copies(root: Path) -> None:
+def files_out_of_use(store: FeatureStore, hashes: frozenset[str]) -> list[Path]:
+    """The damaged or stray copies of shards that may hold these contents."""
+    sets = map(store.feature_set, store.recipes)
+    strays = [path for held in sets for path in aside.stray_shards(held.folder, held.shard_type.suffix)]
+    return aside.holding(aside.shards(store.root) + strays, hashes, or_unknown=True) if hashes else []
+
+
+def ban(store: FeatureStore, hashes: frozenset[str]) -> None:
+    """Add to removed.txt, and erase those contents everywhere. The caller holds the store's lock."""
+    removals.add(store.root, hashes)
+    for path in files_out_of_use(store, hashes):
+        aside.scrub(store.root, path, removals.read(store.root))
+    erase_removed(store)
+    _scrub_catalog_copies(store.root)
+
+
+def _scrub_catalog_copies(root: Path) -> None:
     """Cut the catalog files that a repair set aside down to their readable rows, less the removed captions."""
     for path in sorted(filter(Path.is_file, (root / aside.FOLDER / "catalog").rglob("*"))):
         groups = [group for group in parquet.salvage(path) if group.schema == catalog.SCHEMA]

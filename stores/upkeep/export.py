@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from stores import catalog, manifest, removals, runs
 from stores.catalog import metadata
 from stores.catalog.reader import Catalog
-from stores.errors import InputError
+from stores.errors import InputError, Pool5Error
 from stores.files import StrPath, human_bytes
 from stores.keys import as_keys
 from stores.names import printable, split_names
@@ -44,7 +44,7 @@ class Exported:
         of_run = f" of run {self.run}" if self.run else ""
         lines = [f"Wrote {self.rows:,} rows{of_run} ({human_bytes(self.bytes)}) to {printable(where)}."]
         if not self.rows:
-            lines.append("No stored file was new then. `pool5 status` lists the runs.")
+            lines.append("No stored file was new then, as after a rerun. `pool5 status` lists the earlier runs.")
         lines += [
             f"{count:,} rows have no {name}. `pool5 extract` on their crawl adds it."
             for name, count in self.lacking.items()
@@ -65,7 +65,7 @@ def export(
     names = list(reader.recipes) if features is None else split_names(features, str.lower)
     for name in names:
         reader.feature_set(name)  # fails for one that the store lacks
-    record = None if run is None else runs.find(reader.root, run)
+    record = None if run is None else _finished_run(reader, run)
     run_id = record.id if record else None
     of_runs = {record.id, *record.merged} if record else None
     start = None if since is None else moment(since, "--since")
@@ -79,6 +79,20 @@ def export(
         return Exported(count, files, size, {name: n for name, n in rows.lacking.items() if n}, run_id)
 
     return reader.current_catalog().retrying(write)
+
+
+def _finished_run(store: FeatureStore, wanted: str) -> runs.Run:
+    """The run with this id, or the latest for `last`."""
+    records = store.run_records()
+    found = records[-1:] if wanted.lower() == "last" else [run for run in records if run.id == wanted]
+    if not found:
+        raise InputError(f"The store {store.root} has no run {wanted!r}. `pool5 status` lists its runs.")
+    if found[0].outcome == runs.UNFINISHED:
+        raise Pool5Error(
+            f"The run {found[0].id} is under way or was interrupted, so its export would not be whole. Let it end, or "
+            f"run the same `pool5 {found[0].command}` again. `--since {found[0].started}` gives what it has so far."
+        )
+    return found[0]
 
 
 class Rows:

@@ -1,10 +1,11 @@
 """Retention: dropping old rows from the catalog, and freeing the contents that nothing else names. It bans nothing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stores import catalog, journal, manifest
+from stores.batches import batched
 from stores.catalog import entries, history
 from stores.catalog.parts import Part
-from stores.catalog.reader import Catalog
+from stores.catalog.reader import ROWS_AT_ONCE, Catalog
 from stores.catalog.writer import CatalogWriter
 from stores.errors import InputError, Pool5Error
 from stores.files import StrPath, exclusive, human_bytes, make_folder
 from stores.index import Marks
-from stores.keys import KeyIndex, as_keys, packed
+from stores.keys import KeyIndex, as_keys, content_hash, packed
 from stores.names import listed
 from stores.store import FeatureStore
 from stores.tables.imported import pictures_in_tables
@@ -46,7 +48,7 @@ class Forgotten:
     images: int = 0  # whose features are freed
     bytes: int = 0
     kept_for_tables: int = 0  # images that only an imported table still names
-    absent_sources: list[str] = field(default_factory=list)  # that `--missing` passed over
+    in_doubt: list[str] = field(default_factory=list)  # folders that `--missing` passed over
 
     def __str__(self) -> str:
         dropped, freed = ("Would drop", "free") if self.dry_run else ("Dropped", "freed")
@@ -56,10 +58,10 @@ class Forgotten:
         ]
         if self.kept_for_tables:
             lines.append(f"Images that stay because an imported table names them: {self.kept_for_tables:,}.")
-        if self.absent_sources:
+        if self.in_doubt:
             lines.append(
-                "These sources are missing or empty, as on a disk that is not mounted, so their rows stay. "
-                f"To drop one, name it with --source:{listed(self.absent_sources)}"
+                "These folders are missing or empty, as on a disk that is not mounted, so their rows stay. "
+                f"To drop one, name it with --source:{listed(self.in_doubt)}"
             )
         lines.append("Nothing was changed." if self.dry_run else "Nothing is banned: `extract` can store them again.")
         return "\n".join(lines)
@@ -87,13 +89,16 @@ class Forgetting:
         self._store = store = FeatureStore(now.root)
         self._rows, self._earlier = Marks(now.index), Marks(now.index)  # of the catalog, that go
         self._doomed = {name: Marks(store.feature_set(name).refresh()) for name in store.recipes}
-        self._in_tables = KeyIndex(pictures_in_tables(now.root))
-        self._old_notes = [path for path, _ in journal.read(now.root, [journal.FORGOTTEN])]
+        self._kept_prefix = f"kept-{_version_of_tables(now.root)}-"  # notes that need no second look while it stands
+        notes = journal.files(now.root, journal.FORGOTTEN)
+        self._old_notes = [path for path in notes if not path.name.startswith(self._kept_prefix)]
+        self._unfinished = [] if criteria.has_gone else journal.files(now.root, journal.FOLDER)
         self._sources = Counter[str]()
         self._promised: set[str] = set()  # the feature sets of the rows that go
         self._unmatched = set(criteria.places)
         self._parts = [part.name for part in now.parts.values() if self._may_match(part) and self._mark(part)]
-        self._kept = self._mark_contents()
+        self._kept_images = 0
+        self._kept = list(map(self._mark_contents, self._candidates()))  # a mask for each batch
         self._refuse_mistakes()
 
     @property
@@ -104,7 +109,7 @@ class Forgetting:
             sources=dict((+self._sources).most_common()),
             images=max((marks.count for marks in self._doomed.values()), default=0),
             bytes=sum(marks.size for marks in self._doomed.values()),
-            kept_for_tables=len(self._kept["content_hash"].unique()),
+            kept_for_tables=self._kept_images,
         )
 
     def _may_match(self, part: Part) -> bool:
@@ -117,11 +122,7 @@ class Forgetting:
         """Flag the part's rows and earlier contents that go, and say whether there are any."""
         places, before, has_gone = self._criteria.places, self._criteria.before, self._criteria.has_gone
         rows = self._catalog.read(part.name, ["source", "path", "archive", "first_seen", "earlier_seen", "features"])
-        chosen = np.full(len(rows), not places)
-        for place in filter(part.may_hold, places):
-            if (under := catalog.is_under(rows, place)).any():
-                self._unmatched.discard(place)
-            chosen |= under
+        chosen = self._in_places(catalog.full_paths(rows), filter(part.may_hold, places))
         if has_gone and chosen.any():
             files = catalog.file_column(rows)
             paths = files.filter(chosen).unique()
@@ -153,27 +154,45 @@ class Forgetting:
         return pa.concat_tables(tables)
 
     def _candidates(self) -> Iterator[pa.Table]:
+        """The contents that may go, with their paths: from the catalog, from earlier notes and from killed runs."""
         yield from map(self._dropped_contents, self._catalog.batches(self._parts))
-        yield from (notes for _, notes in journal.read(self._store.root, [journal.FORGOTTEN]))
+        killed = (notes.filter(self._chosen_notes(path, notes)) for path, notes in journal.read(self._unfinished))
+        noted = chain((notes for _, notes in journal.read(self._old_notes)), killed)
+        yield from map(pa.concat_tables, batched(noted, len, ROWS_AT_ONCE))
 
-    def _mark_contents(self) -> pa.Table:
-        """Flag the rows of features that go. Returns the contents that stay only because a table names them."""
-        kept = [journal.SCHEMA.empty_table()]
-        for contents in self._candidates():
-            hashes = as_keys(contents["content_hash"].unique())
-            unnamed = np.ones(len(hashes), bool)
-            for keys, going in (packed(hashes), self._rows), (entries.earlier_keys(hashes), self._earlier):
-                hits = self._catalog.index.find(keys)
-                unnamed[hits.queries[~going.at(hits)]] = False
-            in_tables = self._in_tables.has(hashes)
-            kept.append(contents.filter(KeyIndex(hashes[unnamed & in_tables]).has(contents["content_hash"])))
-            for marks in self._doomed.values():
-                marks.mark(packed(hashes[unnamed & ~in_tables]))
-        return pa.concat_tables(kept)
+    def _chosen_notes(self, path: Path, notes: pa.Table) -> np.ndarray:
+        places, before = self._criteria.places, self._criteria.before
+        is_old = before is None or path.stat().st_mtime < before.timestamp()
+        return self._in_places(notes["path"], places) & is_old
+
+    def _in_places(self, full_paths: pa.ChunkedArray, places: Iterable[str]) -> np.ndarray:
+        chosen = np.full(len(full_paths), not self._criteria.places)
+        for place in places:
+            if (under := catalog.is_under(full_paths, place)).any():
+                self._unmatched.discard(place)
+            chosen |= under
+        return chosen
+
+    def _mark_contents(self, contents: pa.Table) -> np.ndarray:
+        """Flag the rows of features that go. Returns which contents stay only because a table names them."""
+        self._in_places(contents["path"], list(self._unmatched))  # a killed `forget` has left only its notes
+        hashes = as_keys(contents["content_hash"].unique())
+        unnamed = np.ones(len(hashes), bool)
+        for keys, going in (packed(hashes), self._rows), (entries.earlier_keys(hashes), self._earlier):
+            hits = self._catalog.index.find(keys)
+            unnamed[hits.queries[~going.at(hits)]] = False
+        hashes = hashes[unnamed]
+        places, in_tables = KeyIndex(hashes), np.zeros(len(hashes), bool)
+        for named in pictures_in_tables(self._store.root) if len(hashes) else ():
+            found = places.find(named)
+            in_tables[found[found >= 0]] = True
+        self._kept_images += int(in_tables.sum())
+        for marks in self._doomed.values():
+            marks.mark(packed(hashes[~in_tables]))
+        return KeyIndex(hashes[in_tables]).has(contents["content_hash"])
 
     def _refuse_mistakes(self) -> None:
-        is_finishing = not self._parts and any(marks.count for marks in self._doomed.values())  # a killed `forget`
-        if self._unmatched and not is_finishing:
+        if self._unmatched:
             raise InputError(
                 f"Nothing was forgotten, as the store has no rows from {min(self._unmatched)}. "
                 f"Give --source one of its sources, or a folder or an archive in one:{listed(self._catalog.sources)}"
@@ -188,9 +207,12 @@ class Forgetting:
     def carry_out(self, writer: CatalogWriter) -> None:
         """The contents are noted first, so that the next `forget` can finish one that is killed."""
         folder = self._store.root / journal.FORGOTTEN
-        notes: list[Path] = list(self._old_notes)
-        for batch in writer.batches(self._parts):
-            notes.append(journal.write(folder, self._dropped_contents(batch)))
+        notes = list(self._old_notes)
+        for contents, is_kept in zip(self._candidates(), self._kept, strict=True):
+            if is_kept.any():
+                journal.write(folder, contents.filter(is_kept), self._kept_prefix)
+            if not is_kept.all():
+                notes.append(journal.write(folder, contents.filter(~is_kept)))
         archives = [self._drop_from(writer, name) for name in self._parts]
         # An archive that lost some of its rows must not pass for finished, or they would be as good as banned.
         for start in range(0, len(archives), 16):
@@ -199,8 +221,11 @@ class Forgetting:
         writer.commit()
         for name, marks in self._doomed.items():
             drop_rows(self._store.feature_set(name), marks)
-        if len(self._kept):
-            journal.write(folder, self._kept.group_by(journal.SCHEMA.names).aggregate([]).select(journal.SCHEMA.names))
+        for path, killed in journal.read(self._unfinished):
+            if (chosen := self._chosen_notes(path, killed)).any():
+                notes.append(path)
+                if not chosen.all():
+                    journal.write(path.parent, killed.filter(~chosen))
         for path in notes:
             path.unlink()
 
@@ -214,3 +239,10 @@ class Forgetting:
             staying[row] = {key: seen for key, seen in earlier.items() if not next(earlier_going)}
         writer.replace(part, history.with_earlier(rows, staying).filter(~going))
         return catalog.full_files(rows.filter(going).filter(pc.field("archive").is_valid())).unique()
+
+
+def _version_of_tables(root: Path) -> str:
+    files = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(root.glob("tables/*.parquet"))
+    ]
+    return content_hash(repr(files).encode())

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from stores import journal, manifest, removals, runs
+from stores import catalog, journal, manifest, removals, runs
 from stores.batches import batched
 from stores.catalog.writer import CatalogWriter
 from stores.errors import DamagedStore, InputError
@@ -22,7 +22,7 @@ from stores.sets import KEYS_AT_ONCE, FeatureSet
 from stores.store import FeatureStore
 from stores.tables.imported import merge_tables
 from stores.upkeep import recipes
-from stores.upkeep.erase import erase_removed, erased
+from stores.upkeep.erase import ban, erased
 from stores.upkeep.verify_promises import Promises
 
 
@@ -63,20 +63,24 @@ def merging(others: Sequence[StrPath], store: StrPath) -> Iterator[Merged]:
         stack.enter_context(manifest.writing(root))
         make_folder(root / manifest.RUN_FOLDER)  # explains the features that have no rows yet
         run = runs.begin(root, "merge", [escape(str(other.root)) for other in sources], datetime.now(UTC))
-        theirs = [record for other in sources for record in runs.read(other.root)]
-        known = {record.id for record in runs.read(root)}
-        brought = [name for other in sources for name in other.current_catalog().total(lambda part: part.runs)]
-        run = replace(run, merged=list(dict.fromkeys([*run.merged, *(n for n in brought if n not in known)])))
-        runs.record(root, *{record.id: record for record in theirs if record.id not in known}.values(), run)
+        known = {record.id: record for record in FeatureStore(root).run_records()}
+        theirs = {record.id: record for other in sources for record in other.run_records()}
+        news = [record for name, record in theirs.items() if _may_bring_rows(known.get(name))]
+        run = replace(run, merged=list(dict.fromkeys([*run.merged, *(record.id for record in news)])))
+        runs.record(root, *news, run)
 
         result = Merged(run.id, warnings=_warnings(sources, root))
         if removed := frozenset().union(*(removals.read(other.root) for other in sources)):
-            removals.add(root, removed)
+            ban(FeatureStore(root), removed)
         for other in sources:
             _bring(other, root, result)
-        erase_removed(FeatureStore(root))
         yield result
         runs.end(root, run, runs.DONE, {name: n for name, n in asdict(result).items() if isinstance(n, int)})
+
+
+def _may_bring_rows(ours: runs.Run | None) -> bool:
+    """A run that had not succeeded when it was last merged may have been continued since."""
+    return ours is None or ours.outcome != runs.DONE
 
 
 def _comparable(recipe: manifest.Recipe) -> manifest.Recipe:
@@ -130,7 +134,7 @@ def _bring(other: FeatureStore, root: Path, result: Merged) -> None:
         target = root / (folder if folder == journal.FORGOTTEN else journal.FOLDER)
         if (other.root / folder).exists() or (folder == journal.FOLDER and manifest.read(other.root)["format"] == 1):
             make_folder(target)
-        for path, _ in journal.read(other.root, [folder]):
+        for path in journal.files(other.root, folder):
             copy_file(path, target / path.name)
 
     store = FeatureStore(root)
@@ -148,9 +152,14 @@ def _bring(other: FeatureStore, root: Path, result: Merged) -> None:
 
 
 def _by_age(ours: pa.Table, theirs: pa.Table) -> pa.Table:
-    """Where two stores saw one file differently, its newer version counts."""
+    """Where two stores saw one file or archive differently, the one that found it new later counts."""
     rows = pa.concat_tables([ours, theirs])
-    return rows.sort_by([("mtime", "ascending"), ("first_seen", "ascending")]) if len(ours) else rows
+    files = catalog.codes(catalog.full_files(rows))
+    is_theirs = np.arange(len(rows)) >= len(ours)
+    latest = np.zeros((2, len(rows)), np.int64)  # by side and file
+    np.maximum.at(latest, (is_theirs.astype(int), files), rows["first_seen"].cast(pa.int64()).to_numpy())
+    theirs_counts = latest[1, files] >= latest[0, files]
+    return rows.take(np.argsort(is_theirs == theirs_counts, kind="stable"))
 
 
 def _bring_shards(theirs: FeatureSet, ours: FeatureSet, result: Merged) -> int:

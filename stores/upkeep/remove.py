@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,8 +13,8 @@ from stores.files import StrPath
 from stores.keys import KeyIndex, as_keys, packed
 from stores.names import escape, listed
 from stores.store import FeatureStore
-from stores.upkeep import aside, recipes, unnamed
-from stores.upkeep.erase import erase_removed, scrub_catalog_copies
+from stores.upkeep import recipes, unnamed
+from stores.upkeep.erase import ban, files_out_of_use
 from stores.upkeep.targets import Crawl, choose
 
 # Gives the paths of other contents that look like these hashes, and how many of the hashes it could not compare.
@@ -96,14 +95,10 @@ def remove(
         near, not_compared = find_near(reader, sorted(hashes)) if find_near else ({}, 0)
         sets = reader.holding([*targets.erase, *targets.keep, *near])
         contents = [Content(key, paths, sets.get(key, [])) for key, paths in sorted(targets.erase.items())]
-        files = aside.holding(_out_of_use(reader), hashes, or_unknown=True) if hashes else []
+        files = files_out_of_use(reader, hashes)
         if not dry_run:
             absent = recipes.absent_sets(reader, _promised_sets(reader, hashes))
-            removals.add(reader.root, hashes)
-            for path in files:
-                aside.scrub(reader.root, path, removals.read(reader.root))
-            erase_removed(reader)
-            scrub_catalog_copies(reader.root)
+            ban(reader, hashes)
             if absent:
                 raise Pool5Error(
                     f"The images are blocked, but {absent[0]} is missing or empty, so their features there were not "
@@ -130,9 +125,3 @@ def _promised_sets(store: FeatureStore, hashes: frozenset[str]) -> set[str]:
         rows = now.read(part, ["content_hash", "features"])
         found |= catalog.promised_sets(rows["features"].filter(pc.is_in(rows["content_hash"], pa.array(list(hashes)))))
     return found
-
-
-def _out_of_use(store: FeatureStore) -> list[Path]:
-    sets = map(store.feature_set, store.recipes)
-    strays = [path for held in sets for path in aside.stray_shards(held.folder, held.shard_type.suffix)]
-    return aside.shards(store.root) + strays

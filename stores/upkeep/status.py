@@ -31,7 +31,7 @@ def status(store: StrPath = "store") -> dict[str, Any]:
         **{name: counts.get(name, 0) for name in (catalog.STORED, catalog.SET_ASIDE, catalog.IGNORED)},
         "reasons": now.total(lambda part: part.reasons),
         "sources": now.total(lambda part: {part.source: part.rows} if part.rows else {}),
-        "runs": [runs.as_json(run, stored_by_run) for run in runs.read(reader.root)],
+        "runs": [runs.as_json(run, stored_by_run) for run in reader.run_records()],
         "feature_sets": sets,
         "tables": {path.stem: parquet.row_count(path) for path in sorted(reader.root.glob("tables/*.parquet"))},
     }

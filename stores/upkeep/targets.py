@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from stores import journal, removals
 from stores.catalog.reader import Match
 from stores.errors import AmbiguousReference, InputError
@@ -110,7 +113,7 @@ def _follow(
     for text, path in files.items():
         paths[text].add(path)
 
-    noted = _noted(store)
+    noted = _noted(store, asked)
     for path, key in noted:
         histories[path].earlier.add(key)
         histories[path].in_store = True
@@ -131,10 +134,13 @@ def _follow(
     return paths, histories
 
 
-def _noted(store: FeatureStore) -> list[tuple[str, str]]:
-    """The journal's paths and contents, for the features that no catalog row names."""
+def _noted(store: FeatureStore, references: list[str]) -> list[tuple[str, str]]:
+    """The journal's paths and contents, for the features that no catalog row names and that may be meant."""
     found: list[tuple[str, str]] = []
-    for _, notes in journal.read(store.root):
+    names = pa.array([text.rpartition("/")[2] for text in references], pa.large_string())
+    folders = journal.FOLDER, journal.RUN_FOLDER, journal.FORGOTTEN
+    for _, notes in journal.read(path for folder in folders for path in journal.files(store.root, folder)):
+        notes = notes.filter(pc.is_in(pc.replace_substring_regex(notes["path"], "(?s).*/", ""), names))
         notes = notes.filter(~store.current_catalog().names(notes["content_hash"]))
         held = store.holding(notes["content_hash"].to_pylist()).keys() - removals.read(store.root)
         found += [(row["path"], row["content_hash"]) for row in notes.to_pylist() if row["content_hash"] in held]

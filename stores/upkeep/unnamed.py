@@ -20,7 +20,7 @@ def unnamed(store: FeatureStore, catalog: Catalog) -> np.ndarray:
     sets = {held.refresh().fingerprint: held for held in map(store.feature_set, store.recipes)}  # most are alike
     keys = np.unique(join(list(map(of_set, sets.values()))))
     keys = keys[~removals.among(keys, removals.read(store.root))]
-    for _, notes in journal.read(store.root, [journal.FORGOTTEN]) if len(keys) else ():
+    for _, notes in journal.read(journal.files(store.root, journal.FORGOTTEN)) if len(keys) else ():
         keys = keys[~KeyIndex(as_keys(notes["content_hash"])).has(keys)]
     return keys
 

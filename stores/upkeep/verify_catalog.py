@@ -75,8 +75,9 @@ def _is_copy_of(part: Part, path: Path) -> bool:
 def _salvage(path: Path) -> list[pa.Table]:
     """The readable row groups of a part of either format."""
     groups = parquet.salvage(path) if path.exists() else []
-    old = [format1.upgraded(group, path) for group in groups if group.schema.names == format1.COLUMNS]
-    return old or [group for group in groups if group.schema == catalog.SCHEMA]
+    if old := [group for group in groups if group.schema.names == format1.COLUMNS]:
+        return [format1.upgraded(pa.concat_tables(old), path)]
+    return [group for group in groups if group.schema == catalog.SCHEMA]
 
 
 def _mend(root: Path, salvaged: dict[str, list[pa.Table]]) -> None:

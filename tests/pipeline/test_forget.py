@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pipeline.execution.ledger import Ledger
 from pipeline.forget import forget
 from pipeline.remove import remove
 from stores import FeatureStore, InputError, Pool5Error
@@ -68,9 +69,30 @@ def test_missing_files_go_unless_their_whole_source_may_be_unmounted(root, crawl
     (crawl / "1.jpg").unlink()
     shutil.rmtree(tmp_path / "crawl2")
     result = forget(root, missing=True)
-    assert held(root) == [0, 2, 3, 4, 5, 6] and result.absent_sources == [f"{tmp_path}/crawl2"]
+    assert held(root) == [0, 2, 3, 4, 5, 6] and result.in_doubt == [f"{tmp_path}/crawl2"]
     assert "name it with --source" in str(result)
-    assert forget(root, missing=True, source=tmp_path).rows == 2 and held(root) == [0, 2, 3, 4, 5]
+    assert forget(root, missing=True, source=tmp_path).rows == 0
+    assert forget(root, missing=True, source=tmp_path / "crawl2").rows == 2 and held(root) == [0, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("named_by", ["a parent", "a list"])
+def test_a_disk_inside_a_source_may_be_unmounted(named_by, extract, tmp_path):
+    crawl = write(tmp_path / "data", {"0.jpg": jpeg(0), "disk/1.jpg": jpeg(1), "disk/a/2.jpg": jpeg(2)})
+    write(tmp_path / "lists", {"all.txt": "\n".join(map(str, crawl.rglob("*.jpg"))).encode()})
+    root = extract(crawl if named_by == "a parent" else tmp_path / "lists/all.txt").store
+    (crawl / "disk").rename(tmp_path / "away")
+    (crawl / "disk").mkdir()
+    result = forget(root, missing=True)
+    assert result.rows == 0 and result.in_doubt[0] == f"{crawl}/disk"
+
+
+def test_the_features_of_a_killed_run_can_be_forgotten(root, extract, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Ledger, "flush", lambda _: 1 / 0)
+        extract([write(tmp_path / name, {"new.jpg": jpeg(n)}) for n, name in [(7, "one"), (8, "two")]])
+    assert forget(root, source=tmp_path / "one").images == 1 and held(root) == [*range(7), 8]
+    forget(root, before="2099-01-01")
+    assert held(root) == [] and not list(root.glob(".*/*.paths"))
 
 
 def test_missing_remote_files_and_archives(extract, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import pipeline
 from pipeline.execution import space
 from pipeline.execution.ledger import Ledger
-from stores import FeatureStore
+from stores import FeatureStore, Pool5Error
 from stores.files import exclusive
 from stores.upkeep.export import export
 from stores.upkeep.status import status
@@ -36,6 +36,8 @@ def test_a_retry_continues_the_run_so_that_its_export_is_whole(extract, crawl, t
         patch.setattr(Ledger, "finish", interrupt)
         extract(crawl)
     assert [run["outcome"] for run in status(tmp_path / "store")["runs"]] == ["unfinished"]
+    with pytest.raises(Pool5Error, match="would not be whole"):
+        export(tmp_path / "out", tmp_path / "store", run="last")
     with pytest.raises(pipeline.TooManySetAside):
         extract(write(crawl, {"bad.jpg": b"junk"}))
     root = extract(write(crawl, {"bad.jpg": jpeg(7)})).store

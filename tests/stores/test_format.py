@@ -52,7 +52,7 @@ def test_a_format_1_store_is_extended_with_its_own_recipes(tmp_path):
 def test_reading_a_format_1_store_writes_nothing(tmp_path):
     root = shutil.copytree(FORMAT_1, tmp_path / "store")
     before = everything(root)
-    assert export(tmp_path / "all.parquet", root).rows == 1 and status(root)["format"] == 1
+    assert export(tmp_path / "all.parquet", root, run="last").rows == 1 and status(root)["format"] == 1
     assert forget(root, before="2999-01-01", dry_run=True).images == len(remove("cat.jpg", root, dry_run=True).erased)
     assert everything(root) == before
 
@@ -72,7 +72,7 @@ def test_the_first_writer_migrates_every_part_and_leaves_the_shards_alone(tmp_pa
     assert FeatureStore(root).resolve(["cat.jpg"])[0].earlier == row["content_hash"]
     assert all(path.stat().st_mtime_ns == info.st_mtime_ns for path, info in shards.items())
     state = status(root)
-    assert (state["format"], state["runs"][0]["id"], verify(root).problems) == (2, "format-1", [])
+    assert (state["format"], state["runs"][0]["id"][:8], verify(root).problems) == (2, "format-1", [])
 
 
 def test_a_format_2_store_opens_whole_and_is_extended(tmp_path):

@@ -13,7 +13,17 @@ import h5py
 import numpy as np
 import pytest
 
-from stores import AmbiguousReference, DamagedStore, FeatureStore, InputError, Pool5Error, manifest, parquet, removals
+from stores import (
+    AmbiguousReference,
+    DamagedStore,
+    FeatureStore,
+    InputError,
+    Pool5Error,
+    manifest,
+    parquet,
+    removals,
+    shards,
+)
 from stores.keys import KeyIndex, as_keys, content_hash
 from stores.names import escape, unescape
 from stores.shards import NonFinite, write_shard
@@ -335,4 +345,14 @@ def test_a_file_system_without_locks_is_named(store, tmp_path, monkeypatch, code
     for write, root in (manifest.create, tmp_path / "new"), (compact.compact, store.root):
         with pytest.raises(InputError, match=f"{root} has no locks.*Put --store on another disk"):
             write(root)
+    assert verify(store.root).problems == []
+
+
+def test_verify_passes_over_a_shard_that_is_compacted_under_it(store, monkeypatch):
+    def after_a_compact(path, rows, real=shards._read_with_h5py):
+        compact.compact(store.root)
+        return real(path, rows)
+
+    monkeypatch.setattr(shards, "_read_with_h5py", after_a_compact)
+    monkeypatch.setattr("stores.upkeep.verify.THREADS", 1)
     assert verify(store.root).problems == []

@@ -95,7 +95,7 @@ def refuse_other(item: Item, refusal: Refusal, data: bytes) -> Item:
             item.described = metadata.of_sidecar(item.path, data, fields)
             item.is_sidecar = True
         except (ValueError, RecursionError):
-            item.reason = "sidecar: its JSON cannot be read"
+            item.reason = metadata.UNREADABLE
     return item
 
 

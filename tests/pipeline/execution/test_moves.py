@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from pipeline.forget import forget
+from pipeline.merge import merge
 from stores import FeatureStore
 from stores.keys import content_hash
 from stores.tables import import_table
@@ -84,3 +85,23 @@ def test_a_file_has_one_row_whichever_folder_names_it(extract, tmp_path):
     assert set(rows[f"{crawl}/night/0.jpg"]["earlier"].split(",")) == {content_hash(jpeg(n)) for n in (0, 7)}
     assert import_table("posts", POSTS, first.store, images_root=crawl / "night").total == 1
     assert forget(first.store, source=crawl / "night/a").rows == 2
+
+
+@pytest.mark.parametrize("deleted", ["one", "one/a"])
+def test_a_repost_in_a_folder_of_its_own_is_no_move(deleted, extract, tmp_path):
+    extract(write(tmp_path / "one", {f"{post}/image.jpg": jpeg(n) for n, post in enumerate("abc")}))
+    shutil.rmtree(tmp_path / deleted)
+    summary = extract(write(tmp_path / "two", {"d/image.jpg": jpeg(0)}))
+    assert summary.moved == 0 and rows_of(summary.store)[f"{tmp_path}/two/d/image.jpg"]["run"] == summary.run
+
+
+def test_many_folders_move_at_once_also_through_a_merge(extract, tmp_path):
+    crawl = write(tmp_path / "crawl", {f"inbox/{n}/image.jpg": jpeg(n) for n in range(9)})
+    part = extract(crawl).store
+    merge(part, tmp_path / "main")
+    (crawl / "done").mkdir()
+    for number in range(8):
+        (crawl / f"inbox/{number}").rename(crawl / f"done/{number}")
+    assert extract(crawl).moved == 8
+    merge(part, tmp_path / "main")
+    assert sorted(rows_of(tmp_path / "main")) == sorted(rows_of(part)) == sorted(map(str, crawl.rglob("*.jpg")))

@@ -38,7 +38,8 @@ def test_sidecars_as_crawlers_write_them(tmp_path):
         "b.jpg.json": b'{"caption": ["one", "two"], "score": 3}',
         "c.jpg": jpeg(3),
         "c.json": b'{"caption": "cut',
-        "c.txt": b"caf\xe9\r\n",
+        "c.txt": "café\r\n".encode(),
+        "d.txt": "garbled".encode("utf-16"),
         "d.jpg": jpeg(4),
         "d.json": b"[" * 100_000,
         "other/a.jpg": jpeg(5),
@@ -46,7 +47,7 @@ def test_sidecars_as_crawlers_write_them(tmp_path):
     assert described(tmp_path, files, ("score",)) == {
         "a.jpg": ("7", "http://a", "half ?", {}),
         "b.jpg": ("b", None, '["one", "two"]', {"score": 3}),
-        "c.jpg": ("c", None, "caf\ufffd", {}),
+        "c.jpg": ("c", None, "café", {}),
     }
 
 
@@ -120,6 +121,12 @@ def test_a_url_is_a_reference_and_removing_it_erases_the_caption(layout, extract
     assert set(kept) == {(None, None)}
     everything = b"".join(path.read_bytes() for path in root.rglob("*") if path.is_file())
     assert b"secret number 0" in everything and b"number 1" not in everything and b"number 3" not in everything
+
+
+def test_a_url_outlasts_its_sidecar_and_a_bad_sidecar_is_counted(extract, crawl):
+    extract(write(crawl, {"1.json": b'{"url": "http://a"}', "1.txt": b"one"}))
+    summary = extract(write(crawl, {"1.json": b'{"url": "htt'}))
+    assert summary.bad_sidecars == 1 and len(remove("http://a", summary.store).erased) == 1
 
 
 def test_removing_a_url_spares_what_its_path_held_before(extract, tmp_path):

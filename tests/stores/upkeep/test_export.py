@@ -12,6 +12,7 @@ from stores.upkeep import export as exporting
 from stores.upkeep import export_files
 from stores.upkeep.compact import compact
 from stores.upkeep.export import export
+from stores.upkeep.remove import remove
 from tests.builders import build_store, put_rows
 from tests.pipeline.inputs.test_remote import bucket  # noqa: F401
 
@@ -81,7 +82,8 @@ def test_exporting_again_replaces_only_its_own_files(place, store, tmp_path, mon
     assert sorted(system.ls(out, detail=False)) == names
 
 
-def test_a_compact_under_an_export_changes_nothing(store, tmp_path, monkeypatch):
+@pytest.mark.parametrize("removed", [[], PATHS[:1]])
+def test_upkeep_under_an_export_changes_no_other_row(removed, store, tmp_path, monkeypatch):
     build_store(store.root, ["late.jpg"], {"vgg16": MAPS[:1]})
     real = exporting._vectors
     pending = [store.root]
@@ -89,14 +91,14 @@ def test_a_compact_under_an_export_changes_nothing(store, tmp_path, monkeypatch)
     def vectors(*arguments):
         if pending:
             monkeypatch.setattr(parts, "ROWS", 100)
-            compact(pending.pop())
+            remove(removed, pending.pop()) if removed else compact(pending.pop())
         return real(*arguments)
 
     monkeypatch.setattr(exporting, "_vectors", vectors)
     export(tmp_path / "all.parquet", store.root)
     rows = pandas.read_parquet(tmp_path / "all.parquet")
-    assert rows["path"].tolist() == [*PATHS, "late.jpg"]
-    np.testing.assert_array_equal(np.stack(rows["siglip"][:-1]), VECTORS)
+    assert sorted(rows["path"]) == [*PATHS[len(removed) :], "late.jpg"]
+    np.testing.assert_array_equal(np.stack(rows.sort_values("path")["siglip"][:-1]), VECTORS[len(removed) :])
 
 
 def test_mistakes_name_their_cause(store, tmp_path):

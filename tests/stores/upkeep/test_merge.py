@@ -7,12 +7,14 @@ import pytest
 
 from pipeline.merge import merge
 from pipeline.tags import tagging, vocabulary
-from stores import Busy, DamagedStore, FeatureStore, InputError, manifest, runs
+from stores import Busy, DamagedStore, FeatureStore, InputError, catalog, manifest, runs
 from stores.files import exclusive
 from stores.tables import import_table, imported_table
+from stores.upkeep import aside
+from stores.upkeep.export import export
 from stores.upkeep.remove import remove
 from stores.upkeep.verify import verify
-from tests.builders import build_store, keys_in
+from tests.builders import build_store, keys_in, put_rows
 from tests.pipeline.test_remove import everything
 from tests.stores.builders import overwrite
 from tests.stores.test_format import FORMAT_1
@@ -111,3 +113,21 @@ def test_what_cannot_be_merged_changes_nothing(ours, theirs, tmp_path):
     with pytest.raises(DamagedStore, match="Nothing was merged"):
         merge(theirs, ours)
     assert everything(ours) == before
+
+
+def test_a_part_that_was_mended_is_exported_after_the_next_merge(ours, tmp_path):
+    for outcome, numbers in (runs.FAILED, [0, 1]), (runs.DONE, [2, 3]):
+        part = store_of(tmp_path / "part", numbers)
+        runs.record(part, runs.Run("built", "extract", "", ["/crawl"], outcome=outcome))
+        merge(part, tmp_path / "new")
+    assert export(tmp_path / "out", tmp_path / "new", run="last").rows == 4
+    assert {run.outcome for run in runs.read(tmp_path / "new")} == {runs.DONE}
+
+
+def test_a_removal_that_a_merge_brings_reaches_the_files_out_of_use(ours, theirs):
+    put_rows(ours, catalog.with_values(FeatureStore(ours).catalog()[2:], True, caption="a secret"))
+    for path in *ours.glob("catalog/*.parquet"), *ours.glob("vgg16/*.h5"):
+        aside.keep_copy(ours, path)
+    remove(["2.jpg"], theirs)
+    merge(theirs, ours)
+    assert not any(b"a secret" in data or MAPS[2].tobytes() in data for data in everything(ours).values())
