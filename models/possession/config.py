@@ -28,6 +28,8 @@ class PossessionConfig(Config, FinderConfig):
 
     # The paper's network. It states none of the sizes.
     vectors: tuple[str, ...] = ()  # GloVe files
+    text: bool = True  # false shows it the picture and its tags alone
+    one_hot_tags: bool = False  # one input for each tag of the training pictures, in place of their LSTM
     hidden: int = 100
     marker: int = 16  # the width of the possessee embedding
     max_tokens: int = 100  # around the possessee
@@ -44,6 +46,8 @@ class PossessionConfig(Config, FinderConfig):
             )
         if self.vectors and self.network == "probe":
             raise InputError("The default model reads no word vectors. Add --preset paper, or leave out --vectors.")
+        if self.network != "lstm" and (self.one_hot_tags or not self.text):
+            raise InputError("text and one_hot_tags are settings of the paper's network. Add --preset paper.")
 
     def input_files(self) -> list[Path]:
         # A vector file may be named as a member of a zip.
@@ -60,6 +64,7 @@ def paper() -> PossessionConfig:
         network="lstm",
         picture="inception",
         balance=False,
+        refit=False,
         epochs=200,
         patience=10,
         batch_size=32,
@@ -78,11 +83,15 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "text-resnet": {"picture": "resnet50", "tags": 0},
     "text-tags": {"picture": None, "siglip_weight": 0.0},
     "text-both": {},
+    "text-one-hot-tags": {"picture": None, "one_hot_tags": True},
+    "image-only": {"text": False},
 }
+PAPER_VARIANTS = ("text-one-hot-tags", "image-only")  # naming one implies the paper's preset
 
 
 def configure(preset: str, variant: str | None) -> PossessionConfig:
     name = "text-both" if variant in (None, "", "default") else str(variant).replace("+", "-")
     if name not in VARIANTS:
         raise InputError(f"possession has no variant named {variant!r}. Use one of {', '.join(VARIANTS)}.")
-    return replace(paper() if preset == "paper" else default(), variant=name, **VARIANTS[name])
+    config = paper() if preset == "paper" or name in PAPER_VARIANTS else default()
+    return replace(config, variant=name, **VARIANTS[name])

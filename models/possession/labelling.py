@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from models.possession.finder import Finder, FinderConfig, Span
-from models.possession.labels import TASKS, checked_labels
-from models.possession.pairs import find_pairs
+from models.possession.labels import ONLY_IF_POSSESSED, TASKS, PairLabels, checked_labels
+from models.possession.pairs import find_pairs, labelled_pairs
+from models.possession.summary import LabelSummary, agreements, distribution
 from stores.errors import InputError
 from stores.files import StrPath
 from stores.tables import Table, TableSource, cells, read_table, write_rows
@@ -18,6 +19,7 @@ from stores.tables.files import read_file
 # The post's digest, then the possessee's start and end: labels join back with no finder or state.
 PAIR_ID = re.compile(r"(p[0-9a-f]{16})_(\d{1,7})_(\d{1,7})")
 SHEET_COLUMNS = ("pair_id", "possessee", "text", "image", *TASKS, "post_id", "start")
+DISPUTE = "dispute"  # a further column of the sheet of disputes
 
 
 def write_candidates(data: TableSource, out: StrPath, roots: Sequence[str] = ()) -> int:
@@ -29,28 +31,132 @@ def write_candidates(data: TableSource, out: StrPath, roots: Sequence[str] = ())
         _pair(pairs.table, row, span) | {"pair_id": f"{digest}_{span.start}_{span.end}"}
         for row, (digest, span) in enumerate(zip(_digests(pairs.table), pairs.spans, strict=True))
     ]
-    write_rows([{name: row.get(name) for name in SHEET_COLUMNS} for row in rows], Path(out), SHEET_COLUMNS)
+    _write_sheet(rows, out, SHEET_COLUMNS)
     return len(rows)
 
 
-def join_labels(sheets: Sequence[StrPath], data: TableSource, out: StrPath) -> int:
-    """Write a pairs table: labels from the sheets, all else from the posts. Returns its length."""
-    _refuse_to_replace(out)
-    if Path(out).suffix.lower() not in (".parquet", ".jsonl"):
-        raise InputError(f"Name a .parquet or .jsonl file, not {out}: a spreadsheet-safe CSV would alter the text.")
-    posts = read_table("pairs", data)
-    post_rows = {digest: row for row, digest in enumerate(_digests(posts))}
-    pairs: dict[str, dict[str, Any]] = {}
-    for sheet in sheets:
-        for place, pair_id, labels in _labelled_rows(sheet):
-            if pair_id not in pairs:
-                row, span = _resolve(pair_id, posts, post_rows, place)
-                pairs[pair_id] = {"pair_id": pair_id} | _pair(posts, row, span) | labels
-            _merge(pairs[pair_id], labels, place)
-    if not pairs:
+def join_labels(
+    sheets: Sequence[StrPath],
+    data: TableSource,
+    out: StrPath | None = None,
+    *,
+    disputes: StrPath | None = None,
+    settled: StrPath | None = None,
+) -> LabelSummary:
+    """Write a pairs table to `out`: labels from the sheets, all else from the posts.
+
+    A label on which sheets disagree is left empty, and `disputes` is a sheet to write those pairs to.
+    The labels in the sheet `settled` overrule the others, and do not count towards agreement.
+    """
+    _check_outputs(out, disputes)
+    if not sheets:
+        if out or disputes or settled:
+            raise InputError("Name the sheets that hold the labels: `pool5 labels SHEET... --data POSTS`.")
+        return _summary_of_table(data)
+    reader = SheetReader(read_table("pairs", data))
+    by_sheet = {str(sheet): reader.read(sheet) for sheet in sheets}
+    rulings = reader.read(settled) if settled else {}
+    if not reader.pairs:
         raise InputError(f"No row has a label yet. Fill in some of {', '.join(TASKS)}.")
-    write_rows(list(pairs.values()), Path(out))
-    return len(pairs)
+
+    labelled, disputed = [], []
+    for pair_id, pair in reader.pairs.items():
+        given = {name: sheet[pair_id] for name, sheet in by_sheet.items() if pair_id in sheet}
+        labels, open_tasks = _combine(list(given.values()), rulings.get(pair_id, {}), reader.places[pair_id])
+        if any(labels.values()):
+            labelled.append(pair | labels)
+        if open_tasks:
+            disputed.append(pair | {DISPUTE: _describe_dispute(given, open_tasks)})
+    if disputes:
+        _write_sheet(disputed, disputes, (*SHEET_COLUMNS[:4], DISPUTE, *SHEET_COLUMNS[4:]))
+    if out:
+        if not labelled:
+            raise InputError("The sheets agree on no label. Write the pairs with --disputes in place of --out.")
+        write_rows(labelled, Path(out))
+    return LabelSummary(len(labelled), distribution(labelled), agreements(by_sheet), len(disputed))
+
+
+class SheetReader:
+    """Reads sheets, and finds each pair that they label in the posts."""
+
+    def __init__(self, posts: Table) -> None:
+        self.posts = posts
+        self.post_rows = {digest: row for row, digest in enumerate(_digests(posts))}
+        self.pairs: dict[str, dict[str, Any]] = {}  # by pair_id, without labels
+        self.places: dict[str, str] = {}  # where each was last read
+
+    def read(self, sheet: StrPath) -> dict[str, PairLabels]:
+        """One sheet's labels by pair_id. It may not contradict itself."""
+        found: dict[str, PairLabels] = {}
+        for place, pair_id, labels in _labelled_rows(sheet):
+            self.pairs[pair_id] = {"pair_id": pair_id} | _pair(self.posts, *self._resolve(pair_id, place))
+            self.places[pair_id] = place
+            earlier = found.get(pair_id, labels)
+            for task, label in labels.items():
+                if label and earlier[task] not in (None, label):
+                    raise InputError(
+                        f"{place}: {task} is {label}, but an earlier row for {pair_id} says {earlier[task]}. "
+                        "Settle on one, or give each person's labels as a sheet of their own."
+                    )
+            found[pair_id] = checked_labels({task: labels[task] or earlier[task] for task in TASKS}, place)
+        return found
+
+    def _resolve(self, pair_id: str, place: str) -> tuple[int, Span]:
+        if (match := PAIR_ID.fullmatch(pair_id)) and match[1] in self.post_rows:
+            row, start, end = self.post_rows[match[1]], int(match[2]), int(match[3])
+            text = self.posts["text"][row]
+            if start < end <= len(text):
+                return row, Span(text[start:end], start)
+        raise InputError(
+            f"{place}: the pair_id {pair_id[:40]!r} matches no post in {self.posts.places.name}. Restore "
+            "the id, or give the posts, unchanged, that the candidates were found in."
+        )
+
+
+def _combine(given: list[PairLabels], ruling: PairLabels, place: str) -> tuple[PairLabels, list[str]]:
+    """One pair's labels from all sheets, and the tasks that they disagree on."""
+    choices = {task: {labels[task] for labels in given if labels[task]} for task in TASKS}
+    choices |= {task: {label} for task, label in ruling.items() if label}
+    disputed = [task for task in TASKS if len(choices[task]) > 1]
+    labels = {task: options.pop() if len(options) == 1 else None for task, options in choices.items()}
+    if ruling.get("existence") in ("never", "unk"):
+        disputed = [task for task in disputed if task not in ONLY_IF_POSSESSED]
+        labels |= dict.fromkeys(ONLY_IF_POSSESSED)
+    if "existence" in disputed:
+        labels |= dict.fromkeys(ONLY_IF_POSSESSED)
+    return checked_labels(labels, place), disputed
+
+
+def _describe_dispute(given: dict[str, PairLabels], tasks: list[str]) -> str:
+    """Such as "existence: yes (ann.csv), never (bob.csv)"."""
+    parts = []
+    for task in tasks:
+        choices = [f"{labels[task]} ({sheet})" for sheet, labels in given.items() if labels[task]]
+        parts.append(f"{task}: {', '.join(choices)}")
+    return "; ".join(parts)
+
+
+def _summary_of_table(data: TableSource) -> LabelSummary:
+    table = labelled_pairs(read_table("pairs", data))[0].table
+    columns = {task: table[task] for task in TASKS if task in table}
+    labels = [
+        checked_labels({task: column[row] for task, column in columns.items()}, table.places[row])
+        for row in range(len(table))
+    ]
+    return LabelSummary(len(labels), distribution(labels))
+
+
+def _write_sheet(rows: list[dict[str, Any]], out: StrPath, columns: Sequence[str]) -> None:
+    write_rows([{name: row.get(name) for name in columns} for row in rows], Path(out), columns)
+
+
+def _check_outputs(out: StrPath | None, disputes: StrPath | None) -> None:
+    for path in filter(None, (out, disputes)):
+        _refuse_to_replace(path)
+    if out and Path(out).suffix.lower() not in (".parquet", ".jsonl"):
+        raise InputError(f"Name a .parquet or .jsonl file, not {out}: a spreadsheet-safe CSV would alter the text.")
+    if disputes and Path(disputes).suffix.lower() != ".csv":
+        raise InputError(f"The disputes are a sheet to fill in. Name a .csv file, not {disputes}.")
 
 
 def _refuse_to_replace(out: StrPath) -> None:
@@ -68,7 +174,7 @@ def _pair(posts: Table, row: int, span: Span) -> dict[str, Any]:
     return post | {"possessee": span.text, "start": span.start}
 
 
-def _labelled_rows(sheet: StrPath) -> Iterator[tuple[str, str, dict[str, str | None]]]:
+def _labelled_rows(sheet: StrPath) -> Iterator[tuple[str, str, PairLabels]]:
     raw = read_file(Path(sheet), ("pair_id", *TASKS))
     if "pair_id" not in raw.columns:
         raise InputError(f"{sheet} has no pair_id column. Label a file from `pool5 candidates`.")
@@ -80,25 +186,3 @@ def _labelled_rows(sheet: StrPath) -> Iterator[tuple[str, str, dict[str, str | N
             raise InputError(f"{place}: {error}.") from None
         if any(written.values()):
             yield place, str(pair_id).strip().lower(), checked_labels(written, place)
-
-
-def _resolve(pair_id: str, posts: Table, post_rows: dict[str, int], place: str) -> tuple[int, Span]:
-    if (match := PAIR_ID.fullmatch(pair_id)) and match[1] in post_rows:
-        row, start, end = post_rows[match[1]], int(match[2]), int(match[3])
-        if start < end <= len(posts["text"][row]):
-            return row, Span(posts["text"][row][start:end], start)
-    raise InputError(
-        f"{place}: the pair_id {pair_id[:40]!r} matches no post in {posts.places.name}. Restore "
-        "the id, or give the posts, unchanged, that the candidates were found in."
-    )
-
-
-def _merge(pair: dict[str, Any], labels: dict[str, str | None], place: str) -> None:
-    for task, label in labels.items():
-        if label and pair[task] not in (None, label):
-            raise InputError(
-                f"{place}: {task} is {label}, but an earlier row for {pair['pair_id']} says "
-                f"{pair[task]}. Settle on one."
-            )
-        pair[task] = pair[task] or label
-    pair |= checked_labels(pair, place)

@@ -22,11 +22,12 @@ UNLABELLED = -1
 YES_SPELLINGS = ("y", "true", "1", "1.0")
 NO_SPELLINGS = ("no", "n", "false", "0", "0.0")
 
+PairLabels = dict[str, str | None]  # task -> one pair's label, or None
 Labels = dict[str, np.ndarray]  # task -> an index into TASKS[task] for each pair, or UNLABELLED
 Probabilities = dict[str, np.ndarray]  # task -> (pairs, labels); only the tasks that were trained
 
 
-def checked_labels(cells: Mapping[str, str | None], place: str) -> dict[str, str | None]:
+def checked_labels(cells: Mapping[str, str | None], place: str) -> PairLabels:
     """One row's six labels in their standard spelling. Cells are lower-case, or None if empty."""
     labels = {task: _standard(task, cells.get(task), place) for task in TASKS}
     if labels["existence"] in ("never", "unk"):

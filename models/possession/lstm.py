@@ -1,11 +1,13 @@
 """The paper's network (section 5.1, Figure 4), one for each of the six tasks.
 
-Shapes: B pairs, T tokens, G the GloVe vectors side by side, H hidden units, P pooled picture features.
+Shapes: B pairs, T tokens, G the GloVe vectors side by side, H hidden units,
+P pooled picture features and one-hot tags.
 """
 
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -30,20 +32,27 @@ CHARACTERS_PER_TOKEN = 20  # far above any real text's; what lies beyond is neve
 
 
 class Network(nn.Module):
-    def __init__(self, glove: int, marker: int, hidden: int, picture: int, tags: bool, labels: int) -> None:
+    """One task's classifier. `picture` counts the inputs that go straight to the softmax."""
+
+    def __init__(
+        self, glove: int, marker: int, hidden: int, picture: int, tags: bool, labels: int, text: bool = True
+    ) -> None:
         super().__init__()
         self.marker = nn.Embedding(2, marker)
-        self.text = nn.LSTM(glove + marker, hidden, batch_first=True)
+        self.text = nn.LSTM(glove + marker, hidden, batch_first=True) if text else None
         self.tags = nn.LSTM(glove, hidden, batch_first=True) if tags else None
-        self.output = nn.Linear(hidden * (1 + tags) + picture, labels)
+        self.output = nn.Linear(hidden * (text + tags) + picture, labels)
         for lstm in filter(None, (self.text, self.tags)):
             # As in Keras, which the paper used: the forget gate starts open.
             nn.init.ones_(lstm.get_parameter("bias_ih_l0")[hidden : 2 * hidden])
 
     def forward(self, batch: Batch, glove: Tensor) -> Tensor:
         """`glove` is frozen and shared by the six networks, so it is no part of any."""
-        tokens = torch.cat([glove[batch["words"]].float(), self.marker(batch["marks"])], 2)  # (B, T, G + marker)
-        parts = [_last_state(self.text, tokens, batch["words"]), batch["picture"]]  # (B, H), (B, P)
+        parts = []
+        if self.text:
+            tokens = torch.cat([glove[batch["words"]].float(), self.marker(batch["marks"])], 2)  # (B, T, G + marker)
+            parts.append(_last_state(self.text, tokens, batch["words"]))  # (B, H)
+        parts.append(batch["picture"])  # (B, P)
         if self.tags:
             parts.append(_last_state(self.tags, glove[batch["tags"]].float(), batch["tags"]))
         return self.output(torch.cat(parts, 1))
@@ -71,7 +80,10 @@ class Corpus:
 
 
 class Lstms(Classifier):
+    """The six networks, with the word vectors that they share."""
+
     vocabulary: Vocabulary
+    one_hot_tags: list[str]  # the tags that have an input of their own
     glove: Tensor  # (vocabulary, G) float16; zeros for padding and unknown words
     networks: nn.ModuleDict
     corpus: Corpus | None = None
@@ -80,6 +92,10 @@ class Lstms(Classifier):
         if not self.config.vectors:
             raise InputError("The paper's network needs GloVe vectors. Give --vectors FILE, once for each file.")
         self.choose_inputs(train[0])
+        if not (self.config.text or self.picture_width or self.reads_tags):
+            raise InputError("There are no pictures to train on, and image-only reads nothing else. Use --variant text.")
+        tags = self.top_tags(train[0].table) if self.config.one_hot_tags else []
+        self.one_hot_tags = sorted(set(chain.from_iterable(tags)))
         vectors = self._vectors(self.corpus or Corpus(train[0].table))
         self.vocabulary = Vocabulary(["<PAD>", "<UNKNOWN>", *vectors.words])
         self.glove = F.pad(torch.from_numpy(vectors.matrix), (0, 0, 2, 0)).to(self.resources.device)
@@ -142,10 +158,12 @@ class Lstms(Classifier):
         return {task: torch.cat(parts).float().cpu().numpy() for task, parts in by_task}
 
     def state(self) -> State:
-        return {"words": self.vocabulary.words}, {"glove": self.glove, **self.networks.state_dict()}
+        vocabulary = {"words": self.vocabulary.words, "one_hot_tags": self.one_hot_tags}
+        return vocabulary, {"glove": self.glove, **self.networks.state_dict()}
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.vocabulary = Vocabulary(vocabulary["words"])
+        self.one_hot_tags = vocabulary.get("one_hot_tags", [])  # release 0.1.0 had none
         self.glove = tensors.pop("glove").to(self.resources.device)
         trained = [task for task in TASKS if f"{_key(task)}.output.bias" in tensors]
         self.networks = nn.ModuleDict({_key(task): self._network(task) for task in trained})
@@ -153,8 +171,9 @@ class Lstms(Classifier):
         self.networks.to(self.resources.device).eval()
 
     def _network(self, task: str) -> Network:
-        sizes = self.glove.shape[1], self.config.marker, self.config.hidden, self.picture_width
-        return Network(*sizes, self.reads_tags, len(TASKS[task]))
+        config = self.config
+        sizes = self.glove.shape[1], config.marker, config.hidden, self.picture_width + len(self.one_hot_tags)
+        return Network(*sizes, self.reads_tags and not config.one_hot_tags, len(TASKS[task]), config.text)
 
     def _tokens(self, pairs: Pairs) -> Tokens:
         limit = self.config.max_tokens
@@ -177,7 +196,17 @@ class Lstms(Classifier):
         for row, marked in zip(marks, tokens.marks, strict=True):
             row[: len(marked)] = marked
         picture = self.pooled(pairs, self.config.picture, self.picture_width)
+        if self.one_hot_tags:
+            picture = np.hstack([picture, self._one_hot(pairs.table)])
         return {"words": words, "marks": marks, "tags": tags, "picture": picture}
+
+    def _one_hot(self, table: Table) -> np.ndarray:
+        """(rows, known tags): 1 where the row's picture has that tag."""
+        columns = {tag: column for column, tag in enumerate(self.one_hot_tags)}
+        encoded = np.zeros((len(table), len(columns)), np.float32)
+        for row, tags in zip(encoded, self.top_tags(table), strict=True):
+            row[[columns[tag] for tag in tags if tag in columns]] = 1
+        return encoded
 
     def _in_order(self, inputs: Batch) -> Iterator[Batch]:
         return prefetch(_batches(inputs, in_order(len(inputs["words"]), PREDICTION_BATCH)), self.resources.device)

@@ -40,7 +40,7 @@ def test_only_labels_come_back_from_a_ruined_sheet(candidates, tmp_path, name):
     _, bag, guitar = (row | ruined for row in candidates)
     first = save(tmp_path / "a.csv", [guitar | {"existence": "Yes"}, candidates[0], bag | {"existence": "never"}])
     second = save(tmp_path / "b.csv", [guitar | {"type": "control"}])
-    assert join_labels([first, second], POSTS, tmp_path / name) == 2
+    assert join_labels([first, second], POSTS, tmp_path / name).pairs == 2
     pairs, _, _ = labelled_pairs(read_table("pairs", tmp_path / name))
     assert pairs.table.row_keys() == [("007", "guitar", 10), ("1234567890123456789", "bag", 29)]
     assert pairs.table["text"] == [POSTS[1]["text"], POSTS[0]["text"]]
