@@ -25,6 +25,11 @@ class QueryNetwork(nn.Module):
         self.head = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(3 * d, d), nn.ReLU(), nn.Linear(d, 1))
         self.add_parts(d, channels)
 
+    @property
+    def bias(self) -> Tensor:
+        """Of the log-odds."""
+        return self.head[-1].get_parameter("bias")
+
     def add_parts(self, d: int, channels: int) -> None:
         pass
 

@@ -17,9 +17,13 @@ from models.text.words import PAD
 from models.training.loader import Batch
 
 Memory = dict[str, Tensor]  # every tensor has one row per user
+WORD_SCALE = 0.1  # of a word vector at the start, so that a rare word is not mostly its random values
+OUTPUT_WORD_SCALE = 2.0  # in B, whose means are all that tells users apart at the start
 
 
 class Query(NamedTuple):
+    """A post's text and picture as vectors, with the attention that gave them."""
+
     text: Tensor  # (B, d)
     picture: Tensor | None  # (B, d)
     word_weights: Tensor | None = None
@@ -38,9 +42,9 @@ def both_ways(rnn: nn.RNNBase, inputs: Tensor) -> Tensor:
     return forward + backward
 
 
-def word_table(words: int, d: int) -> nn.Embedding:
+def word_table(words: int, d: int, scale: float = WORD_SCALE) -> nn.Embedding:
     table = nn.Embedding(words, d, padding_idx=PAD)
-    table.weight.data.mul_(0.1)
+    table.weight.data.mul_(scale)
     return table
 
 
@@ -95,6 +99,8 @@ class PostEncoder(nn.Module):
 
 
 class Hop(nn.Module):
+    """The weights of one layer of cross-attention."""
+
     def __init__(self, d: int, length: int, pictures: bool) -> None:
         super().__init__()
         self.word_mix = nn.Parameter(torch.eye(length))  # W_z of eq. 17
@@ -105,20 +111,30 @@ class Hop(nn.Module):
 
 
 class CamnNetwork(nn.Module):
+    """Equations 1 to 28."""
+
     def __init__(self, config: CamnConfig, words: int, channels: int) -> None:
         """`channels` is the width of a region's features, or 0 for text alone."""
         super().__init__()
         d, self.variant, self.has_pictures = config.dimension, config.variant, channels > 0
         self.encoder = PostEncoder(config, words, channels)
-        self.input_memory, self.output_memory = word_table(words, d), word_table(words, d)  # A and B
+        self.input_memory = word_table(words, d)  # A
+        self.output_memory = word_table(words, d, OUTPUT_WORD_SCALE)  # B
         self.hops = [Hop(d, config.words, self.has_pictures) for _ in range(config.hops)]
         self.layers = nn.ModuleList(self.hops)
         if self.has_pictures:
             self.text_guides_image, self.image_guides_text = GuidedAttention(d), GuidedAttention(d)
             self.region_memory = nn.Linear(channels, d, bias=False)
             self.density = nn.Parameter(torch.randn(2, d, d) / d)  # W_a and W_c, transposed
+        # The tanh factors of eq. 24 and 25 for an author and a candidate without pictures. They keep the two apart.
+        self.text_gates = nn.Parameter(torch.randn(2, d))
         self.dropout = nn.Dropout(config.dropout)
         self.hidden, self.classes = nn.Linear(d, d), nn.Linear(d, 2, bias=False)
+        self.bias = nn.Parameter(torch.zeros(1))  # of the log-odds: the same for every pair, so it ranks nothing
+
+    def release_weights(self) -> dict[str, Tensor]:
+        """For the weights that runs of release 0.1.0 lack, the values with which they score as they did."""
+        return {"text_gates": torch.ones_like(self.text_gates), "bias": torch.zeros_like(self.bias)}
 
     def read(self, batch: Batch) -> Query:
         """The query's co-attention."""
@@ -163,21 +179,21 @@ class CamnNetwork(nn.Module):
             viewable = readable & batch["memory_pictured"][..., None]
             blank = ~viewable.any(2)[..., None]
             q = u + v  # q^0, which the paper leaves open
+        gates = text_gates = as_compute(self.text_gates)[:, None, None]
         for k, hop in enumerate(self.hops):
             matches = _match(inputs, u)  # eq. 16, (2, S, N, Q, T)
             posts = masked_softmax(F.linear(matches, hop.word_mix), is_word) @ outputs  # eq. 17 and 18
-            interests = texts = hop.tweets.over_posts(posts, u, readable)  # eq. 19 to 21
+            texts = hop.tweets.over_posts(posts, u, readable)  # eq. 19 to 21
             if query.picture is not None:
                 scores = _match(sides(f"keys{k}"), hop.regions.probe(v))  # eq. 10
                 images = scores.softmax(-1, dtype=scores.dtype) @ regions  # eq. 11 and 12
                 seen = hop.images.over_posts(images, v, viewable)  # eq. 13 to 15
-                gate = torch.tanh(seen.flatten(1, 2) @ self.density).view_as(seen)
-                interests = texts * gate.masked_fill(blank, 1)  # eq. 24 and 25; with no picture, the text alone
+                gates = torch.where(blank, text_gates, torch.tanh(seen.flatten(1, 2) @ self.density).view_as(seen))
                 v = v + seen.sum(0, dtype=v.dtype)  # eq. 23
             u = u + texts.sum(0, dtype=u.dtype)  # eq. 22
-            q = q + interests.sum(0, dtype=q.dtype)  # eq. 26
+            q = q + (texts * gates).sum(0, dtype=q.dtype)  # eq. 24 to 26
         classes = self.classes(torch.relu(self.hidden(self.dropout(q)))).float()  # eq. 27
-        return classes[..., 1] - classes[..., 0]  # eq. 28
+        return classes[..., 1] - classes[..., 0] + self.bias  # eq. 28
 
 
 def _match(keys: Tensor, probes: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.special import expit
+from scipy.special import expit, logit
 from torch import Tensor
 
-from models.camn.history import Candidates, Groups
+from models.camn.history import Candidates, at
 from models.camn.paper.cache import KeyCache
 from models.camn.paper.comparisons import NETWORKS, QueryNetwork
+from models.camn.paper.memories import choose_memories
 from models.camn.paper.network import CamnNetwork, Memory
 from models.camn.paper.slots import lay_out, plan
 from models.camn.ranker import Attention, Queries, Ranker, State
@@ -44,9 +45,12 @@ class Asked:
     truth: np.ndarray
     visible: np.ndarray  # the history's posts that these queries may read
     posts: np.ndarray  # in training, each query's own number in the history; otherwise -1
+    learned: np.ndarray  # the pairs that count in the loss
 
 
 class PaperRanker(Ranker):
+    """Trains and scores with the paper's network or one of its neural comparisons."""
+
     network: CamnNetwork | QueryNetwork
 
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
@@ -77,13 +81,10 @@ class PaperRanker(Ranker):
         self.vocabulary = Vocabulary.build(posts, config.min_count, MAX_WORDS)
         words = self.vocabulary.encode(self._known(posts), config.words)
 
-        # Section 4.2: a user's memory is N of their posts at random. Those with a picture go first.
         self.features = (config.features or ("vgg16",))[0] if config.pictures and table.has_images else None
         hashes = table.image_hashes if self.features else [None] * len(table)
-        order = np.random.default_rng(config.seed).permutation(len(table))
-        order = order[np.argsort([hashes[post] is not None for post in order], kind="stable")]
-        users = np.arange(len(history.users) + 1)
-        self.memory_posts = Groups(history.authors[order], order).last(users, config.memories)  # (users, N)
+        pictured = np.array([value is not None for value in hashes])
+        self.memory_posts = choose_memories(history, pictured, config.memories, config.seed)  # (users, N)
         self.memory_words = words[self.memory_posts] * (self.memory_posts >= 0)[..., None]
         self.memory_hashes = [
             hashes[post] if post >= 0 and self._has_memories else None for post in self.memory_posts.ravel()
@@ -92,11 +93,15 @@ class PaperRanker(Ranker):
         queries = Queries(table.take(history.queries), history.everything, config)
         asked = self.asked(queries, words[history.queries])
         asked.posts = history.queries
+        asked.learned = _listed_without_own_mention(queries)
         if self.features and len(self.memory_pictures.shape) == 1:
             raise InputError(
                 f"{config.variant} attends to regions, which {self.features} lacks. Use vgg16 or a ResNet."
             )
         self._build(self.memory_pictures.shape[-1] if self.features else 0)
+        # From a bias of zero, training spends the whole network on saying that most pairs are no mention.
+        truth = asked.truth[asked.learned]
+        torch.nn.init.constant_(self.network.bias, logit((truth.sum() + 0.5) / (len(truth) + 1)))
         return asked
 
     def asked(self, queries: Queries, words: np.ndarray | None = None) -> Asked:
@@ -104,7 +109,8 @@ class PaperRanker(Ranker):
             words = self.vocabulary.encode(self._known(self.history.words(queries.table)), self.config.words)
         pictures = self.resources.images(self.features, queries.table) if self.features else None
         posts = np.full(len(queries), -1)
-        return Asked(words, pictures, queries.authors, queries.candidates, queries.truth, queries.view.visible, posts)
+        truth, visible = queries.truth, queries.view.visible
+        return Asked(words, pictures, queries.authors, queries.candidates, truth, visible, posts, np.ones_like(truth))
 
     def batches(self, asked: Asked, groups: Iterable[list[np.ndarray]], remembering: bool) -> Iterator[Batch]:
         """With `remembering`, a batch brings its users' histories along; otherwise they come from the cache."""
@@ -115,7 +121,7 @@ class PaperRanker(Ranker):
                 "slot_users": slots.users,
                 "slots": slots,
                 "truth": asked.truth[slots.pairs].astype(np.float32),
-                "real": slots.pairs >= 0,
+                "learned": (slots.pairs >= 0) & asked.learned[slots.pairs],
             }
             if asked.pictures:
                 rows = asked.pictures.rows[slots.queries]
@@ -134,7 +140,7 @@ class PaperRanker(Ranker):
     def loss(self, batch: Batch) -> Tensor:
         logits = self.network(batch, self._remember(batch) if "readers" in batch else {})
         losses = F.binary_cross_entropy_with_logits(logits, batch["truth"], reduction="none")  # eq. 29
-        return (losses * batch["real"]).sum() / batch["real"].sum()
+        return (losses * batch["learned"]).sum() / batch["learned"].sum().clamp_min(1)
 
     def score(self, queries: Queries) -> np.ndarray:
         return self.logits(self.asked(queries), self._cache)
@@ -169,12 +175,12 @@ class PaperRanker(Ranker):
 
     def notes(self) -> list[str]:
         mentioned = np.unique(self.history.mention_users)
-        silent = np.count_nonzero(self.memory_posts[mentioned].max(axis=1) < 0)
+        silent = len(np.setdiff1d(mentioned, self.history.authors))
         if not silent or not isinstance(self.network, CamnNetwork):
             return []
         return [
-            f"{silent:,} of {len(mentioned):,} mentioned users wrote no training post. This variant knows a user only "
-            "by their posts, so it cannot tell those apart. Add their posts, or use the default variant."
+            f"{silent:,} of {len(mentioned):,} mentioned users wrote no training post. This variant is meant to know a "
+            "user by their own posts. Add their posts, or use the default variant."
         ]
 
     def state(self) -> State:
@@ -187,7 +193,8 @@ class PaperRanker(Ranker):
         self.memory_posts, self.memory_words = tensors["memory/posts"].numpy(), tensors["memory/words"].long().numpy()
         self.memory_hashes = vocabulary["memory_pictures"]
         self._build(tensors["network/encoder.project.weight"].shape[1] if self.features else 0)
-        self.network.load_state_dict(under("network", tensors))
+        lacking = self.network.release_weights() if isinstance(self.network, CamnNetwork) else {}
+        self.network.load_state_dict(lacking | under("network", tensors))
         self.network.to(self.resources.device).eval()
 
     def _build(self, channels: int) -> None:
@@ -228,3 +235,13 @@ class PaperRanker(Ranker):
         assert isinstance(self.network, CamnNetwork)
         histories = (to_device(batch[name], self.resources.device) for name in ("memory_words", "memory_pictures"))
         return self.network.remember(*histories)
+
+
+def _listed_without_own_mention(queries: Queries) -> np.ndarray:
+    """For each pair of training queries, false if only the query's own mention made the user a candidate.
+
+    A new post is never offered such a user, and to train on the pair would leak its answer.
+    """
+    candidates = queries.candidates
+    mentions = at(queries.view.counts, queries.authors[candidates.queries], candidates.users)
+    return ~(queries.truth & (mentions == 1))

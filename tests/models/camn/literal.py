@@ -31,6 +31,7 @@ def pair_batch(ranker, asked, pairs):
         "pictures": asked.pictures.gather(rows),
         "pictured": rows >= 0,
         "truth": asked.truth[pairs].astype("float32"),
+        "learned": asked.learned[pairs],
     }
     for side, users in (("author", asked.authors[queries]), ("candidate", asked.candidates.users[pairs])):
         posts, rows = ranker.memory_posts[users], ranker.memory_rows[users]
@@ -61,7 +62,8 @@ def logits(network, batch):
         sides.append((history != PAD, inputs, outputs, memory, readable, readable & batch[f"{side} pictured"]))
     for hop in network.hops:
         next_u, next_v = u, v
-        for density, (is_word, inputs, outputs, memory, readable, viewable) in zip(network.density, sides, strict=True):
+        for density, text_gate, side in zip(network.density, network.text_gates, sides, strict=True):
+            is_word, inputs, outputs, memory, readable, viewable = side
             everywhere = torch.ones_like(memory[..., 0], dtype=torch.bool)
             images = attend(hop.regions, memory, v[:, None], everywhere)  # eq. 10 to 12
             picture = attend(hop.images, images, v, viewable)  # eq. 13 to 15
@@ -69,11 +71,13 @@ def logits(network, batch):
             posts = (softmax(z @ hop.word_mix.T, is_word)[..., None] * outputs).sum(-2)  # eq. 17 and 18
             text = attend(hop.tweets, posts, u, readable)  # eq. 19 to 21
             next_u, next_v = next_u + text, next_v + picture  # eq. 22 and 23
-            gate = torch.where(viewable.any(1, keepdim=True), torch.tanh(picture @ density), 1)
+            gate = torch.where(viewable.any(1, keepdim=True), torch.tanh(picture @ density), text_gate)
             q = q + text * gate  # eq. 24 to 26
         u, v = next_u, next_v
-    return network.classes(torch.relu(network.hidden(network.dropout(q)))).float()  # eq. 27
+    classes = network.classes(torch.relu(network.hidden(network.dropout(q)))).float()  # eq. 27
+    return classes + F.pad(network.bias, (1, 0))
 
 
 def loss(network, batch):
-    return F.cross_entropy(logits(network, batch), batch["truth"].long())  # eq. 28 and 29
+    losses = F.cross_entropy(logits(network, batch), batch["truth"].long(), reduction="none")  # eq. 28 and 29
+    return (losses * batch["learned"]).sum() / batch["learned"].sum()

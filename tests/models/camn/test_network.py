@@ -55,7 +55,7 @@ def test_shared_keys_give_the_literal_loss_and_gradients(world):
     ranker, asked = prepared(world)
     groups = [group for batch in plan(asked.authors, asked.candidates, 64) for group in batch]
     (batch,) = prefetch(ranker.batches(asked, [groups], remembering=True), torch.device("cpu"))
-    assert not batch["real"].all()
+    assert not batch["learned"].all()
     losses = ranker.loss(batch), literal.loss(ranker.network, literal_batch(ranker, asked))
     torch.testing.assert_close(*losses)
     shared, plain = (torch.autograd.grad(loss, list(ranker.network.parameters())) for loss in losses)
