@@ -93,7 +93,9 @@ class Lstms(Classifier):
             raise InputError("The paper's network needs GloVe vectors. Give --vectors FILE, once for each file.")
         self.choose_inputs(train[0])
         if not (self.config.text or self.picture_width or self.reads_tags):
-            raise InputError("There are no pictures to train on, and image-only reads nothing else. Use --variant text.")
+            raise InputError(
+                "There are no pictures to train on, and image-only reads nothing else. Use --variant text."
+            )
         tags = self.top_tags(train[0].table) if self.config.one_hot_tags else []
         self.one_hot_tags = sorted(set(chain.from_iterable(tags)))
         vectors = self._vectors(self.corpus or Corpus(train[0].table))

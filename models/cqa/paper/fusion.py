@@ -129,19 +129,23 @@ class WeightedAttention(Fusion):
 
 
 class StackedAttention(Fusion):
-    """SAN (Yang et al., 2016): each further layer asks with the text plus what was found."""
+    """SAN (Yang et al., 2016): each further layer asks with the text plus what was found.
+
+    The joint embedding is of the last layer's query and what that layer found.
+    """
 
     def __init__(self, sizes: Sizes, layers: int) -> None:
         super().__init__(2 * sizes.dimension)
         self.layers = nn.ModuleList(Attention(sizes) for _ in range(layers))
+        self.joins_query = True  # false in runs of release 0.1.0, which were trained to join the text
 
     def forward(self, x: Encoded) -> Fused:
-        query = x.text
+        query, found = x.text, torch.zeros_like(x.text)
         for layer in self.layers:
+            query = query + found
             weights = layer(x.regions, query)
             found = weighted(weights, x.regions)  # eq. 8
-            query = query + found
-        return Fused(sum_product(x.text, found), regions=weights)
+        return Fused(sum_product(query if self.joins_query else x.text, found), regions=weights)
 
 
 class CoAttention(Fusion):

@@ -4,13 +4,14 @@ B: questions, T: words, R: regions, D: dimension. A batch holds `words` (B, T), 
 and, if any question has a picture, `regions` (pictures, R, channels) with their rows in `picture_rows`.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.cqa.config import IMAGE_TO_TEXTS, NETWORKS, CqaConfig
 from models.cqa.labels import CATEGORIES, Labels
-from models.cqa.paper.fusion import FUSIONS, Encoded, Fused, Sizes, Transform, sum_product
+from models.cqa.paper.fusion import FUSIONS, Encoded, Fused, Sizes, StackedAttention, Transform, sum_product
 from models.tensors import as_compute
 from models.text.words import PAD
 from models.training.loader import Batch
@@ -45,13 +46,13 @@ class TextCnn(nn.Module):
 
 
 class ExpertLayer(nn.Module):
-    """F(v_IT)' M u_e for every expert e (section 5.3.2)."""
+    """F(v_IT)' M u_e for every expert e (section 5.3.2), plus a bias for each."""
 
     def __init__(self, joint: int, size: int, experts: int) -> None:
         super().__init__()
         self.question = Transform(joint, size)
         self.matching = nn.Linear(size, size, bias=False)
-        self.experts = nn.Linear(size, experts, bias=False)
+        self.experts = nn.Linear(size, experts)
 
     def forward(self, joint: Tensor) -> Tensor:
         return self.experts(self.matching(self.question(joint)))
@@ -84,6 +85,24 @@ class TaskNetwork(nn.Module):
         else:
             layers.append(ExpertLayer(joint, config.expert_dimension, len(labels)))
         self.head = nn.Sequential(*layers)
+
+    def start_at_base_rates(self, truth: np.ndarray) -> None:
+        """Set each label's bias to its log-odds among these (questions, labels).
+
+        From a bias of zero, training spends the whole network on saying that most labels are rare.
+        """
+        last = self.head[-1]
+        output = last.experts if isinstance(last, ExpertLayer) else last
+        rates = (truth.sum(0) + 0.5) / (len(truth) + 1)  # never 0 or 1
+        with torch.no_grad():
+            output.get_parameter("bias").copy_(torch.from_numpy(rates).logit())
+
+    def load_revision_1(self, weights: dict[str, Tensor]) -> None:
+        """Take the weights of a run of release 0.1.0, and score as it did."""
+        if isinstance(self.fusion, StackedAttention):
+            self.fusion.joins_query = False
+        biases = {name: value for name, value in self.state_dict().items() if name.endswith("experts.bias")}
+        self.load_state_dict({name: torch.zeros_like(value) for name, value in biases.items()} | weights)
 
     def ground(self, matching_text: TextCnn) -> None:
         """Begin stage 2: add the matching tasks' text CNN to this one, and freeze both."""

@@ -53,6 +53,9 @@ class Questions:
 
 
 class PaperScorer(Scorer):
+    """One network for each task."""
+
+    revision = 2  # of the networks; runs of release 0.1.0 have 1
     vocabulary: Vocabulary
     channels: dict[str, int]  # of a region, by task; 0 where no training question had a picture
     networks: dict[str, TaskNetwork]
@@ -79,6 +82,7 @@ class PaperScorer(Scorer):
         for task, network in self.networks.items():
             truth = truths[task]
             check = None if validation is None or held_out is None else (held_out, self.tasks[task].matrix(validation))
+            network.start_at_base_rates(truth[truth.any(1)])
             self._fit_stage(task, 1, (questions, truth), check, trainer)
             if matching is not None:
                 network.ground(copy.deepcopy(matching.text))
@@ -96,16 +100,20 @@ class PaperScorer(Scorer):
         tensors: dict[str, Any] = {}
         for task, network in self.networks.items():
             tensors |= prefixed(task, network.state_dict())
-        return {"words": self.vocabulary.words, "channels": self.channels}, tensors
+        return {"words": self.vocabulary.words, "channels": self.channels, "revision": self.revision}, tensors
 
     def restore(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.vocabulary, self.channels = Vocabulary(state["words"]), state["channels"]
+        self.revision = state.get("revision", 1)
         self._build()
         for task, network in self.networks.items():
             weights = under(task, tensors)
             if "halve.weight" in weights:
                 network.ground(TextCnn(len(self.vocabulary), self.config.embedding, self.config.filters))
-            network.load_state_dict(weights)
+            if self.revision == 1:
+                network.load_revision_1(weights)
+            else:
+                network.load_state_dict(weights)
             network.to(self.resources.device).eval()
 
     def _build(self) -> None:

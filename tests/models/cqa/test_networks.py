@@ -43,6 +43,14 @@ def test_without_a_picture_only_the_fall_back_counts(encoded, name):
     torch.testing.assert_close(fused.joint[1], torch.cat([text + fall_back, text * fall_back]))
 
 
+def test_a_second_attention_layer_asks_with_and_joins_the_accumulated_query(encoded):
+    fusion = FUSIONS["san-2"](SIZES).eval()
+    first, second = fusion.layers
+    query = encoded.text + (first(encoded.regions, encoded.text)[..., None] * encoded.regions).sum(1)
+    found = (second(encoded.regions, query)[..., None] * encoded.regions).sum(1)
+    torch.testing.assert_close(fusion(encoded).joint, torch.cat([query + found, query * found], 1))
+
+
 def test_mcb_is_a_sketch_of_the_outer_product(encoded):
     fusion = FUSIONS["mcb"](SIZES)
     outer = torch.outer(encoded.text[0] * fusion.signs[0], encoded.image[0] * fusion.signs[1])

@@ -7,6 +7,7 @@ from models.cqa.paper.scorer import Questions
 from models.resources import Resources
 from models.training.loop import Trainer
 from stores.errors import InputError
+from stores.tables import read_table
 from tests.models.cqa.builders import SMALL, forum, without
 
 
@@ -50,6 +51,22 @@ def test_a_prediction_does_not_depend_on_the_rest_of_the_batch(pictured, tmp_pat
     batch = [*unseen[:4], {"question_id": "empty", "text": ""}]
     for row, together in zip(batch, run.predict(batch), strict=True):
         assert run.predict([row])[0]["expert_scores"] == pytest.approx(together["expert_scores"], abs=2e-4)
+
+
+def test_experts_who_each_answer_few_questions_are_learned(tmp_path):
+    """Without a bias at the base rate, these steps go to learning that every expert is unlikely."""
+    rows = [{"question_id": i, "text": f"about topic{i % 60}", "answerers": [f"u{i % 60}"]} for i in range(600)]
+    settings = {"epochs": 6, "learning_rate": 0.01, "validation_share": 0}
+    run = fit(tmp_path / "none", rows, tmp_path / "run", "text-only", **settings)
+    assert run.metrics["test"]["metrics"]["mrr"] > 0.6
+
+
+@pytest.mark.parametrize(("task", "column"), [("categories", "categories"), ("experts", "answerers")])
+def test_training_starts_from_the_base_rates(tmp_path, task, column):
+    rows = [{"question_id": i, "text": "the same", column: [f"u{i % 20}"]} for i in range(200)]
+    run = fit(tmp_path / "none", rows, tmp_path / "run", "text-only", epochs=1, learning_rate=1e-9)
+    scores = run.model.scorer.score(read_table("questions", rows[:1]))[task].labels
+    assert scores.mean() == pytest.approx(1 / 20, abs=0.02)
 
 
 def test_mixed_precision_trains(pictured, tmp_path):
