@@ -52,7 +52,7 @@ class FeatureSet(Generic[S]):
         first_new = index.saved_ids
         index = self._shards.spread(self._shards.follow(index, may_save=True))
         self._index = index.save(in_one_segment)
-        return [name for name, file in index.files.items() if file.id >= first_new]
+        return index.files.where(index.files.ids >= first_new)
 
     @property
     def damage(self) -> list[DamagedStore]:
@@ -108,8 +108,8 @@ class FeatureSet(Generic[S]):
         mine, theirs = self.refresh(), origin.refresh()
         if mine.fingerprint == theirs.fingerprint:
             return
-        twins = {file.key_sum for file in mine.files.values()}  # shards that were written together
-        for keys in origin.key_batches([name for name, file in theirs.files.items() if file.key_sum not in twins]):
+        has_twin = np.isin(theirs.files.key_sums, mine.files.key_sums)  # as when they were written together
+        for keys in origin.key_batches(theirs.files.where(~has_twin)):
             keys = keys[~self.has(keys)]
             if len(keys):
                 yield keys[np.sort(np.unique(keys, return_index=True)[1])]
@@ -124,7 +124,9 @@ class FeatureSet(Generic[S]):
                 files, rows = index.first(packed(keys))
             if files.min(initial=0) < 0:
                 raise self._why_absent(keys, files < 0)
-            return read(Located(self.shard(index.names[file]), rows[some], some) for file, some in grouped(files))
+            return read(
+                Located(self.shard(index.files.name_of(file)), rows[some], some) for file, some in grouped(files)
+            )
 
         return self.retrying(attempt, self._index)
 

@@ -5,7 +5,7 @@ Shards are written into the folder itself. Once it is full, the store's writer m
 
 import re
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,15 +49,13 @@ class ShardFolder:
         while True:
             before = index.files
             index, has_lost_one = self._follow_once(index, may_save)
-            if not has_lost_one and before.keys() <= index.files.keys():
+            if not has_lost_one and (before is index.files or set(before) <= set(index.files)):
                 return index
 
     def _follow_once(self, index: Index, may_save: bool) -> tuple[Index, bool]:
         versions, listings = self._changed_folders(index)
-        known = defaultdict(list)
-        for name in index.files if listings else ():
-            known[_folder_of(name)].append(name)
-        gone = [name for folder, names in listings.items() for name in set(known[folder]).difference(names)]
+        listed = {name for names in listings.values() for name in names}
+        gone = [name for name in index.files if name not in listed and _folder_of(name) in listings] if listings else []
         new = [name for names in listings.values() for name in names if name not in index.files]
         damage: dict[str, DamagedStore] = {}
         vanished: list[str] = []

@@ -122,20 +122,20 @@ class Catalog:
     def _indexed(self, known: Index, may_save: bool = False) -> Index:
         """The index with exactly this catalog's parts."""
         new = (self._entries(name) for name in self.parts if name not in known.files)
-        return known.without(known.files.keys() - self.parts.keys()).with_files(new, may_save)
+        return known.without(set(known.files).difference(self.parts)).with_files(new, may_save)
 
     def _entries(self, part: str) -> NewFile:
         return NewFile(part, self.parts[part].size, *entries.of_part(self.read(part, entries.COLUMNS)))
 
     def parts_of(self, hits: Hits) -> list[str]:
         """Oldest first."""
-        return [self.index.names[file] for file in np.unique(hits.files).tolist()]
+        return [self.index.files.name_of(file) for file in np.unique(hits.files).tolist()]
 
     def matches(self, hits: Hits, queries: int) -> list[list[Match]]:
         """The rows that each query hit, oldest first."""
         found: list[list[Match]] = [[] for _ in range(queries)]
         for file, places in grouped(hits.files):
-            part = self.parts[self.index.names[file]]
+            part = self.parts[self.index.files.name_of(file)]
             pairs = sorted(set(zip(hits.rows[places].tolist(), hits.queries[places].tolist(), strict=True)))
             rows = self._rows(part, [row for row, _ in pairs])
             for (_, query), (path, content, status, reason, earlier) in zip(pairs, rows, strict=True):

@@ -43,7 +43,7 @@ class CatalogWriter(Catalog):
 
     @property
     def index(self) -> Index:
-        if self._index.files.keys() != self.parts.keys():
+        if self.parts.keys() != set(self._index.files):
             self._index = self._indexed(self._index, may_save=True)
         return self._index
 

@@ -13,21 +13,13 @@ from stores.batches import batched
 from stores.errors import DamagedStore, damaged
 from stores.files import clear_temporaries, gone_as_missing, names_in, read_json_gz, version_of, write_json_gz
 from stores.index import segments
+from stores.index.files import Files, Indexed
 from stores.index.segments import ENTRY, NO_ENTRIES, Segment, SegmentFile
 
 FOLDER = ".index"  # of a store. It has a folder for the catalog and one for each feature set.
 STATE = "files.json.gz"
 MOST_UNSAVED = 2_000_000  # entries that a writer holds in memory
 MOST_MERGED = 4_000_000  # entries that a small run rewrites, so that its time never depends on the history
-
-
-class Indexed(NamedTuple):
-    """What the index knows of a file."""
-
-    id: int  # never used again, so the entries of a file that has gone can stay until their segment is merged
-    entries: int
-    size: int  # in bytes
-    key_sum: int  # equal for two files with the same keys
 
 
 class NewFile(NamedTuple):
@@ -63,7 +55,7 @@ class Index:
     """It never changes, so threads can share it. A reader adds in memory the files that no writer has saved."""
 
     folder: Path
-    files: Mapping[str, Indexed] = field(default_factory=dict)
+    files: Files = field(default_factory=Files)
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
     notes: Mapping[str, object] = field(default_factory=dict)  # its owner's, which are saved with it
@@ -85,7 +77,7 @@ class Index:
     @classmethod
     def _read(cls, folder: Path, version: object) -> "Index":
         state = read_json_gz(folder / STATE)
-        files = dict(zip(state["names"], map(Indexed._make, state["files"]), strict=True))
+        files = Files(state["names"], state["columns"])
         on_disk = tuple(SegmentFile(folder / name) for name in state["segments"])
         return cls(folder, files, on_disk, state["next_id"], state["notes"], version, saved_ids=state["next_id"])
 
@@ -93,37 +85,32 @@ class Index:
         """This one, or what a writer has saved since it was loaded."""
         return self if version_of(self.folder / STATE) == self.version else self.load(self.folder)
 
-    @cached_property
-    def names(self) -> dict[int, str]:
-        """The files' names by id."""
-        return {file.id: name for name, file in self.files.items()}
-
-    @cached_property
+    @property
     def count(self) -> int:
-        return sum(file.entries for file in self.files.values())
+        return int(self.files.entries.sum())
 
     @property
     def size(self) -> int:
         """Of the files, in bytes."""
-        return sum(file.size for file in self.files.values())
+        return int(self.files.sizes.sum())
 
     @property
     def fingerprint(self) -> tuple[int, int]:
         """Equal for two indexes that have the same keys, each as often."""
-        return self.count, sum(file.key_sum for file in self.files.values()) % 2**64
+        return self.count, int(self.files.key_sums.sum())
 
     @cached_property
     def _is_live(self) -> np.ndarray:
-        return self._mask(self.files)
+        return self._mask(self.files.ids)
 
-    def _mask(self, names: Iterable[str]) -> np.ndarray:
+    def _mask(self, ids: np.ndarray | list[int]) -> np.ndarray:
         mask = np.zeros(self.next_id, bool)
-        mask[[self.files[name].id for name in names]] = True
+        mask[ids] = True
         return mask
 
     def find(self, low: np.ndarray, high: np.ndarray | None = None, among: Collection[str] | None = None) -> Hits:
         """Every entry with one of these keys or, with `high`, in one of these ranges. `among` names the files."""
-        counted = self._is_live if among is None else self._mask(among)
+        counted = self._is_live if among is None else self._mask([self.files[name].id for name in among])
         order = np.argsort(low)  # probes in order stay in the CPU's cache
         high = (low if high is None else high)[order]
         low = low[order]
@@ -151,15 +138,10 @@ class Index:
         return self.first(keys)[0] >= 0
 
     def without(self, names: Collection[str]) -> "Index":
-        if not names:
-            return self
-        gone = set(names)
-        return replace(self, files={name: f for name, f in self.files.items() if name not in gone}, is_saved=False)
+        return replace(self, files=self.files.without(names), is_saved=False) if names else self
 
     def renamed(self, moves: Mapping[str, str]) -> "Index":
-        if not moves:
-            return self
-        return replace(self, files={moves.get(name, name): file for name, file in self.files.items()}, is_saved=False)
+        return replace(self, files=self.files.renamed(moves), is_saved=False) if moves else self
 
     def with_notes(self, notes: Mapping[str, object]) -> "Index":
         return self if notes == self.notes else replace(self, notes=notes, is_saved=False)
@@ -178,7 +160,7 @@ class Index:
         return sum(segment.count for segment in self.segments if segment.name is None)
 
     def _with_group(self, group: list[NewFile]) -> "Index":
-        files = dict(self.files)
+        new = {}
         parts = []
         for number, file in enumerate(group, self.next_id):
             entries = np.empty(len(file.keys), ENTRY)
@@ -186,13 +168,14 @@ class Index:
             entries["file"] = number
             entries["row"] = file.rows
             parts.append(entries)
-            files[file.name] = Indexed(number, len(entries), file.size, key_sum(file.keys))
+            new[file.name] = Indexed(number, len(entries), file.size, key_sum(file.keys))
         newest = Segment(segments.in_order(parts))
         added = self.added + newest.count
         older = list(self.segments)
         while older and older[-1].name is None and older[-1].count <= newest.count < MOST_MERGED:
             newest = Segment(np.concatenate(list(segments.merged([older.pop(), newest]))))
         next_id = self.next_id + len(group)
+        files = self.files.plus(new)
         return replace(self, files=files, segments=(*older, newest), next_id=next_id, is_saved=False, added=added)
 
     def save(self, in_one_segment: bool = False) -> "Index":
@@ -206,8 +189,8 @@ class Index:
             kept.append(segments.write(self.folder, live))
         names = [segment.name for segment in kept]
         state = {
-            "names": list(self.files),
-            "files": list(self.files.values()),
+            "names": self.files.names,
+            "columns": self.files.columns.tolist(),
             "segments": names,
             "next_id": self.next_id,
             "notes": self.notes,

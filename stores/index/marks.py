@@ -13,7 +13,7 @@ class Marks:
     def __init__(self, index: Index) -> None:
         self._index = index
         counts = np.zeros(index.next_id, np.int64)
-        counts[list(index.names)] = [file.entries for file in index.files.values()]
+        counts[index.files.ids] = index.files.entries
         self._starts = counts.cumsum() - counts
         self._flags = np.zeros(counts.sum(), bool)
 
@@ -33,10 +33,10 @@ class Marks:
 
     def by_file(self) -> Iterator[tuple[str, np.ndarray]]:
         """The files that have a flag set, each with its flags."""
-        flagged = np.logical_or.reduceat(self._flags, self._starts[self._starts < len(self._flags)])
-        for number in np.flatnonzero(flagged).tolist():
-            if (name := self._index.names.get(number)) and self.of(name).any():
-                yield name, self.of(name)
+        files = self._index.files
+        is_flagged = files.entries > 0
+        is_flagged[is_flagged] = np.logical_or.reduceat(self._flags, self._starts[files.ids[is_flagged]])
+        return ((name, self.of(name)) for name in files.where(is_flagged))
 
     @property
     def count(self) -> int:

@@ -53,7 +53,7 @@ def _parts_at_odds(writer: CatalogWriter) -> list[str]:
     """Those that have more or fewer rows of removed contents than rows marked as removed."""
     hits = writer.index.find(packed(list(removals.read(writer.root))))
     files, counts = np.unique(hits.files, return_counts=True)
-    held = Counter(dict(zip(map(writer.index.names.get, files.tolist()), counts.tolist(), strict=True)))
+    held = Counter(dict(zip(map(writer.index.files.name_of, files.tolist()), counts.tolist(), strict=True)))
     return [name for name, part in writer.parts.items() if part.removed != held[name]]
 
 

@@ -58,7 +58,7 @@ def test_the_index_agrees_with_a_list(seed, tmp_path, monkeypatch):
             for row, key in enumerate(own)
             if low <= key <= high
         ]
-        assert sorted(zip(hits.queries, map(now.names.get, hits.files), hits.rows, strict=True)) == sorted(expected)
+        assert sorted(zip(hits.queries, map(now.files.name_of, hits.files), hits.rows, strict=True)) == sorted(expected)
 
 
 @pytest.mark.parametrize("seed", range(3))

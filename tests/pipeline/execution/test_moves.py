@@ -52,13 +52,15 @@ def test_rows_follow_a_crawl_that_moved(way, extract, tmp_path):
 
 
 def test_a_folder_or_an_archive_that_moved_within_its_source(extract, tmp_path):
-    crawl = write(tmp_path / "crawl", FILES)
+    crawl = write(
+        tmp_path / "crawl", FILES | {"a/3.jpg": jpeg(3), "b.tar": plain_tar({"2.jpg": jpeg(2), "4.jpg": jpeg(4)})}
+    )
     extract(crawl)
     (crawl / "a").rename(crawl / "done")
     (crawl / "b.tar").rename(crawl / "done/c.tar")
     rows = rows_of(extract(crawl).store)
     assert sorted(row["archive"] or row["path"] for row in rows.values()) == [
-        *("0.jpg", "done/1.jpg", "done/1.txt", "done/c.tar", "done/c.tar")
+        *("0.jpg", "done/1.jpg", "done/1.txt", "done/3.jpg", "done/c.tar", "done/c.tar")
     ]
 
 
