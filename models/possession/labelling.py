@@ -62,7 +62,7 @@ def join_labels(
         if out or disputes or settled:
             raise InputError("Name the sheets that hold the labels: `pool5 labels SHEET... --data POSTS`.")
         return _summary_of_table(read_table("pairs", data, columns=columns, encoding=encoding))
-    reader = SheetReader(read_table("pairs", data, columns=columns, encoding=encoding), encoding)
+    reader = SheetReader(read_table("pairs", data, columns=columns, encoding=encoding))
     by_sheet = {str(sheet): reader.read(sheet) for sheet in sheets}
     rulings = reader.read(settled) if settled else {}
     if not reader.pairs:
@@ -88,9 +88,8 @@ def join_labels(
 class SheetReader:
     """Reads sheets, and finds each pair that they label in the posts."""
 
-    def __init__(self, posts: Table, encoding: str | None) -> None:
+    def __init__(self, posts: Table) -> None:
         self.posts = posts
-        self.encoding = encoding
         self.post_rows = {digest: row for row, digest in enumerate(_digests(posts))}
         self.pairs: dict[str, dict[str, Any]] = {}  # by pair_id, without labels
         self.places: dict[str, str] = {}  # where each was last read
@@ -98,7 +97,7 @@ class SheetReader:
     def read(self, sheet: StrPath) -> dict[str, PairLabels]:
         """One sheet's labels by pair_id. It may not contradict itself."""
         found: dict[str, PairLabels] = {}
-        for place, pair_id, labels in _labelled_rows(sheet, self.encoding):
+        for place, pair_id, labels in _labelled_rows(sheet):
             self.pairs[pair_id] = {"pair_id": pair_id} | _pair(self.posts, *self._resolve(pair_id, place))
             self.places[pair_id] = place
             earlier = found.get(pair_id, labels)
@@ -184,8 +183,13 @@ def _pair(posts: Table, row: int, span: Span) -> dict[str, Any]:
     return post | {"possessee": span.text, "start": span.start}
 
 
-def _labelled_rows(sheet: StrPath, encoding: str | None) -> Iterator[tuple[str, str, PairLabels]]:
-    raw = read_file(Path(sheet), ("pair_id", *TASKS), encoding)
+def _labelled_rows(sheet: StrPath) -> Iterator[tuple[str, str, PairLabels]]:
+    try:
+        raw = read_file(Path(sheet), ("pair_id", *TASKS))
+    except InputError as error:
+        if "--encoding" not in str(error):
+            raise
+        raise InputError(f"{sheet} is not UTF-8. Save it as CSV UTF-8; --encoding applies to --data alone.") from None
     if "pair_id" not in raw.columns:
         raise InputError(f"{sheet} has no pair_id column. Label a file from `pool5 candidates`.")
     for row, pair_id in enumerate(raw.columns.pop("pair_id")):

@@ -42,5 +42,7 @@ class HeldOut:
 
     def _for_split(self, number: int) -> Calibration:
         """From its validation rows, or if it has none from the other folds' test rows."""
+        if self.by_time and number:  # the earlier folds' test rows are in its past, and came after a gap as its own do
+            return Calibration.fit(chain(self.validations[number], *self.tests[:number]))
         others = (parts for other, parts in enumerate(self.tests) if other != number)
         return Calibration.fit(self.validations[number] or chain(*others))

@@ -7,18 +7,18 @@ from functools import cached_property, lru_cache
 
 from stores.errors import InputError
 
-_WHEN = "(date|time|datetime|timestamp)"
-_MADE = "(created|posted|published|asked|submitted|sent|indexed)"
+_WHEN = "(date|time|datetime|timestamp|unixtime)"
+_MADE = "(created|posted|published|asked|submitted|sent|indexed|create|inserted|added|taken|ask)"
 # Other platforms' names for our columns, as `plain` spells them.
 OTHER_NAMES = {
     "post_id": "id|idstr|(tweet|status|toot|comment|message)id|uri",
     "question_id": "id|(topic|thread|post)id",
     "text": "body|content|fulltext|selftext|message|raw|cooked|tweet|question",
     "created_at": (
-        f"(post|tweet|status|question|record)?({_MADE}(at|on|ts|{_WHEN})?|(create|creation|pub|publish|publication"
-        f"|unix|utc)?{_WHEN}|{_WHEN}{_MADE})(utc|gmt|ms|iso)?|ts|epoch"
+        f"(post|tweet|toot|status|question|record|message|comment)?({_MADE}(at|on|ts|{_WHEN})?|(creation|pub|publish|publication"
+        f"|unix|utc)?{_WHEN}|{_WHEN}{_MADE})(utc|gmt|ms|iso|unixtime)?|ts|epoch|originserverts"
     ),
-    "image": "(image|img|picture|pic|photo|media)s?(path|file|name|filename|filepath)?s?",
+    "image": "(image|img|picture|pic|photo|media)s?(path|file|name|filename|filepath|url)?s?",
     "mentions": "mention|(user|at)mentions?|mentioned|(mentions?|mentioned|tagged)(user|username|handle|screenname)s?",
     "title": "subject|headline|heading|(question|topic|thread|post)title",
     "author": "(author|asker|user|owner|owneruser|poster)(id|name|username|handle)?|(asked|posted)by|screenname|acct",

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from stores.errors import InputError
@@ -53,7 +54,7 @@ def refuse_spaced_names(column: str, lists: list[list[str]], raw: Raw) -> None:
     with a digit or an underscore.
     """
     written = raw.columns[column]
-    if _shows_lists(lists, written) or any(cells.QUOTED_LIST.match(cell or "") for cell in written):
+    if _shows_lists(lists, written) or any(isinstance(cell, str) and cells.QUOTED_LIST.match(cell) for cell in written):
         return
     rows = {names[0]: row for row, names in reversed(list(enumerate(lists))) if names}
     spaced = {name: name.split() for name in rows if " " in name}
@@ -76,5 +77,5 @@ def refuse_spaced_names(column: str, lists: list[list[str]], raw: Raw) -> None:
 
 def _shows_lists(lists: list[list[str]], written: list[Any]) -> bool:
     """Whether some cell is a list in a form that we know, so that no other form is to be expected."""
-    is_joined = any(not isinstance(cell, str | None) or "|" in (cell or "") for cell in written)
+    is_joined = any("|" in cell if isinstance(cell, str) else isinstance(cell, Iterable) for cell in written)
     return is_joined or any(len(names) > 1 for names in lists)

@@ -19,7 +19,7 @@ _SERVER = r"@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
 _REDDIT_NAME = rf"-*{_LATIN}(?:{_LATIN}|-|\.(?={_LATIN}))*"
 ANY_HANDLE = re.compile(rf"[@＠]{_NAME}(?:{_SERVER})?|(?:(?<!\w)/)?\b[uU]/(?:{_REDDIT_NAME}|\w+)")
 _MENTION = re.compile(rf"(?<![A-Za-z0-9_])(?:{ANY_HANDLE.pattern})")  # not an e-mail address
-_SIGN = re.compile(r"[@＠<]|[uU]/|&[#cl]")  # a quick test: every mention has one, perhaps as an entity
+_SIGN = re.compile(r"[@＠<]|[uU]/|&[#cl]|\[~|\[(?i:user)")  # a quick test: every mention has one, perhaps as an entity
 
 _PROFILE_PATH = r"/(?:@|#/@|(?:u|users?|profile|people|members)/)"
 _PROFILE_SITE = r"(?:(?:mobile|www)\.)?(?:twitter\.com|x\.com|instagram\.com|facebook\.com|t\.me)/"
@@ -35,9 +35,19 @@ _ATTRIBUTE = re.compile(r"""(?<![\w-])(href|class)\s*=\s*(?:"([^"]*)"|'([^']*)'|
 _MARKDOWN_LINK = re.compile(r"""\[([^\[\]]*)\]\(((?:https?://|/)[^\s()\[]*)(?: "[^"()\[]*")?\)""")
 _ESCAPED_UNDERSCORE = re.compile(r"(?<=[\w/@-])\\_")  # as Markdown writes that of a name
 _CHAT_MENTION = re.compile(r"<@!?(\w+)(?:\|[^<>]*)?>")  # Slack and Discord
-# The head of a Discourse quote names the quoted user.
+# Names that may hold spaces.
+_NAMED_MENTION = re.compile(
+    r"@_?\*\*([^*|\n]{1,80})(?:\|\d+)?\*\*"  # Zulip
+    r"|@\[([^\[\]]{1,80})\]\([^\s()]{1,200}\)"  # editors that write a mention as a link
+    r"|<at\b[^<>]*>([^<>]{1,80})</at>"  # Teams
+    r"|\[~([^\[\]]{1,80})\]"  # Jira
+    r"|\[user(?:=[^\[\]]*)?\]@?([^\[\]]{1,80})\[/user\]",  # XenForo
+    re.IGNORECASE,
+)
+_EMPHASISED_HANDLE = re.compile(r"(?<![\w@/])(_{1,3})((?:[@＠]|/?[uU]/)\S{1,80}?)\1(?!\w)")  # _@al_ in Markdown
+# The head of a Discourse or XenForo quote names the quoted user.
 _QUOTE_HEAD = re.compile(
-    r"""\[quote(?:=[^\[\]]*)?\]|\[/quote\]|<aside class="quote(?:(?!<aside).)*?<blockquote>""", re.S
+    r"""\[quote(?:=[^\[\]]*)?\]|\[/quote\]|<aside class="quote(?:(?!<aside).)*?<blockquote>""", re.S | re.I
 )
 _CODE = re.compile(r"<code\b(?:(?!<code).)*?</code>|```.*?```|(?<!\w)`[^`\n]+`", re.DOTALL)
 
@@ -79,24 +89,34 @@ def without_markup(post: str, show: Callable[[Link], str]) -> str:
 
     if post.startswith("&lt;") and "<" not in post:  # Reddit's API escapes its HTML once more
         post = unescape(post)
+    post = _NAMED_MENTION.sub(lambda found: show(Link(f"@{_name_in(found)}", "", ["mention"])), post)
     if "<" in post or "[" in post:
         post = without_tags(_HTML_LINK.sub(html_link, _QUOTE_HEAD.sub(" ", post)))
     post = unescape(post)
     if "\\" in post:
         post = _ESCAPED_UNDERSCORE.sub("_", post)
+    if "_" in post:
+        post = _EMPHASISED_HANDLE.sub(r"\2", post)
     post = _CHAT_MENTION.sub(r"@\1", post)
     return _MARKDOWN_LINK.sub(lambda found: show(Link(found[1], found[2])), post)
+
+
+def _name_in(named_mention: re.Match[str]) -> str:
+    return next(filter(None, named_mention.groups()))
 
 
 def handles(post: str) -> list[str]:
     """The users that a text mentions."""
     if not _SIGN.search(post):
         return []
-    text = without_markup(_CODE.sub(" ", post), lambda link: f" {link.handle} " if link.is_mention else link.label)
+    post = _CODE.sub(" ", post)
+    named = list(map(_name_in, _NAMED_MENTION.finditer(post)))
+    post = _NAMED_MENTION.sub(" ", post)
+    text = without_markup(post, lambda link: f" {link.handle} " if link.is_mention else link.label)
     text = URL.sub(" ", text)
     if "/" in text:
         text = BARE_PROFILE_LINK.sub(" ", text)
-    return cells.users(_MENTION.findall(text))
+    return cells.users([*named, *_MENTION.findall(text)])
 
 
 def without_home_server(mentions: list[list[str]], authors: Sequence[str | None]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Unchecked columns, gathered from records, from an Arrow table, or from rows under a header."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from string import digits
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from stores.errors import InputError
-from stores.tables.columns import Wanted, unused
+from stores.tables.columns import Wanted, lookalike, plain, unused
 from stores.tables.table import Places
 
 MAX_CELL_CHARACTERS = 1_000_000
@@ -25,6 +26,12 @@ class Raw:
     places: Places
     header: list[str]  # every column of the file, as spelled there
     ignored: list[str]  # those of them that were not read
+    renamed: frozenset[str] = frozenset()  # wanted columns that some records have only under another name
+
+    def lacks(self, name: str) -> bool:
+        """Whether some rows' values for a column may be in another one. Empty times would make the split random."""
+        is_empty_time = name == "created_at" and not any(map(is_filled, self.columns.get(name, ())))
+        return name not in self.columns or name in self.renamed or is_empty_time
 
 
 def from_records(records: Iterable[tuple[int, Mapping[str, Any]]], wanted: Wanted, name: str, unit: str) -> Raw:
@@ -48,7 +55,14 @@ def from_records(records: Iterable[tuple[int, Mapping[str, Any]]], wanted: Wante
             values.append(record[layout[column]] if column in layout else None)
         numbers.append(number)
     header = list(dict.fromkeys(str(key) for keys in layouts for key in keys))
-    return Raw(columns, Places(name, unit, numbers), header, list(ignored))
+    renamed = [column for column in columns if lookalike(column, _only_without(column, layouts))]
+    return Raw(columns, Places(name, unit, numbers), header, list(ignored), frozenset(renamed))
+
+
+def _only_without(column: str, layouts: dict[tuple[str, ...], dict[str, str]]) -> set[str]:
+    """The keys that appear only in records that lack this column."""
+    beside = {key for keys, layout in layouts.items() if column in layout for key in keys}
+    return {str(key) for keys in layouts for key in keys if key not in beside}
 
 
 def from_arrow(arrow: pa.Table, wanted: Wanted, name: str) -> Raw:
@@ -85,6 +99,7 @@ class Rows:
             if isinstance(cell, str) and len(cell) <= LONGEST_COLUMN_NAME and cell[:1] not in digits
         ]
         if (named := self.wanted.count(words)) < 2:
+            self._refuse_renamed_header(row, words, number)
             return True
         # A header names each column. An id with a digit tells a row that only happens to hold such words.
         if named < len(self.columns) and any(character.isdigit() for cell in row for character in str(cell)):
@@ -96,6 +111,18 @@ class Rows:
                 f"{' and '.join(sorted(differing))}. Give the joined files the same columns, or import each by itself."
             )
         return False
+
+    def _refuse_renamed_header(self, row: Sequence[Any], words: list[str], number: int) -> None:
+        """A joined file may come from an export that has other names for the columns."""
+        if len(words) < max(2, len(self.columns)) or re.search(r"\d", "".join(map(str, row))):
+            return
+        own = set(map(plain, words))
+        alike = [name for name in self.columns if plain(name) in own or lookalike(name, words)]
+        if len(alike) >= min(3, len(self.columns)):
+            raise InputError(
+                f"{self.name}, {self.unit} {number}: a second header starts here, with other names for the columns. "
+                "Give the joined files the same columns, or import each by itself."
+            )
 
     def add(self, row: Sequence[Any], number: int) -> None:
         for column, position in self.positions.items():

@@ -97,7 +97,7 @@ def read_whole(
         return source, []
     raw = _read_raw(source, wanted, encoding)
     _require_columns(kind, raw, wanted)
-    _refuse_lookalikes(raw, [name for name in expected if name not in raw.columns and wanted.mapping.get(name) != ""])
+    _refuse_lookalikes(raw, [name for name in expected if raw.lacks(name) and wanted.mapping.get(name) != ""])
     table = _checked(kind, raw, {})
     arrow = table.arrow.replace_schema_metadata(mapping_metadata(wanted.mapping))
     notes = [f"Ignored columns of {raw.places.name}: {_listed(raw.ignored)}."] if raw.ignored else []
@@ -175,12 +175,14 @@ def _require_columns(kind: str, raw: Raw, wanted: Wanted) -> None:
 
 def _refuse_lookalikes(raw: Raw, absent: list[str]) -> None:
     """Ignoring such a column would change the results unseen: without its times, a table is split at random."""
-    advice = [
-        f"{raw.places.name} has no column named {name}, but {theirs!r} looks like it. "
-        f"Pass {_option(name, theirs)} to use it, or {_option(name, '')} to go without."
-        for name in absent
-        if (theirs := lookalike(name, raw.ignored))
-    ]
+    advice = []
+    for name in absent:
+        if theirs := lookalike(name, raw.ignored):
+            lack = f"has rows with no {name}" if name in raw.columns else f"has no column named {name}"
+            advice.append(
+                f"{raw.places.name} {lack}, but {theirs!r} looks like it. "
+                f"Pass {_option(name, theirs)} to use it, or {_option(name, '')} to go without."
+            )
     if advice:
         raise InputError("\n".join(advice))
 

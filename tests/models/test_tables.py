@@ -51,7 +51,9 @@ def test_candidates_and_labels_take_the_same_options(tmp_path, monkeypatch):
     (tmp_path / "posts.csv").write_text("id,body\n1,I sold my bike at the café\n", "cp1252")
     options = "--data posts.csv --column post_id=id --column text=body --encoding cp1252"
     pool5(f"candidates {options} --out sheet.csv")
-    pd.read_csv("sheet.csv").assign(existence="never").to_csv("filled.csv", encoding="cp1252")
+    pd.read_csv("sheet.csv").assign(existence="never").to_csv("excel.csv", encoding="cp1252")
+    assert "Save it as CSV UTF-8" in pool5(f"labels excel.csv {options} --out pairs.jsonl", 2)
+    pd.read_csv("sheet.csv").assign(existence="never").to_csv("filled.csv")
     assert "Wrote 1 labelled" in pool5(f"labels filled.csv {options} --out pairs.jsonl")
 
 

@@ -45,7 +45,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         ("v.txt", b"a 1 2\nb 1", "line 2 is not a word and 2 numbers"),
         ("v.txt", b"a 1 2\nb nan 1\n", "line 2"),
         ("v.txt", b"some plain prose\n", "line 1"),
-        ("v.gz", gzip.compress(TEXT.encode())[:-12], "Cannot read"),
+        ("v.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "Cannot read"),
         ("v.zip", b"no zip", "Cannot read"),
     ],
 )

@@ -46,7 +46,7 @@ def test_a_column_under_another_name_stops_until_it_is_mapped_or_dismissed(ours,
         read_table(kind, rows)
     assert read_table(kind, rows, columns={ours: theirs})[ours][0]
     assert read_table(kind, rows, columns={ours: None}).fingerprint() == read_table(kind, [row]).fingerprint()
-    assert ours in read_table(kind, [rows[0] | {ours: None}])
+    assert ours in read_table(kind, [rows[0] | {ours: "2024-01-31" if ours == "created_at" else None}])
 
 
 def test_dismissed_mentions_are_read_from_the_text():
