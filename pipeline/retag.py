@@ -1,18 +1,21 @@
 """Tagging a store from its embeddings, with no image read."""
 
 import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.tags import tagging
+from pipeline.tags.embeddings import require_embeddings
 from pipeline.tags.vocabulary import SHIPPED, Vocabulary, shipped_name
 from pipeline.tags.vocabulary.own import Entry, read_labels
 from stores import FeatureStore, manifest
-from stores.errors import InputError
-from stores.files import StrPath
+from stores.errors import InputError, Pool5Error
+from stores.files import StrPath, sync
 from stores.keys import content_hash
+from stores.shard_folder import ShardFolder
+from stores.tags import TagShard
 from stores.upkeep.erase import erase_removed
+from stores.upkeep.recipes import is_dead_link
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def retag(store: StrPath, vocabulary: StrPath = "default", weights: StrPath | No
 def _use_shipped(store: StrPath, path: Path) -> Retagged:
     name, file = manifest.DEFAULT_TAGS, path.read_bytes()
     with manifest.writing(Path(store)):
-        reader = _with_embeddings(store)
+        reader = _ready_to_tag(store, name)
         before = reader.recipes.get(name, {}).get("vocabulary_hash")
         if before != content_hash(file) or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
             _install(reader.root, name, file)
@@ -68,17 +71,21 @@ def _use_own(store: StrPath, path: Path, weights: StrPath | None) -> Retagged:
     # The text tower's last digits differ between machines, so sameness is judged on the words.
     labels_hash = content_hash(repr([tuple(entry) for entry in entries]).encode())
     with manifest.writing(Path(store)):
-        reader = _with_embeddings(store)
+        reader = _ready_to_tag(store, name)
         before = reader.recipes.get(name, {}).get("labels_hash")
         if before != labels_hash or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
             _install(reader.root, name, _encode(reader, entries, weights).to_bytes(), labels_hash=labels_hash)
         return Retagged(name, len(entries), _fill(store, name), before not in (None, labels_hash))
 
 
-def _with_embeddings(store: StrPath) -> FeatureStore:
+def _ready_to_tag(store: StrPath, name: str) -> FeatureStore:
     reader = FeatureStore(store)
-    if damage := reader.arrays(manifest.EMBEDDING).damage:
-        raise damage[0]
+    require_embeddings(reader)  # or else tags would be deleted that cannot be made again
+    if is_dead_link(folder := reader.root / name):
+        raise Pool5Error(
+            f"{folder} is a link to {folder.readlink()}, which is not there. Mount its disk, or delete the link if it "
+            "is gone for good."
+        )
     return reader
 
 
@@ -106,8 +113,10 @@ def _encode(store: FeatureStore, entries: list[Entry], weights: StrPath | None) 
 
 
 def _install(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
-    # In this order, a crash never leaves tags under another vocabulary, or where `remove` would not look.
-    if (root / name).exists():
-        shutil.rmtree(root / name)
-    manifest.unregister(root, name)
+    # In this order, a crash never leaves tags under another vocabulary. The folder stays, as it may be another disk's.
+    shards = [root / name / shard for shard in ShardFolder(root / name, TagShard).names()]
+    for path in shards:
+        path.unlink()
+    for folder in {path.parent for path in shards}:
+        sync(folder)
     tagging.add_set(root, name, vocabulary_file, **more_recipe)

@@ -19,15 +19,20 @@ Vocabularies = dict[str, Vocabulary]  # by the name of their tag set
 
 def _keep_vocabulary(root: Path, name: str, file: bytes, **more_recipe: str) -> manifest.Recipe:
     recipe = {"kind": "tags", "weights": hub.SIGLIP, "vocabulary_hash": content_hash(file), **more_recipe}
-    manifest.check_recipe(name, manifest.recipes(root).get(name, recipe), recipe)
     with atomic_path(manifest.vocabulary_path(root, name)) as temporary:
         temporary.write_bytes(file)
     return recipe
 
 
 def add_set(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
-    """Give the store a tag set and its own copy of the vocabulary. The caller holds the store's lock."""
-    manifest.register(root, name, _keep_vocabulary(root, name, vocabulary_file, **more_recipe))
+    """Give the store a tag set and its own copy of the vocabulary. The caller holds the store's lock.
+
+    A set of that name gets the new recipe in one step, so it must hold no tags from another vocabulary.
+    """
+    recipe = _keep_vocabulary(root, name, vocabulary_file, **more_recipe)
+    contents = manifest.read(root)
+    contents["feature_sets"].setdefault(name, {"computed_with": []})["recipe"] = recipe
+    manifest.write(root, contents)
 
 
 def with_default_tags(root: Path, recipes: dict[str, manifest.Recipe]) -> dict[str, manifest.Recipe]:
@@ -41,7 +46,8 @@ def with_default_tags(root: Path, recipes: dict[str, manifest.Recipe]) -> dict[s
 def _load(root: Path, name: str, recipe: manifest.Recipe) -> Vocabulary:
     path = manifest.vocabulary_path(root, name)
     if not manifest.has_vocabulary(root, name, recipe):
-        raise DamagedStore(f"{path} is missing or has changed. Run `pool5 verify --repair`, or restore it from a copy.")
+        command = "tag --vocabulary FILE` with your labels" if "labels_hash" in recipe else "verify --repair`"
+        raise DamagedStore(f"{path} is missing or has changed. Run `pool5 {command}, or restore it from a copy.")
     return Vocabulary.load(path)
 
 

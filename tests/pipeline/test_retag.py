@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from pipeline.networks.siglip_text import TextTower
+from pipeline.repair import check
 from pipeline.retag import retag
-from stores import FeatureStore, InputError, manifest
+from stores import FeatureStore, InputError, Pool5Error, manifest
 from stores.upkeep.compact import compact
 from stores.upkeep.remove import remove
 from stores.upkeep.verify import verify
@@ -88,13 +89,14 @@ def test_a_bad_edit_leaves_the_set_alone(root, pets):
     assert first_tags(root) == WORDS
 
 
-@pytest.mark.parametrize("step", ["unregister", "register"])
+@pytest.mark.parametrize("step", ["pipeline.tags.tagging.atomic_path", "pipeline.tags.tagging.write"])
 def test_a_rerun_mends_an_interrupted_replacement(root, pets, monkeypatch, step):
     retag(root, pets)
     pets.write_text("a cat\na dog\na fox\n")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(manifest, step, lambda *_: 1 / 0)
+        patch.setattr(step, lambda *_: 1 / 0)
         retag(root, pets)
+    assert "tags-my-pets" in verify(root).problems[0]
     retag(root, pets)
     assert first_tags(root) == ["a cat", "a dog", "a fox"]
     assert verify(root).problems == []
@@ -125,3 +127,35 @@ def test_a_store_without_embeddings_says_how_to_add_them(tmp_path, pets):
     build_store(tmp_path / "bare", ["a.jpg"], {"inception": np.ones((1, 8))})
     with pytest.raises(InputError, match="--features tags"):
         retag(tmp_path / "bare", pets)
+
+
+def test_a_lost_vocabulary_of_ones_own_names_the_command_that_makes_it(root, pets):
+    retag(root, pets)
+    manifest.vocabulary_path(root, "tags-my-pets").unlink()
+    next(root.glob("tags-my-pets/*.parquet")).unlink()
+    with pytest.raises(Pool5Error, match="pool5 tag --vocabulary"):
+        check(root, repair=True)
+
+
+def test_tags_stay_while_their_embeddings_are_away(root):
+    next(root.glob("siglip/*.h5")).unlink()
+    with pytest.raises(Pool5Error, match="verify --repair"):
+        retag(root)
+    assert first_tags(root, name="tags") == ["Thing"] * 3
+    check(root, repair=True)
+    assert retag(root).replaced
+
+
+def test_a_set_on_another_disk_is_replaced_there_and_only_while_it_is_mounted(root, pets, tmp_path):
+    retag(root, pets)
+    folder, disk = root / "tags-my-pets", tmp_path / "disk"
+    folder.rename(tmp_path / "unmounted")
+    folder.symlink_to(disk)
+    pets.write_text("a cat\na dog\na fox\n")
+    recipes = manifest.recipes(root)
+    with pytest.raises(Pool5Error, match="Mount"):
+        retag(root, pets)
+    assert manifest.recipes(root) == recipes
+    (tmp_path / "unmounted").rename(disk)
+    retag(root, pets)
+    assert first_tags(root) == ["a cat", "a dog", "a fox"] and folder.is_symlink()

@@ -61,11 +61,18 @@ def test_tag_moves_it_to_the_default_and_back(root):
     assert tags(root) == before and manifest.recipes(root) == recipes  # which a trained run insists on
 
 
-@pytest.mark.parametrize("step", ["unregister", "register"])
-def test_a_rerun_finishes_an_interrupted_move(root, monkeypatch, step):
+@pytest.mark.parametrize("step", ["pipeline.tags.tagging.atomic_path", "stores.manifest.write"])
+@pytest.mark.parametrize("then", ["repair", "tag"])
+def test_an_interrupted_move_loses_no_set(root, monkeypatch, step, then):
+    retag(root, "default-0.1")  # which only migrates the store
+    before = tags(root)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(manifest, step, lambda *_: 1 / 0)
+        patch.setattr(step, lambda *_: 1 / 0)
         retag(root)
-    retag(root)
-    assert tags(root) == made_with(Vocabulary.load(DEFAULT), root)
+    if then == "repair":
+        check(root, repair=True)
+        assert tags(root) == before
+    else:
+        retag(root)
+        assert tags(root) == made_with(Vocabulary.load(DEFAULT), root)
     assert "sound" in check(root)
