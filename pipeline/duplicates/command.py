@@ -10,9 +10,12 @@ from pipeline.duplicates.clustering import clusters
 from pipeline.duplicates.index import Index
 from pipeline.duplicates.scan import stored_keys
 from pipeline.duplicates.whitening import THRESHOLD
-from stores import FeatureStore, InputError, manifest, parquet
+from pipeline.tags.embeddings import require_embeddings
+from stores import FeatureStore, InputError, parquet
+from stores.catalog import entries
+from stores.catalog.reader import Catalog
 from stores.files import StrPath
-from stores.keys import join
+from stores.keys import join, packed
 
 
 def duplicates(store: StrPath = "store", out: StrPath | None = None, threshold: float | None = None) -> pa.Table:
@@ -27,9 +30,9 @@ def duplicates(store: StrPath = "store", out: StrPath | None = None, threshold: 
         )
     reader = FeatureStore(store)
     path = None if out is None else _output(Path(out).expanduser(), reader.root)
-    if damage := reader.arrays(manifest.EMBEDDING).damage:
-        raise damage[0]
+    require_embeddings(reader)
     keys = stored_keys(reader)
+    keys = keys[~reader.current_catalog().retrying(lambda now: _overwritten(now, keys))]
     found = clusters(Index(reader, keys), threshold)
     hashes = pa.array(join([keys[rows] for rows in found])).cast(pa.string())
     numbers = np.repeat(np.arange(len(found)), np.array([len(rows) for rows in found], int))
@@ -37,6 +40,13 @@ def duplicates(store: StrPath = "store", out: StrPath | None = None, threshold: 
     if path:
         parquet.write(path, table)
     return table
+
+
+def _overwritten(now: Catalog, keys: np.ndarray) -> np.ndarray:
+    """Which contents a file once held and none holds now. A file that was resized in place is not its own copy."""
+    gone = now.index.has(entries.earlier_keys(keys))
+    gone[gone] = ~now.index.has(packed(keys[gone]))
+    return gone
 
 
 def describe(table: pa.Table) -> str:

@@ -10,8 +10,8 @@ import cli
 from pipeline import extract
 from pipeline.duplicates import duplicates, index
 from pipeline.duplicates.whitening import THRESHOLD, whiten
-from stores import DamagedStore, FeatureStore, InputError, removals
-from tests.builders import build_store
+from stores import DamagedStore, FeatureStore, InputError, Pool5Error, catalog, removals
+from tests.builders import build_store, put_rows
 from tests.pipeline.duplicates.builders import directions, store_of, turned
 
 
@@ -143,3 +143,18 @@ def test_a_store_without_embeddings_says_how_to_add_them(tmp_path):
     build_store(tmp_path / "bare", ["a.jpg"], {"inception": np.ones((1, 8))})
     with pytest.raises(InputError, match="--features tags"):
         duplicates(tmp_path / "bare")
+
+
+def test_lost_embeddings_are_an_error_and_not_a_shorter_list(store):
+    next(store.root.glob("siglip/*.h5")).unlink()
+    with pytest.raises(Pool5Error, match="verify --repair"):
+        duplicates(store.root)
+
+
+def test_a_file_is_no_duplicate_of_what_it_held_before(tmp_path):
+    store = store_of(tmp_path / "store", {"a": directions(2), "small": turned(directions(2), 0.97)})
+    rows = store.catalog().sort_by("path")
+    put_rows(store.root, rows[:2], afresh=True)
+    put_rows(store.root, catalog.with_column(rows[2:], "path", rows["path"][:2]))  # both were resized in place
+    put_rows(store.root, catalog.with_values(rows[:1], True, path="kept.jpg"))
+    assert list(map(sorted, path_clusters(store))) == [["a/0.jpg", "kept.jpg"]]
