@@ -104,6 +104,8 @@ def choose(
     features = (stored or DEFAULT) if features is None else features
     features = features if isinstance(features, str) else list(features)
     sources, specs = _sources(features), {}
+    if weights is not None:
+        files.check_places([s.origin for s in sources.values() if not files.is_folder(s.origin)], weights)
     for name in array_names(features, stored):
         network = name.removesuffix(MEAN)
         spec = _network(network, sources.get(network), stored, weights)
@@ -154,6 +156,8 @@ def _timm_model(source: Source, known: Spec | None, weights: StrPath | None) -> 
         )
     if known and not files.is_folder(source.origin) and source.origin in (known.repo, known.repo.partition("@")[0]):
         return known  # at the store's revision, so that a nightly command outlives a change on the hub
+    if not known:
+        files.require_original(source.origin, weights)
     origin = files.pinned(source.origin, weights)
     config = files.read_config(origin, weights)
     spec = Spec(origin, TIMM, (), config.side, config.mean, config.std, timm=json.dumps(config.model))
@@ -193,6 +197,7 @@ def download(folder: StrPath, features: Features | None = None) -> list[str]:
     features = (*DEFAULT, "inception") if features is None else features
     features = features if isinstance(features, str) else list(features)
     sources = _sources(features)
+    files.check_places([source.origin for source in sources.values()], folder)
     networks = [name.removesuffix(MEAN) for name in array_names(features, {})]
     built_in = [_network(name, None, {}, None).repo for name in networks if name not in sources]
     repos = list(dict.fromkeys(built_in + repos))

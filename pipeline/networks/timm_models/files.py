@@ -6,6 +6,7 @@ An origin says where they are: an absolute folder, or a name on the hub with an 
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +54,26 @@ def local_folder(origin: str, weights: StrPath | None) -> Path | None:
 
 def _place_in(weights: StrPath, origin: str) -> Path:
     return Path(weights, Path(origin).name if is_folder(origin) else origin.partition("@")[0]).expanduser()
+
+
+def check_places(origins: Iterable[str], weights: StrPath) -> None:
+    """Refuse two models that a `--weights` folder could not tell apart."""
+    first: dict[Path, str] = {}
+    for origin in origins:
+        place = _place_in(weights, origin)
+        if first.setdefault(place, origin) != origin:
+            raise InputError(
+                f"{first[place]} and {origin} would have one place, {place}. Keep each in a folder with a name of its "
+                "own, and give that as NAME=FOLDER."
+            )
+
+
+def require_original(origin: str, weights: StrPath | None) -> None:
+    """For a new set. The copy in `--weights` may be of any folder of that name, and there is no hash to tell by."""
+    if is_folder(origin) and weights is not None and not os.path.isdir(origin):
+        raise InputError(
+            f"There is no folder {origin}. Correct its name, or give its copy, as in NAME={_place_in(weights, origin)}."
+        )
 
 
 def fetch(origin: str, weights: StrPath | None, name: str) -> Path:

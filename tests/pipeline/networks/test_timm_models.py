@@ -137,6 +137,23 @@ def test_a_weights_folder_stands_in_for_the_hub_and_for_a_folder(hub, folder, tm
     assert recipes_of("a=timm/tiny", tmp_path / "weights")["a"]["weights_hash"] == stored["a"]["weights_hash"]
 
 
+def test_two_models_never_share_a_place_in_a_weights_folder(hub, folder, tmp_path):
+    other, weights = shutil.copytree(folder, tmp_path / "other/best"), tmp_path / "weights"
+    revisions = f"a=timm/tiny,b=timm/tiny@{COMMITS['second']}"
+    for features in (f"a={folder},b={other}", revisions):
+        with pytest.raises(InputError, match="one place"):
+            download(weights, features)
+    download(weights, "a=timm/tiny,b=timm/tiny:map")
+    with pytest.raises(InputError, match="one place"):
+        choose(revisions, None, {}, weights)
+
+
+def test_a_new_set_is_not_made_from_another_folder_of_the_same_name(folder, tmp_path):
+    download(tmp_path / "weights", f"v1={folder}")
+    with pytest.raises(InputError, match=f"no folder.*{tmp_path}/weights/best"):
+        choose(f"v2={tmp_path}/absent/best", None, {}, tmp_path / "weights")
+
+
 def test_signed_maps_are_never_kept_in_8_bits(folder):
     with pytest.raises(InputError, match="negative"):
         choose(f"mine={folder}:map", "uint8", {})
