@@ -3,13 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from tqdm import tqdm
 
-from pipeline.networks.spec import MEAN, Spec
-from stores import FeatureStore, manifest
-from stores.keys import Hashes
+from pipeline.networks.spec import MEAN, Spec, network_of
+from stores import FeatureStore, InputError, catalog, manifest
+from stores.catalog.writer import CatalogWriter
+from stores.keys import Hashes, as_keys
 from stores.shards import write_shard
 
 SHARD_ROWS = 8192
@@ -24,8 +28,71 @@ def fill(store: FeatureStore, specs: dict[str, Spec]) -> int:
         if spec.mean_over and maps in store.recipes:
             recipe = replace(spec, weights_hash=store.recipes[maps].get("weights_hash")).recipe()
             manifest.register(store.root, name, recipe)
-            count += pool(store, name, lacking(store, name))
+            count += _fill(store, name)
     return count
+
+
+def fill_stored(store: FeatureStore) -> None:
+    """The same for all the pooled sets that the store has."""
+    for name, recipe in list(store.recipes.items()):
+        if "mean_over" in recipe and name.removesuffix(MEAN) in store.recipes:
+            _fill(store, name)
+
+
+def _fill(store: FeatureStore, name: str) -> int:
+    if count := pool(store, name, lacking(store, name)):
+        _add_to_catalog(store, name)
+    return count
+
+
+def _add_to_catalog(store: FeatureStore, name: str) -> None:
+    """Name the pooled set in the rows of its pictures, which is how the other commands notice that it has gone."""
+    writer = CatalogWriter(store.root)
+    for part in list(writer.parts):
+        rows = writer.read(part, ["content_hash", "features"])
+        features = rows["features"]
+        is_new = catalog.promises(features, name.removesuffix(MEAN)) & ~catalog.promises(features, name)
+        if is_new.any():
+            is_new[is_new] = store.feature_set(name).has(as_keys(rows["content_hash"].filter(is_new)))
+            before = features.filter(is_new).unique()
+            after = pa.array([",".join(sorted([*names.split(","), name])) for names in before.to_pylist()], pa.string())
+            features = pc.if_else(is_new, after.take(pc.index_in(features, before)), features)
+            writer.replace(part, catalog.with_column(writer.read(part), "features", features))
+    writer.commit()
+
+
+def rows_to_fill(store: FeatureStore, name: str) -> int:
+    """What `fill` would add to this set. It only reads."""
+    maps = name.removesuffix(MEAN)
+    if maps == name or maps not in store.recipes:
+        return 0
+    if name not in store.recipes:
+        return len(store.arrays(maps))
+    return sum(map(len, store.feature_set(name).lacking(store.arrays(maps))))
+
+
+def held_once_filled(store: FeatureStore, name: str, hashes: Hashes) -> np.ndarray:
+    """Which of these contents an array set needs no picture for: it has them, or its map has."""
+    held = np.zeros(len(hashes), bool)
+    for other in {name, name.removesuffix(MEAN)} & store.recipes.keys():
+        held |= store.feature_set(other).has(hashes)
+    return held
+
+
+def require_same_networks(stores: list[FeatureStore]) -> None:
+    """Before a merge: a pooled set in one store must be the mean of the set of that name in any other."""
+    for store, other in permutations(stores, 2):
+        for name, recipe in store.recipes.items():
+            maps = name.removesuffix(MEAN)
+            if "mean_over" in recipe and maps in other.recipes:
+                ours, theirs = network_of(recipe), network_of(other.recipes[maps])
+                for field in ours | theirs:
+                    if ours.get(field) != theirs.get(field):
+                        raise InputError(
+                            f"Nothing was merged, as {name} has {field} = {ours.get(field)!r} in {store.root}, and "
+                            f"{maps} has {theirs.get(field)!r} in {other.root}. Extract one of them again, so that "
+                            "they agree."
+                        )
 
 
 def lacking(store: FeatureStore, name: str) -> Iterator[Hashes]:

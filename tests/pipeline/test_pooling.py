@@ -1,6 +1,7 @@
 """NAME-mean: a map's mean over its regions, as a feature set of its own."""
 
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from pipeline import pooling
 from pipeline.networks.backbone import Backbone
 from pipeline.specs import choose
-from stores import FeatureStore, InputError, manifest
+from stores import FeatureStore, InputError, Pool5Error, manifest
+from stores.upkeep.export import export
+from stores.upkeep.remove import remove
 from stores.upkeep.verify import verify
 from tests.builders import build_store
 from tests.pipeline.pictures import assert_same, jpeg, write, write_tiny_weights
@@ -68,3 +71,29 @@ def test_a_map_and_its_mean_cannot_have_different_weights(stored, asked, tmp_pat
     recipe = json.loads(json.dumps(choose(stored, None, {})[stored].recipe())) | {"weights_hash": "of others"}
     with pytest.raises(InputError, match="weights_hash"):
         choose(asked, None, {stored: recipe}, write_tiny_weights(tmp_path))
+
+
+def store_of_maps(root, *names, source="/crawl", **recipe):
+    """Three pictures, with the true recipes of the sets but for `recipe`."""
+    paths, specs = [f"{source[1:]}{number}.jpg" for number in range(3)], choose(names, None, {})
+    arrays = {name: np.random.default_rng(0).random((3, *spec.shape)) for name, spec in specs.items()}
+    build_store(root, paths, arrays, source=source)
+    sets = {name: {"recipe": spec.recipe() | recipe, "computed_with": []} for name, spec in specs.items()}
+    manifest.write(root, manifest.read(root) | {"feature_sets": sets})
+    return paths
+
+
+def test_a_filled_set_that_goes_missing_is_noticed_and_filled_again(tmp_path):
+    root, specs = tmp_path / "store", choose("resnet50-mean", None, {})
+    paths = store_of_maps(root, "resnet50")
+    pooling.fill(FeatureStore(root), specs)
+    shutil.rmtree(root / "resnet50-mean")
+    assert "resnet50-mean: no row for 3" in verify(root).problems[0]
+    with pytest.raises(Pool5Error, match="resnet50-mean"):
+        export(tmp_path / "out.parquet", root)
+    with pytest.raises(Pool5Error, match="Mount it"):
+        remove(paths[:1], root)
+    verify(root, repair=True)
+    assert pooling.fill(FeatureStore(root), specs) == 2
+    assert_means(root, paths[1:])
+    assert not verify(root).problems
