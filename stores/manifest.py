@@ -145,12 +145,6 @@ def register_all(root: Path, sets: dict[str, Recipe], computed_with: dict[str, s
         write(root, manifest)
 
 
-def unregister(root: Path, name: str) -> None:
-    manifest = read(root)
-    if manifest["feature_sets"].pop(name, None):
-        write(root, manifest)
-
-
 def metadata_names(root: Path) -> list[str]:
     """The crawl's further fields that any run has asked for."""
     return read(root).get("metadata", [])

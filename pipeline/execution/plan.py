@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import items
+from pipeline import items, pooling
 from pipeline.inputs import formats, listing, metadata
 from pipeline.inputs.spool import Spool
 from pipeline.items import Task
@@ -111,8 +111,7 @@ def _kinds(store: FeatureStore, rows: pa.Table, sets: list[str], metadata_stamp:
     hashes = rows["content_hash"].filter(is_stored)
     for name in sets:  # the shards themselves say what is there, so that lost features are computed again
         lacks = is_stored.copy()
-        if name in store.recipes:
-            lacks[is_stored] = ~store.feature_set(name).has(hashes)
+        lacks[is_stored] = ~pooling.held_once_filled(store, name, hashes)
         kinds[f"lacking {name}"] = pa.array(lacks)
     version = dict(zip(VERSION, [catalog.full_files(rows), rows["stamp"], rows["source"]], strict=True))
     return pa.table(version | {name: flags.cast(pa.int64()) for name, flags in kinds.items()})

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline import pooling
 from pipeline.execution.contents import Claims
 from pipeline.execution.plan import Plan
 from pipeline.inputs.read import read
@@ -65,8 +66,7 @@ def _counts(store: FeatureStore | None, tasks: Iterable[Task], specs: dict[str, 
         counts = Counter(seen=len(batch), new=sum(bool(key and fresh) for key, fresh in batch))
         computed = np.zeros(len(hashes), bool)
         for name, spec in specs.items():
-            is_there = store is not None and name in store.recipes
-            lacking = ~store.feature_set(name).has(hashes) if store and is_there else np.ones(len(hashes), bool)
+            lacking = ~pooling.held_once_filled(store, name, hashes) if store else np.ones(len(hashes), bool)
             row_bytes = spec.row_bytes + ROW_EXTRA_BYTES + TAG_BYTES * (name == manifest.EMBEDDING)
             counts["bytes"] += int(lacking.sum()) * row_bytes
             computed |= lacking
@@ -81,6 +81,8 @@ def preview(root: Path, store: FeatureStore | None, work: Plan, specs: dict[str,
     counts = sum(_counts(store, sample, specs), Counter())
     is_whole = sum(task.count for task in sample) == work.files
     scale = 1 if is_whole else work.size / max(1, sum(task.size for task in sample))
+    to_fill = {name: pooling.rows_to_fill(store, name) for name in specs} if store else {}
+    fill_bytes = sum(rows * (specs[name].row_bytes + ROW_EXTRA_BYTES) for name, rows in to_fill.items())
     return Preview(
         store=str(root),
         features=names,
@@ -88,7 +90,7 @@ def preview(root: Path, store: FeatureStore | None, work: Plan, specs: dict[str,
         unchanged=work.unchanged.total(),
         new=round(scale * counts["new"]),
         to_compute=round(scale * counts["to_compute"]),
-        bytes_needed=round(scale * counts["bytes"]),
+        bytes_needed=round(scale * counts["bytes"]) + fill_bytes,
         bytes_free=shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free,
         exact=is_whole,
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pipeline import pooling
+from pipeline.merge import merge
 from pipeline.networks.backbone import Backbone
 from pipeline.specs import choose
 from stores import FeatureStore, InputError, Pool5Error, manifest
@@ -97,3 +98,28 @@ def test_a_filled_set_that_goes_missing_is_noticed_and_filled_again(tmp_path):
     assert pooling.fill(FeatureStore(root), specs) == 2
     assert_means(root, paths[1:])
     assert not verify(root).problems
+
+
+def test_a_dry_run_counts_what_is_filled_as_space_and_not_as_work(extract, crawl, tmp_path):
+    extract(crawl)
+    write(tmp_path / "next", {"copy.jpg": jpeg(0)})
+    rerun, copy = (extract(images, features="resnet50-mean", dry_run=True) for images in (crawl, tmp_path / "next"))
+    assert (rerun.unchanged, rerun.to_compute, copy.to_compute) == (6, 0, 0)
+    assert 6 * 4096 < rerun.bytes_needed < copy.bytes_needed < 7 * 4096
+
+
+def test_a_merge_fills_the_pooled_set_that_one_side_lacked(tmp_path):
+    paths = store_of_maps(tmp_path / "a", "resnet50", source="/a")
+    pooling.fill(FeatureStore(tmp_path / "a"), choose("resnet50-mean", None, {}))
+    paths += store_of_maps(tmp_path / "b", "resnet50", source="/b")
+    merge(tmp_path / "b", tmp_path / "a")
+    assert_means(tmp_path / "a", paths)
+    assert not verify(tmp_path / "a").problems
+
+
+def test_a_map_is_not_merged_with_the_mean_of_other_weights(tmp_path):
+    store_of_maps(tmp_path / "a", "resnet50", source="/a", weights_hash="one")
+    store_of_maps(tmp_path / "b", "resnet50-mean", source="/b", weights_hash="another")
+    for others, store in (["a"], "b"), (["b"], "a"), (["a", "b"], "new"):
+        with pytest.raises(InputError, match=r"Nothing was merged.*weights_hash"):
+            merge([tmp_path / name for name in others], tmp_path / store)
