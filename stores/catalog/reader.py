@@ -160,8 +160,8 @@ class Catalog:
         return named
 
     def parts_with(self, full_paths: Column) -> list[str]:
-        """The parts that may have rows of these files or archives."""
-        return self.parts_of(self.index.find(np.unique(entries.path_keys(full_paths))))
+        """The parts that may have rows of these distinct files or archives."""
+        return self.parts_of(self.index.find(entries.path_keys(full_paths)))
 
     def of_files(self, full_paths: Column, names: Sequence[str]) -> Iterator[pa.Table]:
         """The rows of these files, and of the members of those that are archives, in batches."""

@@ -63,7 +63,8 @@ class Segment:
         """The entries from each `low` key to its `high` key inclusive, and for each the number of its query."""
         first = np.maximum(np.searchsorted(self.first_keys, low) - 1, 0)
         stop = np.searchsorted(self.first_keys, high, "right")
-        needed = np.unique(ranges(first, stop)[0])
+        needed = np.sort(ranges(first, stop)[0])
+        needed = needed[np.diff(needed, prepend=-1) > 0]  # several times sooner than np.unique
         for start in range(0, len(needed), BLOCKS_AT_ONCE):
             numbers = needed[start : start + BLOCKS_AT_ONCE]
             queries = np.flatnonzero((first <= numbers[-1]) & (stop > numbers[0]))
