@@ -1,8 +1,8 @@
-"""Bind each row's image reference to the content that it names, within one source."""
+"""Bind each row's image references to the contents that they name, within one source."""
 
 import re
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import pyarrow as pa
@@ -14,9 +14,12 @@ from stores.files import StrPath
 from stores.names import holds
 from stores.references import location
 from stores.store import FeatureStore
+from stores.tables import pictures, sources
 from stores.tables.table import HASH_COLUMN, Table
 
 WINDOWS_SEPARATOR = re.compile(r"\\(?!x[0-9a-f]{2})")  # \xNN is an escaped byte of a name
+FirstRows = dict[str, int]  # references, each with the first row that has it
+Contents = dict[str, str | None]  # by reference; None for a picture that is masked
 
 
 def bind_images(
@@ -36,6 +39,7 @@ class Binder:
     path: StrPath
     root: StrPath | None
     missing_images: str
+    _own_sources: set[str] | None = field(default=None, init=False)  # those that have all the references so far
 
     def __post_init__(self) -> None:
         if self.missing_images not in ("error", "mask"):
@@ -52,67 +56,102 @@ class Binder:
     def bind(self, table: Table) -> Table:
         if HASH_COLUMN in table or not table.filled("image"):
             return table
-        rows = [row for row, reference in enumerate(table["image"]) if reference]
-        matches = self._resolve(table, rows, self.store) if self.store else [None] * len(rows)
-        missing = [row for row, match in zip(rows, matches, strict=True) if match is None]
+        cells = _first_rows(table["image"])
+        # A file's own name may have a | in it.
+        joined = {cell: row for cell, row in cells.items() if pictures.SEPARATOR in cell}
+        contents = self.contents(table, joined) if joined else {}
+        references = {cell: [cell] if cell in contents else pictures.split(cell) for cell in cells}
+        wanted: FirstRows = {}
+        for cell, row in cells.items():
+            for reference in references[cell]:
+                wanted.setdefault(reference, row)
+        contents |= self.contents(table, wanted)
+        # A dump names all of a post's pictures, and many crawls fetch only the first.
+        required = {names[0] for names in references.values()} if table.picture_names else wanted
+        missing = [name for name in wanted if name in required and name not in contents]
         if missing and self.missing_images == "error":
-            where = f"from {self.root} into" if self.root else "into"
-            cause = f"was never extracted {where} the store" if self.store else "needs a store, and there is none at"
             raise InputError(
-                f"{table.places[missing[0]]}: the picture {table['image'][missing[0]]!r} {cause} {self.path} "
-                f"({len(missing):,} of {len(rows):,} pictures are missing). Run `pool5 extract --images DIR` on their "
-                "crawl, name another --store, or pass --missing-images mask if they are dead links."
-                + f" {table.picture_names}".rstrip()
+                f"{table.places[wanted[missing[0]]]}: the picture {missing[0]!r} {self.why_missing()} "
+                f"({len(missing):,} of {len(wanted):,} pictures are missing). {self.remedy()}, "
+                f"or pass --missing-images mask if they are dead links. {table.picture_names}".rstrip()
             )
-        hashes: list[str | None] = [None] * len(table)
-        for row, match in zip(rows, matches, strict=True):
-            if match and match.status == catalog.STORED:
-                hashes[row] = match.content_hash
+        hashes = [cell and pictures.join(map(contents.get, references[cell])) for cell in table["image"]]
         return table.with_column(HASH_COLUMN, pa.array(hashes, pa.string()))
 
-    def _resolve(self, table: Table, rows: list[int], store: FeatureStore) -> list[Match | None]:
-        references = [WINDOWS_SEPARATOR.sub("/", table["image"][row]) for row in rows]
-        root, sources = self.root, self.sources
-        listed = "".join(f"\n  {source}" for source in sources[:10])
-        if root is not None and not _overlaps(location(root), sources):
-            raise InputError(f"Nothing was extracted from {root}. Extract it, or give --images-root one of:{listed}")
-        try:
-            matches = store.resolve(references, root)
-        except AmbiguousReference as error:
-            raise InputError(
-                f"{table.places[rows[error.index]]}: {error}\nOr name the table's own crawl with --images-root."
-            ) from None
-        if root is None and len(sources) > 1:
-            endings = Counter(ending for source in sources for ending in _endings(source))
-            for row, reference, match in zip(rows, references, matches, strict=True):
-                if match and not _names_its_source(reference, match, endings):
-                    raise InputError(
-                        f"{table.places[row]}: the store has several sources, and {reference!r} does not say which "
-                        f"one it is from. Crawlers reuse names, so give --images-root the table's own:{listed}"
-                    )
-        return matches
+    def contents(self, table: Table, references: FirstRows) -> Contents:
+        """Of those references that are found."""
+        matches = self.matches(table, references)
+        if self.root is None and len(self.sources) > 1:
+            self._require_one_source(table, references, matches)
+        best = {reference: found[0] for reference, found in matches.items()}
+        return {name: match.content_hash if match.status == catalog.STORED else None for name, match in best.items()}
 
+    def why_missing(self) -> str:
+        where = f"from {self.root} into" if self.root else "into"
+        cause = f"was never extracted {where} the store" if self.store else "needs a store, and there is none at"
+        return f"{cause} {self.path}"
 
-def _overlaps(root: str, sources: list[str]) -> bool:
-    return any(holds(source, root) or holds(root, source) for source in sources)
+    def remedy(self) -> str:
+        return "Run `pool5 extract --images DIR` on their crawl, name another --store"
 
-
-def _endings(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def _names_its_source(reference: str, match: Match, endings: Counter[str]) -> bool:
-    """Whether the reference could not mean a file, present or not, of any other source.
-
-    `endings` counts the trailing parts of all the sources.
-    """
-    if reference == match.content_hash or reference.startswith(("/", "../")) or "://" in reference:
-        return True
-    parts = [part for part in reference.split("/") if part not in ("", ".")]
-    folders = match.path.split("/")
-    for depth in range(1, len(parts)):  # of the file under a source
-        lead = "/".join(parts[:-depth])  # what the reference has of that source's own path
-        if "/".join(folders[:-depth]) in endings and endings[lead] == 1:
+    @property
+    def has_root(self) -> bool:
+        """Whether anything in the store is from the root, if one was given."""
+        if self.root is None:
             return True
-    return False
+        root = location(self.root)
+        return any(holds(source, root) or holds(root, source) for source in self.sources)
+
+    def matches(self, table: Table, references: FirstRows) -> dict[str, list[Match]]:
+        """The catalog's rows for those references that have any."""
+        if not self.store or not references:
+            return {}
+        if not self.has_root:
+            raise InputError(
+                f"Nothing was extracted from {self.root}. Extract it, or give --images-root one of:{self._listed}"
+            )
+        try:
+            found = self.store.matches(map(with_slashes, references), self.root)
+        except AmbiguousReference as error:
+            place = table.places[list(references.values())[error.index]]
+            raise InputError(f"{place}: {error}\nOr name the table's own crawl with --images-root.") from None
+        return {reference: matches for reference, matches in zip(references, found, strict=True) if matches}
+
+    def _require_one_source(self, table: Table, rows: FirstRows, matches: Mapping[str, list[Match]]) -> None:
+        """References that do not name their source must all be in one, whose kind of name no other source reuses."""
+        assert self.store
+
+        def refusal(reference: str, why: str) -> InputError:
+            return InputError(
+                f"{table.places[rows[reference]]}: the store has several sources, and {reference!r} does not say "
+                f"which one it is from. {why}, so give --images-root the table's own:{self._listed}"
+            )
+
+        endings = sources.count_endings(self.sources)
+        bare = [name for name in matches if not sources.names_its_source(with_slashes(name), matches[name][0], endings)]
+        if not bare:
+            return
+        own = set(self.sources) if self._own_sources is None else self._own_sources
+        for reference in bare:
+            if not (own := own.intersection(match.source for match in matches[reference])):
+                raise refusal(reference, "The table's earlier pictures are in another, and crawlers reuse names")
+        self._own_sources = own
+        names = list(map(with_slashes, bare))
+        if reused := self.store.current_catalog().retrying(lambda now: sources.reused_name(now, own, names)):
+            raise refusal(bare[0], f"They use names such as {reused!r} for different pictures")
+
+    @property
+    def _listed(self) -> str:
+        return "".join(f"\n  {source}" for source in self.sources[:10])
+
+
+def with_slashes(reference: str) -> str:
+    return WINDOWS_SEPARATOR.sub("/", reference)
+
+
+def _first_rows(column: list[str | None]) -> FirstRows:
+    rows: FirstRows = {}
+    for row, cell in enumerate(column):
+        if cell:
+            rows.setdefault(cell, row)
+    return rows

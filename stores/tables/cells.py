@@ -85,18 +85,18 @@ def is_nobody(cell: Any) -> bool:
 
 
 def users(cell: Any) -> list[str]:
-    items = [] if is_nobody(cell) else _items(cell)
+    names = [] if is_nobody(cell) else items(cell)
     is_bare = isinstance(cell, str) and not QUOTED_LIST.match(cell) and not SCIENTIFIC.fullmatch(cell)
     is_spaced_list = is_bare and re.fullmatch(r"\[\s*[^\s,|\]]+(\s+[^\s,|\]]+)+\s*\]", cell.strip())  # as Go prints one
-    if is_spaced_list or (is_bare and any(re.search(r"[,;]|\S\s+(@|/?u/)", item) for item in items)):
+    if is_spaced_list or (is_bare and any(re.search(r"[,;]|\S\s+(@|/?u/)", name) for name in names)):
         raise ValueError(f"{cell[:80]!r} looks like several users. Join them with |")
-    return _distinct(map(user, items))
+    return _distinct(map(user, names))
 
 
 def categories(cell: Any) -> list[str]:
     if isinstance(cell, str) and ANGLED_TAGS.fullmatch(cell.strip()):
         cell = cell.strip()[1:-1].split("><")
-    paths = (unicodedata.normalize("NFC", text(item)).split(">") for item in _items(cell))
+    paths = (unicodedata.normalize("NFC", text(item)).split(">") for item in items(cell))
     return _distinct(" > ".join(" ".join(name.split()) for name in path if name.strip()) for path in paths)
 
 
@@ -114,7 +114,7 @@ def _without_point(value: str) -> str:
     return whole[1] if whole else value
 
 
-def _items(cell: Any) -> list[Any]:
+def items(cell: Any) -> list[Any]:
     if isinstance(cell, list | tuple | np.ndarray):
         return list(cell)
     if is_empty(cell):

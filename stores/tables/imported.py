@@ -19,6 +19,7 @@ from stores.errors import DamagedStore, InputError
 from stores.files import StrPath, clear_temporaries, exclusive, make_folder
 from stores.keys import as_keys, join
 from stores.tables.binding import Binder
+from stores.tables.pictures import SEPARATOR
 from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, ColumnMapping, TableSource, read_parts, without_collection
 from stores.tables.table import HASH_COLUMN, Table, describe_pictures
@@ -108,12 +109,17 @@ def pictures_in_tables(root: Path) -> np.ndarray:
     for path in sorted(root.glob("tables/*.parquet")):
         with _naming_the_remedy(path.stem, path):
             if HASH_COLUMN in parquet.column_names(path):
-                keys.append(as_keys(parquet.read(path, [HASH_COLUMN])[HASH_COLUMN].drop_null().unique()))
+                joined = parquet.read(path, [HASH_COLUMN])[HASH_COLUMN].drop_null()
+                keys.append(as_keys(pc.list_flatten(pc.split_pattern(joined, SEPARATOR)).unique()))
     return join(keys)
 
 
 def _stored_parts(path: Path) -> Iterator[Table]:
     return (Table(path.stem, rows) for rows in parquet.parts(path, PART_ROWS))
+
+
+def has_table(kind: str, store: StrPath) -> bool:
+    return _path(kind, store).exists()
 
 
 def imported_table(kind: str, store: StrPath = "store") -> Table:
@@ -123,11 +129,15 @@ def imported_table(kind: str, store: StrPath = "store") -> Table:
         raise InputError(f"{store} has no {kind} table. Run `pool5 import {kind} FILE`, or give --data FILE.")
     with _naming_the_remedy(kind, path):
         table = Table(kind, parquet.read(path))
-    if table.has_images and (removed := removals.read(manifest.locate(store))):
-        hashes = table.arrow[HASH_COLUMN]
-        gone = pc.is_in(hashes, pa.array(sorted(removed)))
-        table = table.with_column(HASH_COLUMN, pc.if_else(gone, None, hashes))
-    return table
+    return table.without_pictures(removals.read(manifest.locate(store))) if table.has_images else table
+
+
+def with_rows(earlier: Table, new: Table) -> Table:
+    """Both tables' rows. The new ones replace earlier ones as they do in an import."""
+    incoming = _Incoming()
+    incoming.add(new)
+    arrow = pa.concat_tables([incoming.survivors(earlier), new.arrow], promote_options="default")
+    return Table(new.kind, arrow.replace_schema_metadata(new.arrow.schema.metadata))
 
 
 @dataclass

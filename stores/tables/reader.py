@@ -19,6 +19,7 @@ from stores.tables import cells, joined, stackexchange, twitter
 from stores.tables.columns import Wanted, checked_mapping, lookalike
 from stores.tables.files import read_file
 from stores.tables.mentions import handles, without_home_server
+from stores.tables.pictures import ImageCells
 from stores.tables.raw import Raw, from_arrow, from_records
 from stores.tables.schema import ARROW_TYPES, KINDS
 from stores.tables.table import Places, Table, mapping_metadata
@@ -101,12 +102,13 @@ def read_whole(
     table = _checked(kind, raw, {})
     arrow = table.arrow.replace_schema_metadata(mapping_metadata(wanted.mapping))
     notes = [f"Ignored columns of {raw.places.name}: {_listed(raw.ignored)}."] if raw.ignored else []
-    return Table(kind, arrow, table.places), notes
+    return Table(kind, arrow, table.places, attached=table.attached), notes
 
 
 def _checked(kind: str, raw: Raw, seen: dict[tuple[Any, ...], int]) -> Table:
     roles = KINDS[kind].columns
-    columns = {name: _clean(kind, raw, name) for name in roles if name in raw.columns}
+    images = ImageCells()
+    columns = {name: _clean(kind, raw, name, images) for name in roles if name in raw.columns}
     if "mentions" in columns:
         joined.refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
     if "categories" in columns:
@@ -118,7 +120,7 @@ def _checked(kind: str, raw: Raw, seen: dict[tuple[Any, ...], int]) -> Table:
     if kind == "posts" and "mentions" not in columns:
         columns["mentions"] = without_home_server([handles(text) for text in columns["text"]], columns["author"])
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
-    table = Table(kind, arrow, raw.places)
+    table = Table(kind, arrow, raw.places, attached=images.attached)
     _refuse_rounded_ids(table)
     _refuse_lone_starts(table)
     _refuse_duplicates(table, seen)
@@ -194,9 +196,9 @@ def _listed(names: list[str], most: int = 20) -> str:
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def _clean(kind: str, raw: Raw, name: str) -> list[Any]:
+def _clean(kind: str, raw: Raw, name: str, images: ImageCells) -> list[Any]:
     role, column = KINDS[kind].columns[name], raw.columns[name]
-    parse = time_parser(column) if role == "time" else cells.PARSERS[role]
+    parse = time_parser(column) if role == "time" else images.parse if name == "image" else cells.PARSERS[role]
     values: list[Any] = []
     try:
         for cell in column:

@@ -11,6 +11,7 @@ from xml.parsers import expat
 from stores.errors import InputError
 from stores.tables.files import open_text
 from stores.tables.markup import unescape
+from stores.tables.pictures import MOST_PICTURES
 
 QUESTION, ANSWER = "1", "2"  # PostTypeId
 _TAG = re.compile(r"[^<>|]+")  # "<a><b>" in older dumps, "|a|b|" in newer ones
@@ -26,7 +27,7 @@ _EXPECTED = "Give the Posts.xml from a Stack Exchange data dump, unpacked from i
 
 
 def read_stackexchange(path: Path, encoding: str | None = None) -> Iterator[dict[str, object]]:
-    """Yield the dump's questions with their tags, answerers and first picture's file name."""
+    """Yield the dump's questions with their tags, answerers and pictures' file names."""
     encoding = encoding or _stated_encoding(path)
     # An answer can lie anywhere in the file, so a first pass indexes them. SQLite keeps the
     # unnamed database in a temporary file once it outgrows its cache.
@@ -51,7 +52,6 @@ def read_stackexchange(path: Path, encoding: str | None = None) -> Iterator[dict
 
 def _question(post: dict[str, str], answers: sqlite3.Connection) -> dict[str, object]:
     body = post.get("Body", "")
-    image = _IMAGE.search(body)
     users = answers.execute("SELECT user FROM answers WHERE question = ? ORDER BY rowid", (post["Id"],))
     return {
         "question_id": post["Id"],
@@ -59,7 +59,7 @@ def _question(post: dict[str, str], answers: sqlite3.Connection) -> dict[str, ob
         "text": body,
         "author": post.get("OwnerUserId"),
         "created_at": post.get("CreationDate"),
-        "image": (unescape(image[1]).rpartition("/")[2] or None) if image else None,
+        "image": [unescape(url).rpartition("/")[2] for url in _IMAGE.findall(body)[:MOST_PICTURES]],
         "categories": _TAG.findall(post.get("Tags", "")),
         "answerers": list(dict.fromkeys(user for (user,) in users)),
     }

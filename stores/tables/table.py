@@ -1,7 +1,7 @@
 """A checked table, held as Arrow columns."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from stores.tables import pictures
 from stores.tables.possessees import first_mention
 from stores.tables.schema import KINDS
 
@@ -20,8 +21,16 @@ MAPPING_KEY = b"pool5_columns"  # in the Arrow metadata, so that it follows the 
 class Table:
     """Rows of one kind. `table["text"]` is a column as a list; `"title" in table` tests for one."""
 
-    def __init__(self, kind: str, arrow: pa.Table, places: "Places | None" = None, picture_names: str = "") -> None:
+    def __init__(
+        self,
+        kind: str,
+        arrow: pa.Table,
+        places: "Places | None" = None,
+        picture_names: str = "",
+        attached: Mapping[str, Any] | None = None,
+    ) -> None:
         self.kind = kind
+        self.attached = attached or {}  # by reference, the pictures that were given as bytes or PIL images
         self.picture_names = picture_names  # for a dump, a sentence on the file names that its pictures must have
         self.arrow = arrow
         self.places = places or Places(f"the {kind} table", "row", np.arange(1, len(arrow) + 1))
@@ -49,11 +58,19 @@ class Table:
         rows = np.asarray(indices, dtype=np.int64)
         numbers = self.places.numbers[rows]
         self.arrow = self.arrow.combine_chunks()  # once, or Arrow joins the chunks on every take
-        return Table(self.kind, self.arrow.take(rows), Places(self.places.name, self.places.unit, numbers))
+        places = Places(self.places.name, self.places.unit, numbers)
+        return Table(self.kind, self.arrow.take(rows), places, attached=self.attached)
 
     def with_column(self, name: str, values: pa.Array | pa.ChunkedArray) -> "Table":
         others = self.arrow.drop_columns(name) if name in self else self.arrow
-        return Table(self.kind, others.append_column(name, values), self.places)
+        return Table(self.kind, others.append_column(name, values), self.places, attached=self.attached)
+
+    def without_pictures(self, contents: Collection[str]) -> "Table":
+        """With these contents masked. A row keeps its other pictures."""
+        if not contents or not self.has_images:
+            return self
+        hashes = [pictures.without(joined, contents) for joined in self.image_hashes]
+        return self.with_column(HASH_COLUMN, pa.array(hashes, pa.string()))
 
     @property
     def mapping(self) -> dict[str, str]:
@@ -94,7 +111,7 @@ class Table:
 
     @property
     def image_hashes(self) -> list[str | None]:
-        """Each row's picture as a content hash, or None where it has none that can be used."""
+        """Each row's picture as a content hash, or None where it has none that can be used. Several are joined by |."""
         return self._optional(HASH_COLUMN)
 
     @property

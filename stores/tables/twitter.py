@@ -60,7 +60,7 @@ class Tweet:
             "author": self.author,
             "text": unescape(self.text),
             "created_at": self.created_at,
-            "image": next((_file_name(url) for url in self.picture_urls if url), None),
+            "image": [_file_name(url) for url in self.picture_urls if url],
             "mentions": [user for user in mentions if user in typed or user not in given],
         }
 

@@ -5,6 +5,8 @@ import pytest
 
 from stores.errors import DamagedStore, InputError
 from stores.tables import bind_images, import_table, imported_table, read_table, reader
+from stores.tables.binding import Binder
+from stores.tables.imported import pictures_in_tables
 from stores.upkeep.remove import remove
 from tests.builders import build_store
 from tests.stores.builders import overwrite
@@ -52,6 +54,66 @@ def test_februarys_missing_picture_never_becomes_januarys(tmp_path):
         bound(tmp_path, "1.jpg", images_root="/mar", missing_images="mask")
     assert bound(tmp_path, "1.jpg", "2.jpg", images_root="/feb/images", missing_images="mask") == [None, february]
     assert bound(tmp_path, "jan/images/2.jpg", february) == [january, february]
+
+
+def test_a_second_source_breaks_no_reference_that_was_unambiguous(tmp_path):
+    store = crawl(tmp_path, "/jan", ["0001.jpg", "cats/0002.jpg", "logo.png"])
+    before = bound(tmp_path, "0001.jpg", "cats/0002.jpg")
+    crawl(tmp_path, "/drafts", ["0500.jpg", "logo.png"])
+    assert bound(tmp_path, "0001.jpg", "cats/0002.jpg") == before
+    assert bound(tmp_path, "0500.jpg") == store.hashes(["0500.jpg"])
+    with pytest.raises(InputError, match=r"row 2: .*several sources.*'0001.jpg'"):
+        bound(tmp_path, "0500.jpg", "0001.jpg", missing_images="mask")
+
+
+def test_a_counter_that_starts_again_is_noticed_among_many_names(tmp_path):
+    crawl(tmp_path, "/jan", [f"{number}.jpg" for number in range(2000)])
+    crawl(tmp_path, "/feb", ["9.jpg"])
+    with pytest.raises(InputError, match=r"names such as '9\.jpg' for different pictures"):
+        bound(tmp_path, "1500.jpg")
+
+
+def test_all_parts_of_a_dump_are_bound_within_one_source(tmp_path):
+    crawl(tmp_path, "/jan", ["1.jpg"])
+    crawl(tmp_path, "/feb", ["2.jpg"])
+    binder = Binder(tmp_path, None, "error")
+    binder.bind(read_table("posts", posts("2.jpg")))
+    with pytest.raises(InputError, match="several sources"):
+        binder.bind(read_table("posts", posts("1.jpg")))
+
+
+@pytest.mark.parametrize(
+    "cell", ["1.jpg|2.jpg", " 1.jpg | 2.jpg|1.jpg|", ["1.jpg", None, "2.jpg", "3.jpg"], '["1.jpg", "2.jpg"]']
+)
+def test_a_row_may_have_several_pictures(tmp_path, cell):
+    hashes = crawl(tmp_path, "/jan", ["1.jpg", "2.jpg"], set_aside=["3.jpg"]).hashes(["1.jpg", "2.jpg"])
+    assert bound(tmp_path, cell, [], "[]", "|") == ["|".join(hashes), None, None, None]
+
+
+def test_a_name_with_a_bar_is_one_picture_and_each_of_several_must_exist(tmp_path):
+    store = crawl(tmp_path, "/jan", ["a|b.jpg", "1.jpg"])
+    assert bound(tmp_path, "a|b.jpg") == store.hashes(["a|b.jpg"])
+    with pytest.raises(InputError, match=r"the picture '9\.jpg' was never"):
+        bound(tmp_path, "1.jpg|9.jpg")
+    assert bound(tmp_path, "9.jpg|1.jpg", missing_images="mask") == store.hashes(["1.jpg"])
+
+
+def test_remove_and_forget_see_every_picture_of_a_row(tmp_path):
+    names = ["1.jpg", "2.jpg", "3.jpg"]
+    one, two, three = crawl(tmp_path, "/jan", names).hashes(names)
+    import_table("posts", posts(names), tmp_path)
+    assert pictures_in_tables(tmp_path).astype(str).tolist() == [one, two, three]
+    remove(["2.jpg"], tmp_path)
+    assert imported_table("posts", tmp_path).image_hashes == [f"{one}|{three}"]
+
+
+def test_a_tweet_needs_only_its_first_picture(tmp_path):
+    media = [{"media_url": f"/{name}.jpg"} for name in "ABC"]
+    tweet = {"id": 1, "text": "x", "user": {"screen_name": "a"}, "extended_entities": {"media": media}}
+    (tmp_path / "t.jsonl").write_text(json.dumps(tweet))
+    store = crawl(tmp_path / "store", "/media", ["A.jpg", "C.jpg"])
+    import_table("posts", tmp_path / "t.jsonl", store.root, format="twitter")
+    assert imported_table("posts", store.root).image_hashes == ["|".join(store.hashes(["A.jpg", "C.jpg"]))]
 
 
 def test_nested_sources_do_not_lend_each_other_pictures(tmp_path):
