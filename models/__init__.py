@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from models.runs.run import Run, load
     from models.training.train import train
+    from models.training.update import update
 
-__all__ = ["Run", "load", "train"]
+__all__ = ["Run", "load", "train", "update"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,4 +19,4 @@ def __getattr__(name: str) -> Any:
     # Read when torch loads. By default its idle threads spin for milliseconds, which on a shared
     # machine takes the core from the thread that they are waiting for, and slows small steps many times.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    return getattr(import_module("models.training.train" if name == "train" else "models.runs.run"), name)
+    return getattr(import_module("models.runs.run" if name in ("Run", "load") else f"models.training.{name}"), name)

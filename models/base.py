@@ -69,8 +69,21 @@ class Model(ABC, Generic[C]):
         """Metrics beside the baselines, the predictions before calibration, and this many examples for the report."""
 
     @abstractmethod
-    def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
-        """The rows that `predict` writes."""
+    def predict(self, table: Table, top: int, exclude: frozenset[str] = frozenset()) -> list[dict[str, Any]]:
+        """The rows that `predict` writes. None lists a user in `exclude`, whose names are normalised."""
+
+    @property
+    def can_update(self) -> bool:
+        """Whether `update` works. A run whose model cannot be updated keeps its rows, to be trained again."""
+        return False
+
+    def update(self, table: Table) -> list[str]:
+        """Fold labelled new rows into a restored model, in place and in time that follows the new rows.
+
+        A row whose id the model knows replaces it, where the model can tell. What it holds of the contents in
+        `resources.removed()` is dropped. Gives sentences that say why a full `train` is due, if it is.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor | np.ndarray]]:

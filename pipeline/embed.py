@@ -81,6 +81,25 @@ def embed(
     return {name: tags[name] if name in tags else arrays[name] for name in wanted}
 
 
+def content_of(image: Picture) -> str:
+    """The content hash that a store would keep it under. A PIL image with no file behind it gets one of its pixels."""
+    item = item_in_memory(())
+    with refusing(item):
+        if (data := _bytes_of(image)) is not None:
+            return content_hash(data)
+        assert isinstance(image, Image.Image)
+        return _hash_of_pixels(image)
+    raise _unusable([image], 0, str(item.reason))
+
+
+def _hash_of_pixels(image: Image.Image) -> str:
+    try:
+        pixels = image.tobytes()
+    except (OSError, ValueError) as error:
+        raise unreadable(error) from None
+    return content_hash(ascii((image.mode, image.size, image.getpalette(), image.info)).encode() + pixels)
+
+
 def unload() -> None:
     """Free the memory of the networks that `embed` has loaded."""
     with _turn:
@@ -204,12 +223,12 @@ def _vocabulary(name: str, recipe: Recipe | None, folder: StrPath | None) -> Voc
     """The one that a recipe names, or the default."""
     if recipe is None:
         return _load_vocabulary(vocabulary.DEFAULT, None)
-    paths = [vocabulary.DEFAULT] + ([] if folder is None else [Path(folder, f"{name}.safetensors").expanduser()])
-    for path in filter(Path.exists, paths):
+    own = [] if folder is None else [Path(folder, f"{name}.safetensors").expanduser()]
+    for path in filter(Path.exists, [*vocabulary.SHIPPED.values(), *own]):
         if _file_hash(path, version_of(path)) == recipe["vocabulary_hash"]:
             return _load_vocabulary(path, recipe["vocabulary_hash"])
     raise InputError(
-        f"The vocabulary that {name} was made with is not {'the default one' if folder is None else f'in {folder}'}. "
+        f"The vocabulary that {name} was made with is not {'a shipped one' if folder is None else f'in {folder}'}. "
         "Give `vocabularies` the folder that has it, which in a store is STORE/vocabularies."
     )
 

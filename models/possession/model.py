@@ -24,6 +24,7 @@ from models.tensors import prefixed, under
 from models.training.loader import in_order
 from models.training.loop import Trainer
 from models.training.splits import Split
+from stores.errors import InputError
 from stores.tables import Table
 
 NETWORKS: dict[str, type[Classifier]] = {"probe": Probe, "lstm": Lstms}
@@ -98,7 +99,9 @@ class Possession(Model[PossessionConfig]):
         pooled.notes.insert(0, f"Pooled over {len(folds)} folds, with the standard deviation between them.")
         return pooled
 
-    def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
+    def predict(self, table: Table, top: int, exclude: frozenset[str] = frozenset()) -> list[dict[str, Any]]:
+        if exclude:
+            raise InputError("possession recommends no users, so there is no one to exclude. Leave out --exclude.")
         pairs = find_pairs(table, self.finder)
         scores = self.scores(pairs, self.config.network) if len(pairs) else {}
         chances = {

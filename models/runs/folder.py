@@ -19,6 +19,8 @@ VOCABULARY = "vocabulary.json"
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.json"
 PREDICTIONS = "test_predictions.parquet"
+ROWS = "rows.parquet"  # of a model that can only be trained again
+TAG_VOCABULARY = "tags.safetensors"  # unless it ships with pool5
 REPORT = "report.html"
 CHECKPOINTS = "checkpoint"
 LOCK = ".lock"
@@ -36,6 +38,8 @@ def claim(out: Path | str | None, description: dict[str, Any]) -> Iterator[Path]
     with exclusive(folder / LOCK, "--out"):
         _check_free(folder, description)  # another process may have finished meanwhile
         write_json(folder / CONFIG, description)
+        for name in (ROWS, TAG_VOCABULARY):  # an unfinished run of other settings may have left them
+            (folder / name).unlink(missing_ok=True)
         try:
             yield folder
         finally:
@@ -48,7 +52,8 @@ def claim(out: Path | str | None, description: dict[str, Any]) -> Iterator[Path]
 
 def finish(folder: Path, metrics: dict[str, Any]) -> None:
     """Write the checksums, and then metrics.json, which marks the run as finished."""
-    found = {name: checksums.of_file(folder / name) for name in (CONFIG, VOCABULARY, WEIGHTS)}
+    optional = [name for name in (ROWS, TAG_VOCABULARY) if (folder / name).exists()]
+    found = {name: checksums.of_file(folder / name) for name in (CONFIG, VOCABULARY, WEIGHTS, *optional)}
     found[METRICS] = checksums.of_bytes(_json_bytes(metrics))
     write_json(folder / checksums.CHECKSUMS, found)
     write_json(folder / METRICS, metrics)

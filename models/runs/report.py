@@ -17,6 +17,7 @@ from stores.catalog import STORED
 from stores.files import atomic_path
 from stores.keys import content_hash
 from stores.names import unescape
+from stores.tables.pictures import split
 
 THUMBNAIL = (168, 168)  # squashed to a square, as the network saw it
 MAX_WORDS = 200
@@ -81,10 +82,14 @@ def _relative(weights: Sequence[float] | None) -> list[float]:
 
 
 def _thumbnails(hashes: list[str], resources: Resources) -> dict[str | None, str | None]:
-    """One pass over the catalog finds them all."""
-    matches = resources.store.resolve(hashes) if hashes else []
-    found = ((wanted, match) for wanted, match in zip(hashes, matches, strict=True) if match)
-    return {wanted: _thumbnail(wanted, Path(unescape(match.path))) for wanted, match in found if match.status == STORED}
+    """Of each row's first picture. One pass over the catalog finds them all."""
+    first = [split(joined)[0] for joined in hashes]
+    matches = resources.store.resolve(first) if hashes else []
+    return {
+        joined: _thumbnail(wanted, Path(unescape(match.path)))
+        for joined, wanted, match in zip(hashes, first, matches, strict=True)
+        if match and match.status == STORED
+    }
 
 
 def _thumbnail(wanted: str, path: Path) -> str | None:

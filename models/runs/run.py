@@ -2,27 +2,46 @@
 
 import dataclasses
 import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from models.base import Model
 from models.config import recorded_settings, with_settings
+from models.pictures.binding import NewPictureBinder
 from models.registry import model_class
 from models.resources import Resources
 from models.runs.calibration import Calibration
 from models.runs.checksums import damaged
-from models.runs.folder import CONFIG, METRICS, VOCABULARY, WEIGHTS, checked_path, finish, read_finished, write_json
+from models.runs.folder import (
+    CONFIG,
+    METRICS,
+    TAG_VOCABULARY,
+    VOCABULARY,
+    WEIGHTS,
+    checked_path,
+    finish,
+    read_finished,
+    write_json,
+)
 from models.runs.intervals import with_intervals
 from models.runs.predictions import reliability
 from models.runs.results import Evaluation
 from models.training.checkpoint import load_tensors, save_tensors
+from pipeline.tags.vocabulary import shipped_name
+from stores import manifest
 from stores.errors import InputError
-from stores.tables import ColumnMapping, Table, TableSource, bind_images
+from stores.files import atomic_path
+from stores.tables import ColumnMapping, Table, TableSource, cells
 from stores.tables.remembered import TrainingColumns
 
 SEEN = "run.seen_rows"  # beside the model's own tensors
+FROM_FORMAT_1 = "updated_from_format_1"  # in config.json: the model still scores as it did in that format
 
 log = logging.getLogger("pool5")
 
@@ -36,22 +55,41 @@ class Run:
     metrics: dict[str, Any]  # as in metrics.json
     seen: np.ndarray  # `row_numbers` of the rows that the model learned from
     columns: TrainingColumns = dataclasses.field(default_factory=TrainingColumns)
+    description: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in config.json
+
+    @property
+    def train_due(self) -> list[str]:
+        """Why a run that `update` wrote should be trained in full. Empty if it need not be."""
+        return self.metrics["updates"][-1]["train_due"] if "updates" in self.metrics else []
 
     def predict(
         self,
         data: TableSource,
         top: int = 5,
         *,
+        exclude: Iterable[str] = (),
         images_root: Path | str | None = None,
         missing_images: str = "error",
         columns: ColumnMapping | None = None,
         encoding: str | None = None,
     ) -> list[dict[str, Any]]:
-        """Predictions for a table file, a DataFrame or a list of dicts."""
+        """Predictions for a table file, a DataFrame or a list of dicts. No user in `exclude` is recommended.
+
+        A row's `image` is a reference to the store, a path, bytes, a PIL image, or a list of these.
+        """
         if top < 1:
             raise InputError(f"top is {top}. Ask for 1 or more.")
         table = self.columns.read(self.model.kind, data, columns, encoding)
-        return self.model.predict(self._bind(table, images_root, missing_images), top)
+        with self.bound(table, data, images_root, missing_images) as table:
+            return self.model.predict(table, top, _user_names(exclude))
+
+    def update(self, data: TableSource, out: Path | str | None = None, **options: Any) -> "Run":
+        """A new run that also knows these labelled rows. This one stays as it is. The options are `models.update`'s."""
+        from models.training.update import update  # which imports this module
+
+        resources = self.model.resources
+        own = {"device": resources.device, "weights": resources.weights, "progress": resources.progress}
+        return update(self.folder, data, out=out, **{"store": resources.store_path, **own, **options})
 
     def evaluate(
         self,
@@ -64,8 +102,8 @@ class Run:
     ) -> Evaluation:
         """Metrics on labelled rows, beside the baselines."""
         table = self.columns.read(self.model.kind, data, columns, encoding, labelled=True)
-        table = self._bind(table, images_root, missing_images)
-        evaluation = self.model.evaluate(table)
+        with self.bound(table, data, images_root, missing_images) as table:
+            evaluation = self.model.evaluate(table)
         evaluation.predictions = self.model.calibration.applied(evaluation.predictions)
         evaluation.reliability = reliability(evaluation.predictions)
         if seen := int(np.isin(table.row_numbers(), self.seen).sum()):
@@ -76,39 +114,69 @@ class Run:
             )
         return with_intervals(evaluation)
 
-    def save(self, description: dict[str, Any]) -> None:
+    def save(self, tag_vocabularies: Path) -> None:
+        """`tag_vocabularies` is the folder with the vocabulary of the tags that the model reads."""
         vocabulary, tensors = self.model.state()
         write_json(self.folder / VOCABULARY, vocabulary, indent=None)
         save_tensors({**tensors, SEEN: self.seen}, self.folder / WEIGHTS)
         resources = self.model.resources
-        used = {"recipes": resources.recipes, "encoders": resources.encoders}
-        write_json(self.folder / CONFIG, description | used | {"calibration": self.model.calibration.weights})
+        used = {"recipes": dict(resources.recipes), "encoders": resources.encoders}
+        self.description = self.description | used | {"calibration": self.model.calibration.weights}
+        write_json(self.folder / CONFIG, self.description)
+        tags, vocabulary_file = resources.recipes.get(manifest.DEFAULT_TAGS), tag_vocabularies / TAG_VOCABULARY
+        if tags and not shipped_name(tags["vocabulary_hash"]) and vocabulary_file.exists():
+            with atomic_path(self.folder / TAG_VOCABULARY) as temporary:
+                temporary.write_bytes(vocabulary_file.read_bytes())
         finish(self.folder, self.metrics)
 
-    def _bind(self, table: Table, root: Path | str | None, missing: str) -> Table:
-        resources = self.model.resources
-        if not resources.recipes:  # the model reads no pictures, so it needs no store
-            return table
-        return bind_images(table, resources.store_path, root, missing)
+    @property
+    def tag_vocabularies(self) -> Path:
+        """The run's own folder, or the store's if the run has no copy."""
+        if (self.folder / TAG_VOCABULARY).exists():
+            return self.folder
+        return manifest.vocabulary_path(self.model.resources.store_path, manifest.DEFAULT_TAGS).parent
+
+    @contextmanager
+    def bound(self, table: Table, data: TableSource, root: Path | str | None, missing: str) -> Iterator[Table]:
+        """The table that was read from `data`, with its pictures. New ones can be read until the block ends."""
+        resources, recipes = self.model.resources, self.description["recipes"]
+        if not recipes:  # the model reads no pictures
+            yield table
+            return
+        folders = [Path(data).parent, Path()] if isinstance(data, str | os.PathLike) else [Path()]
+        binder = NewPictureBinder(
+            resources.store_path, root, missing, resources, recipes, self.tag_vocabularies, folders
+        )
+        table, new = binder.bind_and_embed(table)
+        with resources.including(new):
+            yield table
+
+
+def _user_names(users: Iterable[str]) -> frozenset[str]:
+    """As a table's names are read. A string is one name."""
+    try:
+        return frozenset(filter(None, map(cells.user, [users] if isinstance(users, str) else users)))
+    except ValueError as error:
+        raise InputError(f"A user to exclude cannot be read: {error}.") from None
 
 
 def load(
     folder: Path | str,
     store: Path | str = "store",
     *,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     weights: Path | str | None = None,
     progress: bool = False,
 ) -> Run:
-    """Open a finished run. `store` holds the pictures of the rows that it will be given."""
+    """Open a finished run. Pictures that `store` does not hold are embedded as they come, so there need be none."""
     folder = Path(folder)
     description = read_finished(folder, CONFIG)
     kind, settings = model_class(description["model"]), recorded_settings(description["settings"])
     config = with_settings(kind.configure(settings["preset"], None), settings)
     resources = Resources(store, device, weights, progress)
-    resources.recipes, resources.encoders = description["recipes"], description.get("encoders", {})
+    resources.recipes, resources.encoders = dict(description["recipes"]), description.get("encoders", {})
     tensors, _ = load_tensors(checked_path(folder, WEIGHTS))
-    is_format_1 = description["pool5_run"] == 1
+    is_format_1 = description["pool5_run"] == 1 or description.get(FROM_FORMAT_1, False)
     if is_format_1 and not all(tensor.isfinite().all() for tensor in tensors.values()):  # it has no checksums
         raise damaged(folder / WEIGHTS, "some of its weights are not numbers")
     seen = tensors.pop(SEEN).numpy()
@@ -118,4 +186,5 @@ def load(
     model.is_format_1 = is_format_1
     if is_format_1 and progress:
         log.warning(f"The scores of {folder} are not calibrated, and may overstate. Train it again for probabilities.")
-    return Run(folder, model, read_finished(folder, METRICS), seen, TrainingColumns(**description.get("columns", {})))
+    columns = TrainingColumns(**description.get("columns", {}))
+    return Run(folder, model, read_finished(folder, METRICS), seen, columns, description)

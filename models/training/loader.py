@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from models.pictures.source import PictureSource
 from stores import FeatureStore
 
 Batch = dict[str, Any]
@@ -24,7 +25,9 @@ RESIDENT_SHARE = 0.4  # of free GPU memory; the rest is for the network
 class ImageBank:
     """The features of some rows' pictures. `rows[i]` is the picture of row i, or -1 for none."""
 
-    def __init__(self, store: FeatureStore, name: str, hashes: Sequence[str | None], device: torch.device) -> None:
+    def __init__(
+        self, store: FeatureStore | PictureSource, name: str, hashes: Sequence[str | None], device: torch.device
+    ) -> None:
         distinct = list(dict.fromkeys(filter(None, hashes)))
         numbers: dict[str | None, int] = {value: i for i, value in enumerate(distinct)}
         self.rows = np.array([numbers.get(value, -1) for value in hashes], dtype=np.int64)

@@ -15,6 +15,7 @@ from models.runs.intervals import with_intervals
 from models.runs.predictions import reliability, write_predictions
 from models.runs.report import write_report
 from models.runs.results import Evaluation
+from models.runs.rows import keep_rows
 from models.runs.run import Run
 from models.training.held_out import HeldOut
 from models.training.loop import Trainer
@@ -54,9 +55,23 @@ def train(
     config = configure(kind, merge_settings(kind, config_file, settings, named))
     resources = Resources(store, device, weights, progress)
     table = load_table(kind.kind, data, store, images_root, missing_images, columns, encoding)
+    return train_on(model, config, table, resources, out, started)
+
+
+def train_on(
+    model: str,
+    config: Config,
+    table: Table,
+    resources: Resources,
+    out: Path | str | None,
+    started: float,
+    more_metrics: Mapping[str, Any] | None = None,
+) -> Run:
+    """`train`, for a table that is already bound. `started` is the `perf_counter` at which the command began."""
+    kind = model_class(model)
     description = describe_run(model, config, table, resources)
     with claim(out, description) as folder, resources.remembering():
-        trainer = Trainer(config, resources.device, folder / CHECKPOINTS, progress, resources.encoders)
+        trainer = Trainer(config, resources.device, folder / CHECKPOINTS, resources.progress, resources.encoders)
         trainer.say(f"{len(table):,} {kind.kind}: {describe_pictures(table.picture_counts())}")
         fitted, learned, test, metrics = _measure(kind, table, resources, trainer, folder)
         if config.refit:
@@ -68,10 +83,13 @@ def train(
             "rows": {"all": len(table), "in the saved model": len(seen), **table.picture_counts()},
             "curves": trainer.curves,
             "seconds": round(time.perf_counter() - started, 1),
+            **(more_metrics or {}),
         }
         write_report(folder / REPORT, description, metrics, test, resources)
-        run = Run(folder, fitted, metrics, seen, TrainingColumns(**description["columns"]))
-        run.save(description)
+        run = Run(folder, fitted, metrics, seen, TrainingColumns(**description["columns"]), description)
+        if not fitted.can_update:
+            keep_rows(folder, table)
+        run.save(run.tag_vocabularies)
     return run
 
 

@@ -75,6 +75,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, variant, la
     assert resumed.metrics["test"] == whole.metrics["test"]
     names = {"config.json", "vocabulary.json", "weights.safetensors", "metrics.json", "report.html"}
     names |= {"checksums.json", "test_predictions.parquet"}
+    names |= set() if resumed.model.can_update else {"rows.parquet"}
     assert {path.name for path in resumed.folder.iterdir()} == names
 
 

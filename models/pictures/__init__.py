@@ -1,0 +1,1 @@
+"""Pictures below the models: those that no store has, and several to a row."""

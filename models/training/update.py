@@ -1,0 +1,143 @@
+"""`update`: add labelled rows to a finished run, in a new run folder."""
+
+import dataclasses
+import logging
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from models.resources import Resources
+from models.runs.folder import FORMAT, REPORT, claim, held_out
+from models.runs.report import write_report
+from models.runs.results import Evaluation
+from models.runs.rows import check_earlier, earlier_rows
+from models.runs.run import FROM_FORMAT_1, Run, load
+from models.training.train import train_on
+from stores.errors import InputError
+from stores.keys import content_hash
+from stores.tables import ColumnMapping, Table, TableSource, bind_images, pictures
+from stores.tables.imported import with_rows
+from stores.tables.table import HASH_COLUMN
+
+NOT_MEASURED_AGAIN = "These results are from the last full `train`. The run has been updated since."
+
+log = logging.getLogger("pool5")
+
+
+def update(
+    run: Path | str,
+    data: TableSource,
+    store: Path | str = "store",
+    out: Path | str | None = None,
+    *,
+    earlier: TableSource | None = None,
+    images_root: Path | str | None = None,
+    missing_images: str = "error",
+    columns: ColumnMapping | None = None,
+    encoding: str | None = None,
+    device: str | torch.device | None = None,
+    weights: Path | str | None = None,
+    progress: bool = True,
+) -> Run:
+    """A new run that knows `data` too. A model that cannot take rows in is trained again, on all of them.
+
+    `earlier` is then the table that `run` was trained on, and is needed only if the run has not kept it.
+    """
+    started = time.perf_counter()
+    old = load(run, store, device=device, weights=weights, progress=progress)
+    kind = old.model.kind
+    new = old.columns.read(kind, data, columns, encoding, labelled=True)
+    if old.model.can_update:
+        if earlier is not None:
+            raise InputError(f"{run} takes new rows in without its earlier ones. Leave out --earlier.")
+        with old.bound(new, data, images_root, missing_images) as new:
+            return _fold_in(old, new, out, started)
+
+    resources = Resources(store, device, weights, progress)
+    needs_store = bool(old.description["recipes"]) or resources.has_store
+
+    def bound(table: Table) -> Table:
+        if needs_store:
+            return bind_images(table, store, images_root, missing_images)
+        return Table(kind, table.arrow.drop_columns(HASH_COLUMN), table.places) if HASH_COLUMN in table else table
+
+    if earlier is None:
+        known = earlier_rows(old.folder, old.seen, new, resources.store_path)
+    else:
+        known = old.columns.read(kind, earlier, columns, encoding, labelled=True)
+        check_earlier(old.folder, old.seen, known, new)
+    table = bound(new) if known is None else with_rows(bound(known), bound(new))
+    table = _without_gone_pictures(table, resources, missing_images)
+    updates = _updates(old, new, trained_again=True, train_due=[])
+    return train_on(old.description["model"], old.model.config, table, resources, out, started, {"updates": updates})
+
+
+def describe(run: Run) -> str:
+    """What the last update did, for the terminal."""
+    last, kind = run.metrics["updates"][-1], run.model.kind
+    if last["trained_again"]:
+        lines = [
+            f"This model cannot take rows in, so it was trained again on {run.metrics['rows']['all']:,} {kind}, "
+            f"{last['rows']:,} of them from --data. On the test part:",
+            held_out(run.folder).summary(),
+        ]
+    else:
+        lines = [f"Added {last['rows']:,} {kind}."]
+    if run.train_due:
+        lines += ["A full `train` is due:", *(f"  {reason}" for reason in run.train_due)]
+    return "\n".join([*lines, f"Saved {run.folder}"])
+
+
+def _fold_in(old: Run, new: Table, out: Path | str | None, started: float) -> Run:
+    """The new run takes over `old`'s model."""
+    model = old.model
+    if old.description["recipes"] and not model.resources.has_store:
+        log.warning(f"There is no store at {model.resources.store_path}, so no picture is dropped as removed.")
+    description = old.description | {
+        "pool5_run": FORMAT,
+        "settings": dataclasses.asdict(model.config),
+        "data": content_hash(f"{old.description['data']} {new.fingerprint()}".encode()),
+        FROM_FORMAT_1: model.is_format_1,
+    }
+    with claim(out, description) as folder:
+        train_due = model.update(new) or old.train_due  # a cause lasts until the next `train`
+        seen = np.union1d(old.seen, model.learned_rows(new))
+        test = Evaluation.from_json(old.metrics["test"])
+        test.notes = list(dict.fromkeys([NOT_MEASURED_AGAIN, *test.notes]))
+        added = old.metrics["rows"].get("added by updates", 0) + len(new)
+        metrics = old.metrics | {
+            "test": test.to_json(),
+            "rows": old.metrics["rows"] | {"in the saved model": len(seen), "added by updates": added},
+            "updates": _updates(old, new, trained_again=False, train_due=train_due),
+            "seconds": round(time.perf_counter() - started, 1),
+        }
+        # Without the examples, whose pictures may have been removed since.
+        write_report(folder / REPORT, description, metrics, test, model.resources)
+        run = Run(folder, model, metrics, seen, old.columns, description)
+        run.save(old.tag_vocabularies)
+    return run
+
+
+def _updates(old: Run, new: Table, trained_again: bool, train_due: list[str]) -> list[dict[str, Any]]:
+    """For metrics.json: each update since `train`, this one last."""
+    at = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    this = {"at": at, "rows": len(new), "trained_again": trained_again, "train_due": train_due}
+    return [*old.metrics.get("updates", []), this]
+
+
+def _without_gone_pictures(table: Table, resources: Resources, missing_images: str) -> Table:
+    """Those that were removed are masked. Those that the store lacks for another reason are missing."""
+    table = table.without_pictures(resources.removed())
+    contents = pictures.distinct(table.image_hashes)
+    missing = set(contents).difference(resources.store.holding(contents)) if contents else set()
+    if missing and missing_images == "error":
+        raise InputError(
+            f"The run must be trained again, and the store {resources.store_path} lacks {len(missing):,} of its "
+            f"{len(contents):,} pictures. Name the --store that it was trained from, extract them again, or pass "
+            "--missing-images mask to go without them."
+        )
+    return table.without_pictures(missing)
