@@ -4,7 +4,6 @@ SAMPLES := demo/photos
 IMAGES ?= $(SAMPLES)
 POOL5 = $(BIN)/pool5
 OUT = demo
-DEMO_STORE = --store $(OUT)/store --images-root $(SAMPLES)
 
 # CUDA=12 is for a driver older than 580, or a GPU older than Turing, such as a V100. .venv remembers the choice.
 CUDA ?= $(if $(wildcard .venv/cuda12),12,13)
@@ -14,17 +13,13 @@ CUDA12_TORCH ?= https://download.pytorch.org/whl/cu126
 
 install: .venv/installed-s3
 
+# Training's progress goes to a log, so that the output fits on two screens.
 demo plain: .venv/installed-demo
-	$(BIN)/python examples/demo_photos.py $(SAMPLES)
+	@$(BIN)/python examples/demo_photos.py $(SAMPLES)
 	$(POOL5) extract --images "$(IMAGES)" --images $(SAMPLES) --store $(OUT)/store
 	$(POOL5) status --store $(OUT)/store
 	$(POOL5) report --store $(OUT)/store --out $(OUT)/report.html
-	rm -rf $(OUT)/camn
-	$(BIN)/python examples/demo_posts.py $(SAMPLES) $(OUT)/camn
-	$(POOL5) train camn --data $(OUT)/camn/posts.csv $(DEMO_STORE) --out $(OUT)/camn/run
-	$(POOL5) evaluate $(OUT)/camn/run --data $(OUT)/camn/new_posts.csv $(DEMO_STORE)
-	$(POOL5) predict $(OUT)/camn/run --data $(OUT)/camn/new_posts.csv $(DEMO_STORE) --out $(OUT)/camn/predictions.jsonl
-	@echo "Open $(OUT)/report.html and $(OUT)/camn/run/report.html."
+	@$(BIN)/python examples/demo_models.py $(POOL5) $(SAMPLES) $(OUT)
 
 # The demo again, with only what `pip install .` brings: the dev extra's packages can hide a fault in that.
 plain: POOL5 = .venv/plain/bin/pool5

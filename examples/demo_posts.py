@@ -65,6 +65,19 @@ def construct(grouped: dict[str, list[str]], seed: int = 0) -> tuple[list[dict],
     return posts[: -len(new)], posts[-len(new) :]
 
 
+def write(grouped: dict[str, list[str]], out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for name, posts in zip(("posts.csv", "new_posts.csv"), construct(grouped), strict=True):
+        write_csv(posts, out / name)
+
+
+def write_csv(rows: list[dict], path: Path) -> None:
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
@@ -72,13 +85,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if len(grouped := subjects(arguments.photos)) < 2:
         parser.error(f"{arguments.photos} needs photos of two subjects or more, each in a subfolder of its own")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    for name, posts in zip(("posts.csv", "new_posts.csv"), construct(grouped), strict=True):
-        with open(arguments.out / name, "w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, list(posts[0]))
-            writer.writeheader()
-            writer.writerows(posts)
-        print(f"Wrote {len(posts)} posts to {arguments.out / name}")
+    write(grouped, arguments.out)
+    print(f"Wrote posts.csv and new_posts.csv to {arguments.out}")
 
 
 if __name__ == "__main__":
