@@ -63,7 +63,7 @@ def update(
     def bound(table: Table) -> Table:
         if needs_store:
             return bind_images(table, store, images_root, missing_images)
-        return Table(kind, table.arrow.drop_columns(HASH_COLUMN), table.places) if HASH_COLUMN in table else table
+        return table.without_column(HASH_COLUMN)
 
     if earlier is None:
         known = earlier_rows(old.folder, old.seen, new, resources.store_path)
@@ -71,6 +71,9 @@ def update(
         known = old.columns.read(kind, earlier, columns, encoding, labelled=True)
         check_earlier(old.folder, old.seen, known, new)
     table = bound(new) if known is None else with_rows(bound(known), bound(new))
+    if known is not None and not _folds(new) <= _folds(known):
+        log.info("The new rows are not in the earlier rows' folds, so the fold column is not used.")
+        table = table.without_column("fold")
     table = _without_gone_pictures(table, resources, missing_images)
     updates = _updates(old, new, trained_again=True, train_due=[])
     return train_on(old.description["model"], old.model.config, table, resources, out, started, {"updates": updates})
@@ -127,6 +130,10 @@ def _updates(old: Run, new: Table, trained_again: bool, train_due: list[str]) ->
     at = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     this = {"at": at, "rows": len(new), "trained_again": trained_again, "train_due": train_due}
     return [*old.metrics.get("updates", []), this]
+
+
+def _folds(table: Table) -> set[str | None]:
+    return set(table["fold"]) if "fold" in table else {None}
 
 
 def _without_gone_pictures(table: Table, resources: Resources, missing_images: str) -> Table:

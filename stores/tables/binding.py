@@ -57,17 +57,16 @@ class Binder:
         if HASH_COLUMN in table or not table.filled("image"):
             return table
         cells = _first_rows(table["image"])
-        # A file's own name may have a | in it.
         joined = {cell: row for cell, row in cells.items() if pictures.SEPARATOR in cell}
-        contents = self.contents(table, joined) if joined else {}
-        references = {cell: [cell] if cell in contents else pictures.split(cell) for cell in cells}
+        contents = self.contents(table, joined) if joined else {}  # a file's own name may have a | in it
+        lists = {cell: pictures.split(cell) for cell in joined if cell not in contents}
         wanted: FirstRows = {}
         for cell, row in cells.items():
-            for reference in references[cell]:
+            for reference in lists.get(cell, (cell,)):
                 wanted.setdefault(reference, row)
         contents |= self.contents(table, wanted)
         # A dump names all of a post's pictures, and many crawls fetch only the first.
-        required = {names[0] for names in references.values()} if table.picture_names else wanted
+        required = {lists.get(cell, (cell,))[0] for cell in cells} if table.picture_names else wanted
         missing = [name for name in wanted if name in required and name not in contents]
         if missing and self.missing_images == "error":
             raise InputError(
@@ -75,7 +74,8 @@ class Binder:
                 f"({len(missing):,} of {len(wanted):,} pictures are missing). {self.remedy()}, "
                 f"or pass --missing-images mask if they are dead links. {table.picture_names}".rstrip()
             )
-        hashes = [cell and pictures.join(map(contents.get, references[cell])) for cell in table["image"]]
+        contents |= {cell: pictures.join(map(contents.get, references)) for cell, references in lists.items()}
+        hashes = [contents.get(cell) for cell in table["image"]]
         return table.with_column(HASH_COLUMN, pa.array(hashes, pa.string()))
 
     def contents(self, table: Table, references: FirstRows) -> Contents:

@@ -22,7 +22,7 @@ from stores.tables.binding import Binder
 from stores.tables.pictures import SEPARATOR
 from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, ColumnMapping, TableSource, read_parts, without_collection
-from stores.tables.table import HASH_COLUMN, Table, describe_pictures
+from stores.tables.table import HASH_COLUMN, Places, Table, describe_pictures
 
 
 @dataclass
@@ -137,7 +137,9 @@ def with_rows(earlier: Table, new: Table) -> Table:
     incoming = _Incoming()
     incoming.add(new)
     arrow = pa.concat_tables([incoming.survivors(earlier), new.arrow], promote_options="default")
-    return Table(new.kind, arrow.replace_schema_metadata(new.arrow.schema.metadata))
+    numbers = np.concatenate([-1 - np.arange(len(arrow) - len(new)), new.places.numbers])
+    places = Places(new.places.name, new.places.unit, numbers)
+    return Table(new.kind, arrow.replace_schema_metadata(new.arrow.schema.metadata), places)
 
 
 @dataclass

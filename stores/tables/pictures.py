@@ -41,6 +41,8 @@ class ImageCells:
     attached: dict[str, bytes | Image.Image] = field(default_factory=dict)
 
     def parse(self, cell: Any) -> str | None:
+        if cell is None or (isinstance(cell, str) and SEPARATOR not in cell and "[" not in cell):  # as nearly all are
+            return cells.word(cell)
         if isinstance(cell, str) and (cells.QUOTED_LIST.match(cell) or cell.strip() == "[]"):
             cell = cells.items(cell)
         if isinstance(cell, np.ndarray) and cell.dtype.kind not in "OU" and cell.size:

@@ -62,8 +62,12 @@ class Table:
         return Table(self.kind, self.arrow.take(rows), places, attached=self.attached)
 
     def with_column(self, name: str, values: pa.Array | pa.ChunkedArray) -> "Table":
-        others = self.arrow.drop_columns(name) if name in self else self.arrow
+        others = self.without_column(name).arrow
         return Table(self.kind, others.append_column(name, values), self.places, attached=self.attached)
+
+    def without_column(self, name: str) -> "Table":
+        others = self.arrow.drop_columns(name) if name in self else self.arrow
+        return Table(self.kind, others, self.places, attached=self.attached)
 
     def without_pictures(self, contents: Collection[str]) -> "Table":
         """With these contents masked. A row keeps its other pictures."""
@@ -148,7 +152,10 @@ class Table:
 
 
 class Places:
-    """Where each row came from, for messages: `places[3]` is "posts.csv, line 5"."""
+    """Where each row came from, for messages: `places[3]` is "posts.csv, line 5".
+
+    A negative number is that of a row which came before the file's, in a table that the file was added to.
+    """
 
     def __init__(self, name: str, unit: str, numbers: Sequence[int] | np.ndarray) -> None:
         self.name = name
@@ -156,7 +163,8 @@ class Places:
         self.numbers = np.asarray(numbers, np.int64)
 
     def __getitem__(self, row: int) -> str:
-        return f"{self.name}, {self.unit} {self.numbers[row]}"
+        number = self.numbers[row]
+        return f"the earlier table, row {-number}" if number < 0 else f"{self.name}, {self.unit} {number}"
 
 
 def mapping_metadata(mapping: Mapping[str, str]) -> dict[bytes, str] | None:

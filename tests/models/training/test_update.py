@@ -109,6 +109,23 @@ def test_an_update_in_place_keeps_the_scores_of_format_1(in_place):
     assert updated.model.is_format_1 and updated.predict(DRAFT) == load(FORMAT_1 / "camn").predict(DRAFT)
 
 
+def test_a_bad_new_row_is_named_by_its_own_line():
+    rows = [
+        {"post_id": n, "text": f"{n} hat", "possessee": "hat", "existence": ["yes", "never"][n % 2]} for n in range(30)
+    ]
+    run = train(
+        "possession",
+        [row | {"fold": n % 3} for n, row in enumerate(rows[:24])],
+        variant="logistic",
+        settings={"folds": 3},
+        **QUIET,
+    )
+    write_rows([rows[24], rows[25] | {"existence": "perhaps"}], "new.csv")
+    with pytest.raises(InputError, match=r"new\.csv, line 3"):
+        run.update("new.csv")
+    assert run.update(rows[24:]).metrics["rows"]["in the saved model"] == 30
+
+
 def test_a_format_1_run_asks_for_its_rows():
     shutil.copytree(FORMAT_1 / "possession", "old")
     write_rows([{"post_id": "x", "text": "my hat", "possessee": "hat", "existence": "yes"}], "new.csv")
