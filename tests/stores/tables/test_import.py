@@ -102,7 +102,7 @@ def test_remove_and_forget_see_every_picture_of_a_row(tmp_path):
     names = ["1.jpg", "2.jpg", "3.jpg"]
     one, two, three = crawl(tmp_path, "/jan", names).hashes(names)
     import_table("posts", posts(names), tmp_path)
-    assert pictures_in_tables(tmp_path).astype(str).tolist() == [one, two, three]
+    assert np.concatenate([*pictures_in_tables(tmp_path)]).astype(str).tolist() == [one, two, three]
     remove(["2.jpg"], tmp_path)
     assert imported_table("posts", tmp_path).image_hashes == [f"{one}|{three}"]
 
