@@ -41,7 +41,6 @@ from stores.tables import ColumnMapping, Table, TableSource, cells
 from stores.tables.remembered import TrainingColumns
 
 SEEN = "run.seen_rows"  # beside the model's own tensors
-FROM_FORMAT_1 = "updated_from_format_1"  # in config.json: the model still scores as it did in that format
 
 log = logging.getLogger("pool5")
 
@@ -176,7 +175,7 @@ def load(
     resources = Resources(store, device, weights, progress)
     resources.recipes, resources.encoders = dict(description["recipes"]), description.get("encoders", {})
     tensors, _ = load_tensors(checked_path(folder, WEIGHTS))
-    is_format_1 = description["pool5_run"] == 1 or description.get(FROM_FORMAT_1, False)
+    is_format_1 = description["pool5_run"] == 1
     if is_format_1 and not all(tensor.isfinite().all() for tensor in tensors.values()):  # it has no checksums
         raise damaged(folder / WEIGHTS, "some of its weights are not numbers")
     seen = tensors.pop(SEEN).numpy()

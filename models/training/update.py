@@ -1,6 +1,5 @@
 """`update`: add labelled rows to a finished run, in a new run folder."""
 
-import dataclasses
 import logging
 import time
 from datetime import UTC, datetime
@@ -11,11 +10,11 @@ import numpy as np
 import torch
 
 from models.resources import Resources
-from models.runs.folder import FORMAT, REPORT, claim, held_out
+from models.runs.folder import REPORT, claim, held_out
 from models.runs.report import write_report
 from models.runs.results import Evaluation
 from models.runs.rows import check_earlier, earlier_rows
-from models.runs.run import FROM_FORMAT_1, Run, load
+from models.runs.run import Run, load
 from models.training.train import train_on
 from stores.errors import InputError
 from stores.keys import content_hash
@@ -51,7 +50,7 @@ def update(
     old = load(run, store, device=device, weights=weights, progress=progress)
     kind = old.model.kind
     new = old.columns.read(kind, data, columns, encoding, labelled=True)
-    if old.model.can_update:
+    if old.model.can_update and not old.model.is_format_1:  # saved in today's format, that would score differently
         if earlier is not None:
             raise InputError(f"{run} takes new rows in without its earlier ones. Leave out --earlier.")
         with old.bound(new, data, images_root, missing_images) as new:
@@ -100,12 +99,7 @@ def _fold_in(old: Run, new: Table, out: Path | str | None, started: float) -> Ru
     model = old.model
     if old.description["recipes"] and not model.resources.has_store:
         log.warning(f"There is no store at {model.resources.store_path}, so no picture is dropped as removed.")
-    description = old.description | {
-        "pool5_run": FORMAT,
-        "settings": dataclasses.asdict(model.config),
-        "data": content_hash(f"{old.description['data']} {new.fingerprint()}".encode()),
-        FROM_FORMAT_1: model.is_format_1,
-    }
+    description = old.description | {"data": content_hash(f"{old.description['data']} {new.fingerprint()}".encode())}
     with claim(out, description) as folder:
         train_due = model.update(new) or old.train_due  # a cause lasts until the next `train`
         seen = np.union1d(old.seen, model.learned_rows(new))

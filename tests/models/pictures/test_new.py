@@ -13,6 +13,7 @@ from models import load, train
 from models.pictures import binding, new
 from pipeline.tags import tagging, vocabulary
 from stores import FeatureStore, InputError, manifest
+from stores.keys import content_hash
 from stores.upkeep.remove import remove
 from tests.models.builders import tiny_encoder
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
@@ -125,6 +126,17 @@ def test_a_picture_that_the_store_set_aside_or_removed_stays_masked(world):
     remove(["0.jpg"], shutil.copytree(world.store, world.folder / "copy"))
     found = world.scores("possession", world.crawl / "cut.jpg", world.crawl / "0.jpg", jpeg(0), store="copy")
     assert_close(found, world.scores("possession", None) * 3)
+
+
+@pytest.mark.parametrize("model", ["camn", "cqa"])
+def test_an_update_takes_new_pictures_in_and_drops_any_of_a_rows_that_was_removed(world, model, tmp_path):
+    store = shutil.copytree(world.store, tmp_path / "store")
+    run = load(world.folder / model, store, **world.options)
+    first = run.update([labelled(100) | {"image": [jpeg(50), "3.jpg"]}], tmp_path / "first")
+    (gone,) = remove(["3.jpg"], store).erased
+    second = first.update([labelled(101)], tmp_path / "second")
+    before, after = ((run.folder / "vocabulary.json").read_text() for run in (first, second))
+    assert f"{content_hash(jpeg(50))}|{gone}" in before and gone not in after
 
 
 def test_a_run_that_reads_only_tags_is_held_to_the_weights_that_made_them(world, tmp_path):

@@ -83,7 +83,8 @@ def test_a_variant_reads_only_its_own_features_and_loads_again(fit, constructed,
     run = fit("paper", variant, epochs=1)
     read = {"text-inception": {"inception"}, "text-resnet": {"resnet50"}, "text-tags": {"tags"}}
     read |= {"text-both": {"inception", "tags"}, "image-only": {"inception", "tags"}, "text-one-hot-tags": {"tags"}}
-    assert set(run.model.resources.recipes) == read.get(variant, set())
+    sets = read.get(variant, set())
+    assert set(run.model.resources.recipes) == sets | ({"siglip"} if "tags" in sets else set())
     rows, store = constructed
     assert load(run.folder, store, device="cpu").predict(rows[:9]) == run.predict(rows[:9])
 

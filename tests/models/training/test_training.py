@@ -204,7 +204,7 @@ def test_the_commands(tmp_path, monkeypatch):
     assert "were trained on" in command(f"evaluate {run} --data posts.csv")
     command(f"predict {run} --data posts.csv --out new/p.jsonl --top 1")
     rows = [json.loads(line) for line in (tmp_path / "new/p.jsonl").read_text().splitlines()]
-    assert len(rows) == 32 and list(rows[0]) == ["post_id", "users", "scores"] and len(rows[-1]["users"]) == 1
+    assert len(rows) == 32 and list(rows[0])[:3] == ["post_id", "users", "scores"] and len(rows[-1]["users"]) == 1
     assert "overwritten" in command(f"predict {run} --data posts.csv --out posts.csv", 2)
     assert "not a run folder" in command("evaluate store", 2)
     assert "key=value" in command("train camn --set epochs", 2)

@@ -1,7 +1,6 @@
 """What `update` does for every model, and `--exclude`. The models' own tests cover what they take in."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -103,12 +102,6 @@ def test_an_update_in_place_is_a_whole_run_that_remembers_why_a_train_is_due(in_
     assert "updated since" in str(held_out(second.folder))
 
 
-def test_an_update_in_place_keeps_the_scores_of_format_1(in_place):
-    updated = load(update(FORMAT_1 / "camn", OLD, **QUIET).folder)
-    assert updated.description["pool5_run"] == 2 and (updated.folder / "checksums.json").exists()
-    assert updated.model.is_format_1 and updated.predict(DRAFT) == load(FORMAT_1 / "camn").predict(DRAFT)
-
-
 def test_a_bad_new_row_is_named_by_its_own_line():
     rows = [
         {"post_id": n, "text": f"{n} hat", "possessee": "hat", "existence": ["yes", "never"][n % 2]} for n in range(30)
@@ -126,10 +119,10 @@ def test_a_bad_new_row_is_named_by_its_own_line():
     assert run.update(rows[24:]).metrics["rows"]["in the saved model"] == 30
 
 
-def test_a_format_1_run_asks_for_its_rows():
-    shutil.copytree(FORMAT_1 / "possession", "old")
-    write_rows([{"post_id": "x", "text": "my hat", "possessee": "hat", "existence": "yes"}], "new.csv")
-    assert "--earlier FILE" in pool5("update", "old", "--data", "new.csv", status=2)
+@pytest.mark.parametrize("model", ["camn", "cqa", "possession"])
+def test_a_format_1_run_asks_for_its_rows(model):
+    write_rows([{"post_id": "x", "question_id": "x", "author": "a", "text": "my hat"}], "new.csv")
+    assert "--earlier FILE" in pool5("update", FORMAT_1 / model, "--data", "new.csv", status=2)
     assert not Path("runs").exists()
 
 
