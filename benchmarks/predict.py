@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from statistics import quantiles
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import click
@@ -14,9 +14,9 @@ from stores.tables.schema import KINDS
 
 def timed_calls(run, rows):
     for row in rows:
-        started = time.perf_counter()
+        started, used = time.perf_counter(), time.process_time()
         run.predict([row])
-        yield time.perf_counter() - started
+        yield time.perf_counter() - started, time.process_time() - used
 
 
 @click.command(help=__doc__)
@@ -34,9 +34,9 @@ def main(folder, data, photos, count, weights):
         files = sorted(photos.iterdir())[: count + 1]
         pictured = [row | {"image": path.read_bytes()} for row, path in zip(rows[count + 1 :], files, strict=False)]
         for name, drafts in {"without a picture": rows[: count + 1], "with a picture": pictured}.items():
-            first, *warm = timed_calls(run, drafts)
-            deciles = [1000 * seconds for seconds in quantiles(warm, n=10)]
-            print(f"{name}: first call {first:.1f} s; then a median of {deciles[4]:.0f} ms, 90% in {deciles[8]:.0f} ms")
+            (first, _), *warm = timed_calls(run, drafts)
+            elapsed, cpu = (1000 * median(column) for column in zip(*warm, strict=True))
+            print(f"{name}: first call {first:.1f} s; then a median of {elapsed:.0f} ms, and {cpu:.0f} ms of CPU time")
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def test_an_update_takes_new_pictures_in_and_drops_any_of_a_rows_that_was_remove
     store = shutil.copytree(world.store, tmp_path / "store")
     run = load(world.folder / model, store, **world.options)
     first = run.update([labelled(100) | {"image": [jpeg(50), "3.jpg"]}], tmp_path / "first")
-    (gone,) = remove(["3.jpg"], store).erased
+    remove([gone := content_hash(jpeg(3))], store)
     second = first.update([labelled(101)], tmp_path / "second")
     before, after = ((run.folder / "vocabulary.json").read_text() for run in (first, second))
     assert f"{content_hash(jpeg(50))}|{gone}" in before and gone not in after

@@ -77,7 +77,8 @@ def test_a_run_that_has_not_kept_its_rows_takes_them_from_elsewhere(bayes):
 def test_training_again_leaves_out_removed_pictures_and_names_missing_ones(tmp_path):
     world = World(tmp_path)
     run = world.train("lstm-cnn", epochs=1)
-    (gone,) = remove([world.posts[0]["image"]], world.store).erased
+    gone = parquet.read(run.folder / "rows.parquet")["image_hash"][0].as_py()
+    remove([gone], world.store)
     updated = run.update(world.new_posts)
     assert updated.metrics["rows"]["with a picture"] == len(world.posts + world.new_posts) - 1
     assert gone not in parquet.read(updated.folder / "rows.parquet")["image_hash"].to_pylist()
