@@ -11,8 +11,7 @@ from demo_posts import write_csv
 from PIL import Image, ImageOps
 
 QUESTIONS = ["What is this?", "Can anyone tell me more about this?", "Where would I find one of these?"]
-REMARKS = ["Look at this {}", "What a {}", "Here is the {}"]
-OBJECTS = {"coffee": "cup", "motorcycle": "motorcycle", "rocket": "rocket", "astronaut": "helmet", "cat": "collar"}
+REMARKS = ["Look at this beauty", "What a beauty", "A real beauty"]
 OWNED = ("coffee", "motorcycle", "cat")
 DRAFTS = ("motorcycle", "rocket")
 ROUNDS = 2  # of questions about each photo
@@ -32,19 +31,16 @@ def questions(photos: list[Path], rng: random.Random) -> list[dict]:
 
 
 def pairs(photos: list[Path], rng: random.Random) -> list[dict]:
-    rows = []
-    for number, photo in enumerate(photos):
-        thing = OBJECTS[photo.parent.name]
-        rows.append(
-            {
-                "post_id": f"p{number}",
-                "text": f"Day {number}. {rng.choice(REMARKS).format(thing)}",  # equal texts would count as reposts
-                "image": photo.as_posix(),
-                "possessee": thing,
-                "existence": "yes" if photo.parent.name in OWNED else "never",
-            }
-        )
-    return rows
+    return [
+        {
+            "post_id": f"p{number}",
+            "text": f"Day {number}. {rng.choice(REMARKS)}",  # equal texts would count as reposts
+            "image": photo.as_posix(),
+            "possessee": "beauty",
+            "existence": "yes" if photo.parent.name in OWNED else "never",
+        }
+        for number, photo in enumerate(photos)
+    ]
 
 
 def drafts(source: Path, out: Path) -> list[dict]:
@@ -59,9 +55,9 @@ def drafts(source: Path, out: Path) -> list[dict]:
                 "question_id": name,
                 "author": "reader0",
                 "created_at": "2024-02-01",
-                "text": "Look at this machine",
+                "text": "Look at this beauty",
                 "image": name,
-                "possessee": "machine",
+                "possessee": "beauty",
             }
         )
     return rows
@@ -69,7 +65,7 @@ def drafts(source: Path, out: Path) -> list[dict]:
 
 def write(source: Path, out: Path) -> None:
     rng = random.Random(0)
-    photos = [path.relative_to(source) for subject in OBJECTS for path in sorted((source / subject).iterdir())]
+    photos = [path.relative_to(source) for path in sorted(source.glob("*/*.jpg"))]
     rng.shuffle(photos)
     out.mkdir(parents=True, exist_ok=True)
     tables = {"questions": questions(photos, rng), "pairs": pairs(photos, rng), "drafts": drafts(source, out)}
