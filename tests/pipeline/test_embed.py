@@ -128,7 +128,10 @@ def test_a_forked_process_loads_networks_of_its_own(embed):
 
 def test_recipes_hold_it_to_their_weights_dtype_and_vocabulary(embed, extract, crawl, tmp_path, monkeypatch):
     store, paths = FeatureStore(extract(crawl, features="vgg16,tags", dtype="uint8").store), [crawl / "0.jpg"]
-    monkeypatch.setattr(vocabulary, "DEFAULT", write(tmp_path, {"newer": b"another default"}) / "newer")
+    newer = write(tmp_path, {"newer": b"another default"}) / "newer"
+    monkeypatch.setattr(vocabulary, "SHIPPED", {"default": newer, "earlier": vocabulary.DEFAULT})
+    assert embed(paths, recipes=store.recipes)["tags"] == store.tags(paths)
+    monkeypatch.setattr(vocabulary, "SHIPPED", {"default": newer})
     with pytest.raises(InputError, match="vocabularies"):
         embed(paths, recipes=store.recipes)
     found = embed(paths, recipes=store.recipes, vocabularies=store.root / "vocabularies")

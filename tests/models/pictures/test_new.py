@@ -51,6 +51,8 @@ class World:
 
     def train(self, model, name, **options):
         settings = {"encoder": self.encoder, "epochs": 2, "precision": "float32", "refit": False}
+        if model == "cqa":  # the tiny SigLIP has no text tower
+            settings["features"] = ["resnet50"]
         rows, out = map(labelled, range(72)), self.folder / name
         return train(model, rows, self.store, out, settings=settings, progress=False, **self.options, **options)
 
