@@ -19,9 +19,10 @@ from stores.errors import DamagedStore, InputError
 from stores.files import StrPath, clear_temporaries, exclusive, make_folder
 from stores.keys import as_keys
 from stores.tables.binding import Binder
+from stores.tables.pictures import SEPARATOR
 from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, ColumnMapping, TableSource, read_parts, without_collection
-from stores.tables.table import HASH_COLUMN, Table, describe_pictures
+from stores.tables.table import HASH_COLUMN, Places, Table, describe_pictures
 
 
 @dataclass
@@ -108,11 +109,15 @@ def pictures_in_tables(root: Path) -> Iterator[np.ndarray]:
         with _naming_the_remedy(path.stem, path):
             if HASH_COLUMN in parquet.column_names(path):
                 for rows in parquet.parts(path, 500_000, [HASH_COLUMN]):
-                    yield as_keys(rows[HASH_COLUMN].drop_null())
+                    yield as_keys(pc.list_flatten(pc.split_pattern(rows[HASH_COLUMN].drop_null(), SEPARATOR)))
 
 
 def _stored_parts(path: Path) -> Iterator[Table]:
     return (Table(path.stem, rows) for rows in parquet.parts(path, PART_ROWS))
+
+
+def has_table(kind: str, store: StrPath) -> bool:
+    return _path(kind, store).exists()
 
 
 def imported_table(kind: str, store: StrPath = "store") -> Table:
@@ -122,11 +127,17 @@ def imported_table(kind: str, store: StrPath = "store") -> Table:
         raise InputError(f"{store} has no {kind} table. Run `pool5 import {kind} FILE`, or give --data FILE.")
     with _naming_the_remedy(kind, path):
         table = Table(kind, parquet.read(path))
-    if table.has_images and (removed := removals.read(manifest.locate(store))):
-        hashes = table.arrow[HASH_COLUMN]
-        gone = pc.is_in(hashes, pa.array(sorted(removed)))
-        table = table.with_column(HASH_COLUMN, pc.if_else(gone, None, hashes))
-    return table
+    return table.without_pictures(removals.read(manifest.locate(store))) if table.has_images else table
+
+
+def with_rows(earlier: Table, new: Table) -> Table:
+    """Both tables' rows. The new ones replace earlier ones as they do in an import."""
+    incoming = _Incoming()
+    incoming.add(new)
+    arrow = pa.concat_tables([incoming.survivors(earlier), new.arrow], promote_options="default")
+    numbers = np.concatenate([-1 - np.arange(len(arrow) - len(new)), new.places.numbers])
+    places = Places(new.places.name, new.places.unit, numbers)
+    return Table(new.kind, arrow.replace_schema_metadata(new.arrow.schema.metadata), places)
 
 
 @dataclass
