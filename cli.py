@@ -289,9 +289,7 @@ def reading_options(command: Command) -> Command:
 
 def picture_options(command: Command) -> Command:
     """How a table is read and its image references are bound, for every command that reads a table."""
-    root = click.option(
-        "--images-root", metavar="PATH", help="The crawl that the table's pictures are from, if the store has several."
-    )
+    root = click.option("--images-root", metavar="PATH", help="The crawl or folder that the table's pictures are from.")
     missing = click.option(
         "--missing-images",
         type=click.Choice(["error", "mask"]),
@@ -377,6 +375,22 @@ def train(**options: Any) -> None:
 
 @main.command()
 @click.argument("run")
+@click.option("--data", required=True, metavar="FILE", help="The new rows, with their labels.")
+@click.option("--out", metavar="RUN", help="The new run folder.  [default: a new one under runs/]")
+@click.option("--earlier", metavar="FILE", help="RUN's own rows, if it must be trained again and has not kept them.")
+@picture_options
+@device_option
+@weights_option
+def update(**options: Any) -> None:
+    """Add new rows to a trained run, in a new run folder. A model that cannot be updated is trained again."""
+    collect_less()
+    from models.training.update import describe, update
+
+    click.echo(describe(update(**given(options))))
+
+
+@main.command()
+@click.argument("run")
 @click.option("--data", metavar="FILE", help="Labelled rows.  [default: show the results on the run's test part]")
 @picture_options
 @device_option
@@ -407,6 +421,8 @@ def evaluate(
 @click.option("--data", required=True, metavar="FILE", help="The rows to predict for.")
 @click.option("--out", required=True, metavar="FILE", help="Where to write: .jsonl, .parquet or .csv.")
 @click.option("--top", default=5, show_default=True, type=click.IntRange(1), help="How many users or experts to list.")
+@click.option("--exclude", multiple=True, metavar="USERS", help="Never list these, joined by commas. Repeatable.")
+@click.option("--exclude-file", metavar="FILE", help="Nor these: a text file with one user on each line.")
 @picture_options
 @device_option
 @weights_option
@@ -419,9 +435,14 @@ def predict(
     check_output(out, source=data)
     collect_less()
     from models import load
+    from stores.lists import read_list
+    from stores.names import split_names
 
+    excluded = split_names(",".join(binding.pop("exclude")))
+    if file := binding.pop("exclude_file"):
+        excluded += read_list(file, "user")
     trained = load(run, store, device=device, weights=weights, progress=True)
-    rows = trained.predict(data, top, **given(binding))
+    rows = trained.predict(data, top, exclude=excluded, **given(binding))
     write_rows(rows, out, trained.model.columns)
     click.echo(f"Wrote {len(rows):,} rows to {out}")
 

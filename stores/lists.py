@@ -12,20 +12,20 @@ _HEADER = re.compile(r"(content[ _]?)?hash(es)?|(image|file)[ _]?(s|paths?|names
 _PADDING = " \t\r\xa0\ufeff\u200b,;"  # with the empty cells that a spreadsheet adds
 
 
-def read_list(file: StrPath) -> list[str]:
+def read_list(file: StrPath, what: str = "image") -> list[str]:
     """The names in a file, or on standard input for "-". Blank lines, comments and a column's heading are skipped."""
     try:
         data = sys.stdin.buffer.read() if file == "-" else Path(file).expanduser().read_bytes()
     except OSError as error:
         raise InputError(
-            f"Cannot read {file}: {error.strerror}. Give a text file with one image on each line."
+            f"Cannot read {file}: {error.strerror}. Give a text file with one {what} on each line."
         ) from None
     if b"\0" in data:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8, with one image on each line.")
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8, with one {what} on each line.")
     lines = [line.decode("utf-8", "surrogateescape").strip(_PADDING) for line in data.splitlines()]
     names = [_unquoted(line) for line in lines if not re.match(r"#(\s|$)", line)]
     names = [WINDOWS_SEPARATOR.sub("/", name) for name in names if name.strip(_PADDING + '"')]
-    return names[1:] if names and _HEADER.fullmatch(names[0]) else names
+    return names[1:] if names and what == "image" and _HEADER.fullmatch(names[0]) else names
 
 
 def _unquoted(line: str) -> str:

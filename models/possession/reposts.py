@@ -5,6 +5,7 @@ import xxhash
 
 from models.text.words import strip_handles, words
 from stores.tables import Table
+from stores.tables.pictures import split
 
 # A picture is a placeholder when it comes with more different texts than both of these.
 PLACEHOLDER_TEXTS = 10
@@ -25,14 +26,16 @@ def groups(table: Table) -> np.ndarray:
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
 
-    _, texts, pictures = marks(table).T
-    rows = np.arange(len(table))
+    texts, rows = marks(table)[:, 1], np.arange(len(table))
+    contents = [split(joined) for joined in table.image_hashes]
+    owners = np.repeat(rows, [len(own) for own in contents])
+    pictures = np.array([_number(content) for own in contents for content in own], np.uint64).view(np.int64)
     # Joining on a placeholder would put much of the table in one part, and it tells no label.
-    shown, captions = np.unique(np.unique(np.stack([pictures, texts], 1), axis=0)[:, 0], return_counts=True)
+    shown, captions = np.unique(np.unique(np.stack([pictures, texts[owners]], 1), axis=0)[:, 0], return_counts=True)
     placeholders = shown[captions > max(PLACEHOLDER_TEXTS, PLACEHOLDER_SHARE * len(np.unique(texts)))]
-    by_picture = np.where(np.isin(pictures, [NO_PICTURE, *placeholders]), rows, first_alike(pictures))
+    by_picture = np.where(np.isin(pictures, placeholders), owners, owners[first_alike(pictures)])
     links = np.concatenate([first_alike(np.array(table.ids, object)), first_alike(texts), by_picture])
-    graph = coo_matrix((np.ones(len(links)), (np.tile(rows, 3), links)), shape=(len(rows),) * 2)
+    graph = coo_matrix((np.ones(len(links)), (np.concatenate([rows, rows, owners]), links)), shape=(len(rows),) * 2)
     return connected_components(graph, directed=False)[1]
 
 
