@@ -102,9 +102,9 @@ def _mended(data: bytes) -> Iterator[bytes]:
                 yield data + struct.pack("<I", len(data) - start) + b"PAR1"
 
 
-def column_names(path: Path) -> list[str]:
+def schema(path: Path) -> pa.Schema:
     with _opened(path) as file:
-        return file.schema_arrow.names
+        return file.schema_arrow
 
 
 def may_have_rows(path: Path) -> bool:

@@ -42,6 +42,7 @@ class Wanted:
     names: Collection[str]
     given: Mapping[str, str] = field(default_factory=dict)
     remembered: Mapping[str, str] = field(default_factory=dict)  # a run's; a file may use our names instead
+    home_server: str | None = None  # of the Mastodon posts that were read before
 
     @cached_property
     def mapping(self) -> dict[str, str]:

@@ -15,14 +15,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from stores import manifest, parquet, removals
-from stores.errors import DamagedStore, InputError
+from stores.errors import Busy, DamagedStore, InputError
 from stores.files import StrPath, clear_temporaries, exclusive, make_folder
 from stores.keys import as_keys
+from stores.store import FeatureStore
 from stores.tables.binding import Binder
-from stores.tables.pictures import SEPARATOR
+from stores.tables.pictures import SEPARATOR, distinct
 from stores.tables.possessees import is_at
 from stores.tables.reader import PART_ROWS, ColumnMapping, TableSource, read_parts, without_collection
-from stores.tables.table import HASH_COLUMN, Places, Table, describe_pictures
+from stores.tables.table import HASH_COLUMN, Places, Table, describe_pictures, home_server_in
 
 
 @dataclass
@@ -60,9 +61,16 @@ def import_table(
     binder, path = Binder(store, images_root, missing_images), _path(kind, store)
     incoming = _Incoming()
     pictures: Counter[str] = Counter()
+    server = None
+    if path.exists() and not replace:
+        with _naming_the_remedy(kind, path):
+            server = home_server_in(parquet.schema(path))
+    bound_to = binder.store.current_catalog() if binder.store else None
     with TemporaryFile() as spool:  # the whole file is checked before the store is touched
         schemas = []
-        for part in map(binder.bind, read_parts(kind, source, format, columns=columns, encoding=encoding)):
+        for part in map(
+            binder.bind, read_parts(kind, source, format, columns=columns, encoding=encoding, server=server)
+        ):
             incoming.add(part)
             pictures.update(part.picture_counts())
             schemas.append(part.arrow.schema)
@@ -74,6 +82,8 @@ def import_table(
         with exclusive(path.parent / ".lock"), _naming_the_remedy(kind, path):
             clear_temporaries(path.parent)
             before, parts = 0, _unspooled(spool, len(schemas))
+            if binder.store and bound_to and not bound_to.is_current():
+                parts = (_still_stored(binder.store, Table(kind, part)) for part in parts)
             names = [name for name in schemas[0].names if name != HASH_COLUMN]
             if path.exists() and replace:
                 with suppress(DamagedStore):  # replacing is how a damaged table is mended
@@ -85,6 +95,14 @@ def import_table(
             # The metadata holds the last import's --column pairs, for a run to remember.
             total = _write(path, pa.unify_schemas(schemas).with_metadata(schemas[-1].metadata or {}), parts)
     return Imported(kind, names, dict(pictures), before + pictures.total() - total, total)
+
+
+def _still_stored(store: FeatureStore, part: Table) -> pa.Table:
+    """`forget` waits for the table's lock, but may have run between the binding and the locking."""
+    hashes = distinct(part[HASH_COLUMN]) if HASH_COLUMN in part else []
+    if set(hashes) - store.holding(hashes).keys() - removals.read(store.root):
+        raise Busy("Nothing was imported, as `forget` freed some of the pictures meanwhile. Run this again.")
+    return part.arrow
 
 
 def merge_tables(other: Path, root: Path) -> None:
@@ -107,7 +125,7 @@ def pictures_in_tables(root: Path) -> Iterator[np.ndarray]:
     """The content hashes that the store's tables name, in batches."""
     for path in sorted(root.glob("tables/*.parquet")):
         with _naming_the_remedy(path.stem, path):
-            if HASH_COLUMN in parquet.column_names(path):
+            if HASH_COLUMN in parquet.schema(path).names:
                 for rows in parquet.parts(path, 500_000, [HASH_COLUMN]):
                     yield as_keys(pc.list_flatten(pc.split_pattern(rows[HASH_COLUMN].drop_null(), SEPARATOR)))
 

@@ -119,16 +119,20 @@ def handles(post: str) -> list[str]:
     return cells.users([*named, *_MENTION.findall(text)])
 
 
-def without_home_server(mentions: list[list[str]], authors: Sequence[str | None]) -> list[list[str]]:
+def home_server(mentions: list[list[str]], authors: Sequence[str | None], known: str | None) -> str | None:
     """Mastodon writes the authors of the export's own server as `name`, though its links say `name@server`.
 
-    That server is the one that no author is written with, and that most links to such bare names lead to.
+    That server is the one that no author is written with, and that most links to such bare names lead to. A few posts
+    cannot show it, so one that is `known` from the earlier posts comes first.
     """
     written = set(filter(None, authors))
     elsewhere = {author.partition("@")[2] for author in written}
+    if known and known not in elsewhere:
+        return known
     accounts = [user.partition("@") for user in {user for users in mentions for user in users} if "@" in user]
     votes = Counter(server for name, _, server in accounts if name in written and server not in elsewhere)
-    for server, count in votes.most_common(1):
-        if count > max(1, votes.total() / 2):
-            return [list(dict.fromkeys(user.removesuffix(f"@{server}") for user in users)) for users in mentions]
-    return mentions
+    return next((server for server, count in votes.most_common(1) if count > max(1, votes.total() / 2)), None)
+
+
+def without_server(mentions: list[list[str]], server: str) -> list[list[str]]:
+    return [list(dict.fromkeys(user.removesuffix(f"@{server}") for user in users)) for users in mentions]

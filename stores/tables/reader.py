@@ -18,11 +18,11 @@ from stores.errors import InputError
 from stores.tables import cells, joined, stackexchange, twitter
 from stores.tables.columns import Wanted, checked_mapping, lookalike
 from stores.tables.files import read_file
-from stores.tables.mentions import handles, without_home_server
+from stores.tables.mentions import handles, home_server, without_server
 from stores.tables.pictures import ImageCells
 from stores.tables.raw import Raw, from_arrow, from_records
 from stores.tables.schema import ARROW_TYPES, KINDS
-from stores.tables.table import Places, Table, mapping_metadata
+from stores.tables.table import Places, Table, reading_metadata
 from stores.tables.times import time_parser
 
 # A DataFrame or an Arrow table is accepted too.
@@ -72,12 +72,13 @@ def read_parts(
     *,
     columns: ColumnMapping | None = None,
     encoding: str | None = None,
+    server: str | None = None,
 ) -> Iterator[Table]:
     """The table in one or more parts. Of a Twitter or Stack Exchange dump, only the ids stay in memory."""
     if kind not in KINDS:
         raise InputError(f"There is no {kind!r} table. Choose from {', '.join(KINDS)}.")
     names = KINDS[kind].columns
-    wanted = Wanted(names, checked_mapping(kind, names, columns))
+    wanted = Wanted(names, checked_mapping(kind, names, columns), home_server=server)
     if format == "table":
         table, notes = read_whole(kind, source, wanted, encoding, expected=names)
         for note in notes:
@@ -100,7 +101,12 @@ def read_whole(
     _require_columns(kind, raw, wanted)
     _refuse_lookalikes(raw, [name for name in expected if raw.lacks(name) and wanted.mapping.get(name) != ""])
     table = _checked(kind, raw, {})
-    arrow = table.arrow.replace_schema_metadata(mapping_metadata(wanted.mapping))
+    server = None
+    if kind == "posts" and "mentions" not in raw.columns:
+        server = home_server(table["mentions"], table["author"], wanted.home_server)
+    if server:
+        table = table.with_column("mentions", pa.array(without_server(table["mentions"], server), ARROW_TYPES["users"]))
+    arrow = table.arrow.replace_schema_metadata(reading_metadata(wanted.mapping, server))
     notes = [f"Ignored columns of {raw.places.name}: {_listed(raw.ignored)}."] if raw.ignored else []
     return Table(kind, arrow, table.places, attached=table.attached), notes
 
@@ -118,7 +124,7 @@ def _checked(kind: str, raw: Raw, seen: dict[tuple[Any, ...], int]) -> Table:
         if roles[name] in ("users", "categories"):
             joined.refuse_spaced_names(name, columns[name], raw)
     if kind == "posts" and "mentions" not in columns:
-        columns["mentions"] = without_home_server([handles(text) for text in columns["text"]], columns["author"])
+        columns["mentions"] = [handles(text) for text in columns["text"]]
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
     table = Table(kind, arrow, raw.places, attached=images.attached)
     _refuse_rounded_ids(table)

@@ -7,7 +7,7 @@ from typing import Any
 from stores.tables.columns import Wanted, checked_mapping
 from stores.tables.reader import ColumnMapping, TableSource, read_whole, without_collection
 from stores.tables.schema import KINDS
-from stores.tables.table import Table
+from stores.tables.table import Table, home_server_in
 
 log = logging.getLogger("pool5")
 
@@ -15,7 +15,7 @@ log = logging.getLogger("pool5")
 def column_record(table: Table) -> dict[str, Any]:
     """For a run's config.json: the fields of `TrainingColumns`."""
     used = [name for name in KINDS[table.kind].columns if name in table and any(table[name])]
-    return {"mapping": table.mapping, "used": used}
+    return {"mapping": table.mapping, "used": used, "home_server": home_server_in(table.arrow.schema)}
 
 
 @dataclass
@@ -24,6 +24,7 @@ class TrainingColumns:
 
     mapping: dict[str, str] = field(default_factory=dict)
     used: list[str] = field(default_factory=list)  # those that had a value
+    home_server: str | None = None  # if the posts were Mastodon's
     _said: set[str] = field(default_factory=set, init=False)  # a service calls `predict` for every request
 
     @without_collection()
@@ -37,7 +38,7 @@ class TrainingColumns:
     ) -> Table:
         """Read with the run's mapping under `columns`, and say which of the columns that training used are missing."""
         names = KINDS[kind].columns
-        wanted = Wanted(names, checked_mapping(kind, names, columns), self.mapping)
+        wanted = Wanted(names, checked_mapping(kind, names, columns), self.mapping, self.home_server)
         inputs = [name for name in self.used if name not in KINDS[kind].targets]
         table, notes = read_whole(kind, source, wanted, encoding, expected=self.used if labelled else inputs)
         if missing := [name for name in inputs if name not in table and wanted.mapping.get(name) != ""]:

@@ -15,6 +15,7 @@ from stores.tables.possessees import first_mention
 from stores.tables.schema import KINDS
 
 HASH_COLUMN = "image_hash"
+HOME_SERVER_KEY = b"pool5.home_server"
 MAPPING_KEY = b"pool5_columns"  # in the Arrow metadata, so that it follows the rows into the store
 
 
@@ -167,8 +168,14 @@ class Places:
         return f"the earlier table, row {-number}" if number < 0 else f"{self.name}, {self.unit} {number}"
 
 
-def mapping_metadata(mapping: Mapping[str, str]) -> dict[bytes, str] | None:
-    return {MAPPING_KEY: json.dumps(mapping)} if mapping else None
+def reading_metadata(mapping: Mapping[str, str], home_server: str | None) -> dict[bytes, str] | None:
+    """How a table was read, for its schema to keep."""
+    values = {MAPPING_KEY: json.dumps(mapping) if mapping else None, HOME_SERVER_KEY: home_server}
+    return {key: value for key, value in values.items() if value} or None
+
+
+def home_server_in(schema: pa.Schema) -> str | None:
+    return (schema.metadata or {}).get(HOME_SERVER_KEY, b"").decode() or None
 
 
 def describe_pictures(counts: dict[str, int]) -> str:

@@ -10,7 +10,7 @@ import pytest
 from pipeline.execution.ledger import Ledger
 from pipeline.forget import forget
 from pipeline.remove import remove
-from stores import FeatureStore, InputError, Pool5Error
+from stores import Busy, FeatureStore, InputError, Pool5Error, manifest
 from stores.tables import import_table
 from stores.upkeep.status import status
 from stores.upkeep.verify import verify
@@ -134,3 +134,11 @@ def test_mistakes_change_nothing(root, crawl, tmp_path):
         forget(root, source=crawl)
     (tmp_path / "unmounted").rename(root / "resnet50")
     assert len(FeatureStore(root).catalog()) == 8 and held(root) == list(range(7))
+
+
+def test_an_import_notices_that_its_pictures_were_freed_under_it(root, crawl, monkeypatch):
+    monkeypatch.setattr(manifest, "create", lambda _: forget(root, source=crawl))  # it comes after the binding
+    with pytest.raises(Busy, match="Nothing was imported"):
+        import_table(
+            "posts", [{"post_id": "1", "author": "a", "text": "hi", "image": "1.jpg"}], root, images_root=crawl
+        )

@@ -4,8 +4,9 @@ import pytest
 
 from models.text.words import strip_handles
 from stores.errors import InputError
-from stores.tables import read_table
+from stores.tables import import_table, imported_table, read_table
 from stores.tables.mentions import handles
+from stores.tables.remembered import TrainingColumns, column_record
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,15 @@ def test_one_number_does_not_hide_tags_that_are_joined_by_spaces(odd):
     ]
     with pytest.raises(InputError, match="several categories"):
         read_table("questions", rows)
+
+
+def test_a_few_later_posts_keep_the_home_server_of_the_earlier_ones(tmp_path):
+    def post(number, author, user):
+        link = f'<a href="https://h.example/@{user}" class="u-url mention">@<span>{user}</span></a>'
+        return {"post_id": number, "author": author, "text": link}
+
+    import_table("posts", [post(1, "al", "bo"), post(2, "bo", "al")], tmp_path)
+    import_table("posts", [post(3, "al", "cy")], tmp_path)
+    table = imported_table("posts", tmp_path)
+    assert table["mentions"] == [["bo"], ["al"], ["cy"]]
+    assert TrainingColumns(**column_record(table)).read("posts", [post(4, "al", "bo")])["mentions"] == [["bo"]]
