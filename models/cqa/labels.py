@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -24,7 +25,7 @@ ALONE_SHARE = 0.1  # of a parent's questions; with fewer that have no child, it 
 
 @dataclass
 class Labels:
-    """A task's categories or experts, the commonest first."""
+    """A task's categories or experts, the commonest in training first, and then the experts that updates added."""
 
     task: str
     names: list[str]
@@ -40,25 +41,39 @@ class Labels:
         # Among equals by name, which also puts a parent before its children.
         keys = sorted(counts, key=lambda key: (-counts[key], key))
         if task == CATEGORIES:
-            scaled = min(PAPER_CATEGORY_QUESTIONS, math.ceil(CATEGORY_SHARE * len(table)))
-            keys = [key for key in keys if counts[key] >= (config.min_category_questions or max(2, scaled))]
+            keys = [key for key in keys if counts[key] >= least_questions(len(table), config)]
         else:
-            scaled = min(PAPER_EXPERT_ANSWERS, int(EXPERT_SHARE * counts.total())) + 1
-            keys = [key for key in keys if counts[key] >= (config.min_expert_answers or max(2, scaled))]
-            keys = keys[: config.max_experts]
+            least = least_answers(counts.total(), config)
+            keys = [key for key in keys if counts[key] >= least][: config.max_experts]
         spellings = {name.casefold(): name for name, _ in reversed(Counter(chain(*written)).most_common())}
         labels = cls(task, [spellings[key] for key in keys], [counts[key] for key in keys], [], alone_share=ALONE_SHARE)
         if task == CATEGORIES:
             rare = sorted(counts.keys() - keys, key=lambda key: (-counts[key], key))
             labels.dropped = {spellings[key]: counts[key] for key in rare}
-        alone = labels.matrix(table)
-        for parent, children in labels.families().items():
-            alone[:, parent] &= ~alone[:, children].any(1)
-        labels.alone = alone.sum(0).tolist()
+        labels.alone = labels._alone(labels.matrix(table)).tolist()
         return labels
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def among(self, names: Iterable[str]) -> np.ndarray:
+        """(labels,) booleans."""
+        return self._mark([names])[0]
+
+    def unknown(self, names: Iterable[str]) -> list[str]:
+        """Those of these names that are not kept, each once."""
+        return [name for name in dict.fromkeys(names) if name.casefold() not in self._numbers]
+
+    def extended(self, names: list[str]) -> "Labels":
+        """With more labels, which no question has yet."""
+        zeros = [0] * len(names)
+        return replace(self, names=self.names + names, counts=self.counts + zeros, alone=self.alone + zeros)
+
+    def recounted(self, before: np.ndarray, after: np.ndarray) -> "Labels":
+        """With the questions of one `matrix` exchanged for those of another."""
+        counts = self.counts + after.sum(0) - before.sum(0)
+        alone = self.alone + self._alone(after) - self._alone(before)
+        return replace(self, counts=counts.tolist(), alone=alone.tolist())
 
     def matrix(self, table: Table) -> np.ndarray:
         """(questions, labels) booleans. A rare category is left out, so only its parent remains."""
@@ -75,7 +90,7 @@ class Labels:
 
     def families(self) -> dict[int, list[int]]:
         """The children of each category that has any, the top of the hierarchy first."""
-        numbers = self._numbers()
+        numbers = self._numbers
         families: dict[int, list[int]] = {}
         for key, number in sorted(numbers.items()):
             parent = key.rpartition(SEPARATOR)[0]
@@ -103,15 +118,34 @@ class Labels:
                 assigned[rows, np.array(children)[scores[rows][:, children].argmax(1)]] = True
         return assigned
 
+    def _alone(self, matrix: np.ndarray) -> np.ndarray:
+        alone = matrix.copy()
+        for parent, children in self.families().items():
+            alone[:, parent] &= ~matrix[:, children].any(1)
+        return alone.sum(0)
+
+    @cached_property
     def _numbers(self) -> dict[str, int]:
         return {name.casefold(): number for number, name in enumerate(self.names)}
 
     def _mark(self, rows: Sequence[Iterable[str]]) -> np.ndarray:
-        numbers = self._numbers()
+        numbers = self._numbers
         marks = np.zeros((len(rows), len(self)), dtype=bool)
         for row, names in zip(marks, rows, strict=True):
             row[[numbers[key] for key in map(str.casefold, names) if key in numbers]] = True
         return marks
+
+
+def least_questions(questions: int, config: CqaConfig) -> int:
+    """That a category needs, in a table of this many."""
+    scaled = min(PAPER_CATEGORY_QUESTIONS, math.ceil(CATEGORY_SHARE * questions))
+    return config.min_category_questions or max(2, scaled)
+
+
+def least_answers(answers: int, config: CqaConfig) -> int:
+    """That an expert needs, in a table with this many."""
+    scaled = min(PAPER_EXPERT_ANSWERS, int(EXPERT_SHARE * answers)) + 1
+    return config.min_expert_answers or max(2, scaled)
 
 
 def choose_tasks(table: Table, config: CqaConfig) -> dict[str, Labels]:

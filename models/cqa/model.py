@@ -10,6 +10,7 @@ from models.base import Model
 from models.cqa.activity import Activity
 from models.cqa.config import CHANCE, CqaConfig, configure
 from models.cqa.default.scorer import DefaultScorer
+from models.cqa.default.update import update
 from models.cqa.labels import CATEGORIES, COLUMNS, EXPERTS, Labels, choose_tasks, known_rows, labels_of
 from models.cqa.metrics import best_first, by_category, category_ratios, expert_ratios, pooled_by_category
 from models.cqa.paper.scorer import PaperScorer
@@ -79,9 +80,22 @@ class Cqa(Model[CqaConfig]):
             result.examples = self._examples(table.take(rows))
         return result
 
-    def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
+    def predict(self, table: Table, top: int, exclude: frozenset[str] = frozenset()) -> list[dict[str, Any]]:
         parts = (table.take(rows) for rows in in_order(len(table), ROWS_AT_ONCE))
-        return [row for part in parts for row in self._rows(part, self._score(part), top)]
+        return [row for part in parts for row in self._rows(part, self._score(part), top, exclude)]
+
+    @property
+    def can_update(self) -> bool:
+        """The paper's networks hold all that they know in their weights, and format 1 kept too little."""
+        return isinstance(self.scorer, DefaultScorer) and self.scorer.memory is not None
+
+    def update(self, table: Table) -> list[str]:
+        assert isinstance(self.scorer, DefaultScorer)
+        due = update(self.scorer, table)
+        if EXPERTS in self.scorer.tasks and (memory := self.scorer.memory):
+            known = memory.known[EXPERTS]
+            self.activity = Activity.from_answers(memory.asked[known], memory.truth[EXPERTS][known].any(1))
+        return due
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         state, tensors = self.scorer.state()
@@ -173,7 +187,7 @@ class Cqa(Model[CqaConfig]):
         limit = top if task == EXPERTS else None
         return [order[mask[order]][:limit] for mask, order in zip(allowed, best_first(scores), strict=True)]
 
-    def _rows(self, table: Table, found: dict[str, Scores], top: int) -> list[dict[str, Any]]:
+    def _rows(self, table: Table, found: dict[str, Scores], top: int, exclude: frozenset[str]) -> list[dict[str, Any]]:
         weights = next(iter(found.values())).picture_weight
         rows: list[dict[str, Any]] = [{"question_id": value} for value in table.ids]
         for task, scores_column in SCORE_COLUMNS.items():
@@ -182,16 +196,21 @@ class Cqa(Model[CqaConfig]):
                 continue
             labels = self.scorer.tasks[task]
             scores = labels.raise_parents(found[task].labels)  # the paper's are flat
-            chosen = self._chosen(task, scores, top)
+            # The excluded go after calibration, or whoever moves up to the first place would seem likelier.
+            excluded = labels.among(exclude if task == EXPERTS else [])
+            chosen = self._chosen(task, scores, top + excluded.sum())
             written = np.full((len(table), max(map(len, chosen))), UNLISTED)
             for row, numbers in enumerate(chosen):
                 written[row, : len(numbers)] = scores[row, numbers]
             probabilities = self.calibration.probabilities(task, self._unconditional(task, table, written))
             for row, numbers in enumerate(chosen):
-                rows[row][task] = [labels.names[number] for number in numbers]
-                rows[row][scores_column] = probabilities[row, : len(numbers)].round(4).tolist()
+                places = np.flatnonzero(~excluded[numbers])[: top if task == EXPERTS else None]
+                rows[row][task] = [labels.names[number] for number in numbers[places]]
+                rows[row][scores_column] = probabilities[row, places].round(4).tolist()
+        known = self.scorer.knows_askers(table)
         for row, cells in enumerate(rows):
             cells["picture_weight"] = None if weights is None else round(float(weights[row]), 4)
+            cells["author_known"] = known[row]
         return rows
 
     def _examples(self, table: Table) -> list[Example]:
@@ -199,7 +218,7 @@ class Cqa(Model[CqaConfig]):
         shown, texts = next(iter(found.values())), question_texts(table)[1]
         truths = {task: labels_of(task, table) for task in found}
         examples = []
-        for number, row in enumerate(self._rows(table, found, EXAMPLE_EXPERTS)):
+        for number, row in enumerate(self._rows(table, found, EXAMPLE_EXPERTS, frozenset())):
             words = split(texts[number])[: min(EXAMPLE_WORDS, self.config.length)]
             picture, weight = table.image_hashes[number], row["picture_weight"]
             examples.append(

@@ -28,6 +28,8 @@ class Scores:
 
 
 class Scorer(ABC):
+    """Learns to score every label of each task for a question."""
+
     def __init__(self, config: CqaConfig, resources: Resources, tasks: dict[str, Labels]) -> None:
         self.config = config
         self.resources = resources
@@ -42,6 +44,10 @@ class Scorer(ABC):
     def assign(self, scores: np.ndarray) -> np.ndarray:
         """Which categories these scores assign. The paper cuts at one half."""
         return scores >= 0.5
+
+    def knows_askers(self, table: Table) -> list[bool | None]:
+        """Whether there is any history of each question's author. None where it has no author, or none is read."""
+        return [None] * len(table)
 
     def state(self) -> tuple[dict[str, Any], Tensors]:
         return {}, {}

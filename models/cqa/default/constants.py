@@ -17,13 +17,15 @@ class Constants:
     neighbours: int = 128
     temperature: float = 0.07  # of the neighbours' votes
     recent: Sequence[int] = (30, 200)  # questions before this one
+    # An expert's chance is halved once they have missed this many of their usual answers in a row. 0 for never.
+    fading: float = 5.0
     hidden: int = 32  # units in each of the network's parts
     largest: float = 8.0  # standard deviations that one piece of evidence can count for
 
     @property
     def text_kinds(self) -> int:
-        """Of evidence: probes on words and meaning, neighbours, two of threads, recent questions, and four of names."""
-        return 2 * len(self.penalties) + 3 + len(self.recent) + 4
+        """Of evidence: probes on words and meaning, neighbours, threads, recent questions, names, and absence."""
+        return 2 * len(self.penalties) + 1 + 2 + len(self.recent) + 4 + 2 * bool(self.fading)
 
     @property
     def picture_kinds(self) -> int:
@@ -40,6 +42,7 @@ FORMAT_1 = {
     "neighbours": 128,
     "temperature": 0.07,
     "recent": (30, 200),
+    "fading": 0,
     "hidden": 32,
     "largest": 8.0,
 }

@@ -3,7 +3,7 @@
 Q: questions asked about, M: questions remembered, L: labels.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
@@ -12,19 +12,31 @@ from scipy import sparse
 
 from models.cqa.default.constants import Constants
 from models.cqa.default.features import NOBODY, FeatureReader, Features
+from models.cqa.default.memory import Memory
 from models.cqa.default.ridge import predict, ridge
 from models.cqa.labels import CATEGORIES, SEPARATOR, Labels
 from models.cqa.text import clean, split
 
-REMEMBERED = 50_000  # the latest questions, for neighbours and history; the probes learn from all
+Probes = dict[str, np.ndarray]  # by their field of Evidence
 
 # Users in order; then for each, and last for a stranger, their questions' labels and number.
 Tally = tuple[np.ndarray, sparse.csr_matrix, np.ndarray]
 
 
+def fit_probes(memory: Memory, task: str, constants: Constants, first_label: int = 0) -> Probes:
+    rows = memory.labelled(task)
+    features, truth = memory.features.take(rows).with_type(np.float32), memory.truth[task][rows, first_label:]
+    pictured = features.pictured
+    return {
+        "word_probes": ridge(features.words, truth, constants.penalties),
+        "meaning_probes": ridge(features.meaning, truth, constants.penalties),
+        "picture_probes": ridge(features.picture[pictured], truth[pictured], constants.penalties),
+    }
+
+
 @dataclass
 class Evidence:
-    """What some labelled questions teach. All fields are arrays, so it is saved as it is."""
+    """What some labelled questions teach. Runs of format 1 saved these fields as they are."""
 
     word_probes: np.ndarray  # (penalties, features + 1, L)
     meaning_probes: np.ndarray
@@ -36,22 +48,26 @@ class Evidence:
     answers: np.ndarray  # (answers, 2): a remembered question's row and a user
 
     @classmethod
-    def fit(cls, features: Features, truth: np.ndarray, constants: Constants) -> "Evidence":
-        pictured = features.pictured
-        inputs = (features.words, truth), (features.meaning, truth), (features.picture[pictured], truth[pictured])
-        words, meaning, picture = (ridge(x, y, constants.penalties) for x, y in inputs)
-        rows = np.argsort(features.time, kind="stable")[-REMEMBERED:]
+    def of(cls, probes: Probes, memory: Memory, task: str) -> "Evidence":
+        features, rows = memory.features, memory.labelled(task)
+        rows = rows[np.argsort(features.time[rows], kind="stable")]
         answers = [(row, user) for row, users in enumerate(features.answerers[rows]) for user in users]
         return cls(
-            words,
-            meaning,
-            picture,
-            truth[rows],
-            features.meaning[rows].astype(np.float16),
-            features.time[rows],
-            features.asker[rows],
-            np.array(answers, dtype=np.int64).reshape(-1, 2),
+            **probes,
+            truth=memory.truth[task][rows],
+            meaning=features.meaning[rows],
+            time=features.time[rows],
+            asker=features.asker[rows],
+            answers=np.array(answers, dtype=np.int64).reshape(-1, 2),
         )
+
+    @property
+    def probes(self) -> Probes:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name.endswith("_probes")}
+
+    def knows(self, users: np.ndarray) -> np.ndarray:
+        """Whether each user asked or answered one of these questions."""
+        return np.isin(users, self._tallies[-1][0])
 
     def about(self, questions: Features, names: "Names", constants: Constants) -> np.ndarray:
         """(Q, L, text_kinds + picture_kinds)."""
@@ -62,6 +78,7 @@ class Evidence:
             *(self._threads(questions.asker, *tally) for tally in self._tallies),
             *(self._recent(questions.time, count) for count in constants.recent),
             *names.matches(questions),
+            *(self._absence(questions.time, constants.fading) if constants.fading else []),
             *(predict(questions.picture, probe) for probe in self.picture_probes),
         ]
         return np.stack(kinds, axis=2, dtype=np.float16)
@@ -69,6 +86,11 @@ class Evidence:
     @cached_property
     def _truth(self) -> sparse.csr_matrix:
         return sparse.csr_matrix(self.truth, dtype=np.float32)
+
+    @cached_property
+    def _hits(self) -> np.ndarray:
+        """The places of the true cells when the labels' columns are laid end to end, after one that is before all."""
+        return np.append(-1, np.flatnonzero(self.truth.T))
 
     @cached_property
     def _average(self) -> np.ndarray:
@@ -115,6 +137,17 @@ class Evidence:
         cells = np.ones((rows >= 0).sum()), (np.nonzero(rows >= 0)[0], rows[rows >= 0])
         window = sparse.csr_matrix(cells, shape=(len(times), len(self.truth)))
         return self._rate((window @ self._truth).toarray(), np.asarray(window.sum(1)))
+
+    def _absence(self, times: np.ndarray, fading: float) -> list[np.ndarray]:
+        """How many questions have gone by since each label was last seen, and minus the log chance that it is current.
+
+        Questions are counted and not days, so a run that is merely old does not take everyone for gone.
+        """
+        earlier = np.searchsorted(self.time, times)[:, None]
+        ends = np.arange(self.truth.shape[1]) * len(self.truth) + earlier
+        last = self._hits[np.searchsorted(self._hits, ends) - 1]
+        gone_by = np.minimum(ends - last - 1, earlier)  # a hit further back is another label's
+        return [np.log1p(gone_by), np.log1p(np.square(gone_by * self._average / fading))]
 
     def _rate(self, hits: np.ndarray, questions: np.ndarray) -> np.ndarray:
         """A share, smoothed by one average question."""

@@ -1,6 +1,6 @@
 """What the default reads from a question. None of it depends on the labels."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from sys import intern
 from typing import Any
 
@@ -40,6 +40,14 @@ class Features:
 
     def take(self, rows: np.ndarray) -> "Features":
         return Features(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def joined(self, other: "Features") -> "Features":
+        arrays = (np.concatenate([getattr(self, field.name), getattr(other, field.name)]) for field in fields(self)[1:])
+        return Features(sparse.vstack([self.words, other.words], format="csr"), *arrays)
+
+    def with_type(self, kind: type) -> "Features":
+        """With the embeddings and pictures in this floating-point type."""
+        return replace(self, meaning=self.meaning.astype(kind), picture=self.picture.astype(kind))
 
 
 @dataclass
@@ -89,9 +97,9 @@ class FeatureReader:
             picture.append(pooled / np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-12))
 
         askers, times = np.full(len(table), NOBODY), np.full(len(table), NOW)
-        answerers = np.fromiter(([*map(_number, users)] for users in labels_of(EXPERTS, table)), object)
+        answerers = np.fromiter(([*map(number_of, users)] for users in labels_of(EXPERTS, table)), object)
         if self.config.history:
-            askers = np.array([_number(author) if author else NOBODY for author in authors(table)])
+            askers = np.array([number_of(author) if author else NOBODY for author in authors(table)])
             times = asked_at(table)
         return Features(
             sparse.hstack(words, format="csr", dtype=np.float32),
@@ -130,7 +138,7 @@ class FeatureReader:
         cls, state: dict[str, Any], idf: dict[str, np.ndarray], config: CqaConfig, resources: Resources
     ) -> "FeatureReader":
         blocks = {name: Tfidf(words, idf[name]) for name, words in state["tfidf"].items()}
-        constants = Constants(**state.get("constants", FORMAT_1))
+        constants = Constants(**FORMAT_1 | state.get("constants", {}))
         return cls(config, constants, resources, blocks, state["encoder"], dict(state["picture_sets"]))
 
 
@@ -144,5 +152,6 @@ def _stems(words: list[str], letters: int) -> list[str]:
     return [intern(word[:letters]) for word in words]
 
 
-def _number(user: str) -> int:
-    return xxhash.xxh3_64_intdigest(user.encode()) >> 1 | 1
+def number_of(name: str) -> int:
+    """A user's name or a question's id as a number that is never NOBODY."""
+    return xxhash.xxh3_64_intdigest(name.encode()) >> 1 | 1

@@ -12,6 +12,8 @@ from models.cqa.default.constants import Constants
 from models.cqa.default.features import MIN_PICTURES
 from models.training.loader import Batch
 
+LEAST_RATE = 1e-3  # of a label, for its bias
+
 
 class Side(nn.Module):
     """Logits from the text's evidence or the picture's. Labels share the weights, so rare ones gain from the rest."""
@@ -33,13 +35,21 @@ class Side(nn.Module):
     @torch.no_grad()
     def initialise(self, evidence: Tensor, rates: Tensor) -> None:
         """Start from each label's rate, and standardise the evidence."""
-        self.label_bias.copy_(rates.logit(1e-3))
+        self.label_bias.copy_(rates.logit(LEAST_RATE))
         if len(evidence):
             inputs = self._inputs(evidence)
             self.mean.copy_(inputs.mean((0, 1)))
             # What never varied between training questions, such as history without authors, is ignored for good.
             varies = (evidence.amax(0) - evidence.amin(0)).amax(0).repeat(2) > 0
             self.scale.copy_(varies / (inputs.std((0, 1), correction=0) + 1e-4))
+
+    @torch.no_grad()
+    def follow(self, before: Tensor, after: Tensor) -> None:
+        """Move each label's bias with its rate. Labels that `after` adds start as in training."""
+        added = len(after) - len(before)
+        learned = F.pad(self.label_bias - before.logit(LEAST_RATE), (0, added))
+        self.label_bias = nn.Parameter(learned + after.logit(LEAST_RATE))
+        self.label_hidden = nn.Parameter(F.pad(self.label_hidden, (0, 0, 0, added)))
 
     def forward(self, evidence: Tensor) -> Tensor:
         inputs = ((self._inputs(evidence) - self.mean) * self.scale).clamp(-self.largest, self.largest)
@@ -56,9 +66,10 @@ class Side(nn.Module):
 class Ranker(nn.Module):
     """A batch holds `evidence` (B, L, K), `pictured` (B,) and, in training, `truth` and `askers` (B, L)."""
 
-    def __init__(self, labels: int, constants: Constants) -> None:
+    def __init__(self, labels: int, constants: Constants, can_leave: bool) -> None:
         super().__init__()
         self.text_kinds = constants.text_kinds
+        self.fades = can_leave and bool(constants.fading)
         self.text = Side(constants.text_kinds, labels, constants)
         self.picture: Side | None = Side(constants.picture_kinds, labels, constants)
         self.gate = nn.Sequential(nn.Linear(4, constants.hidden), nn.Tanh(), nn.Linear(constants.hidden, 1))
@@ -71,6 +82,12 @@ class Ranker(nn.Module):
         if self.picture is not None:
             rows = np.flatnonzero(pictured)[:4096]
             self.picture.initialise(torch.from_numpy(evidence[rows, :, self.text_kinds :]), rates)
+
+    def follow(self, before: np.ndarray, after: np.ndarray) -> None:
+        """Go from the labels of one (questions, L) truth to those of another, which may have more."""
+        rates = [torch.from_numpy(truth.mean(0)).to(self.text.mean) for truth in (before, after)]
+        for side in filter(None, (self.text, self.picture)):
+            side.follow(*rates)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits (B, L) and the picture's weight (B,)."""
@@ -92,7 +109,13 @@ class Ranker(nn.Module):
 
     def _sides(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         text, picture = batch["evidence"].tensor_split([self.text_kinds], 2)
-        return self.text(text), None if self.picture is None else self.picture(picture)
+        absence = text[:, :, -1].float()
+        said = self._faded(self.text(text), absence)
+        return said, None if self.picture is None else self._faded(self.picture(picture), absence)
+
+    def _faded(self, logits: Tensor, absence: Tensor) -> Tensor:
+        """Each probability times exp(-absence). It is built in, as training may never have seen an expert leave."""
+        return -torch.logaddexp(absence - logits, absence.expm1().log()) if self.fades else logits
 
     def _mix(self, text: Tensor, picture: Tensor | None, pictured: Tensor) -> tuple[Tensor, Tensor]:
         if picture is None:

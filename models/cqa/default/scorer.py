@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.cqa.default.evidence import Evidence, Names
-from models.cqa.default.features import BLOCKS, FeatureReader, Features
+from models.cqa.default.evidence import Evidence, Names, fit_probes
+from models.cqa.default.features import BLOCKS, FeatureReader, Features, number_of
+from models.cqa.default.memory import Age, Memory
 from models.cqa.default.ranker import Ranker
-from models.cqa.labels import CATEGORIES
+from models.cqa.labels import CATEGORIES, EXPERTS, authors
 from models.cqa.metrics import micro_f1
 from models.cqa.scorer import Scorer, Scores
 from models.cqa.text import question_texts, split
@@ -27,7 +28,11 @@ THRESHOLDS = np.arange(0.1, 0.625, 0.025)
 
 
 class DefaultScorer(Scorer):
+    """For each task, the evidence of the training questions and a ranker that weighs it."""
+
     reader: FeatureReader
+    memory: Memory | None = None  # a run of format 1 has only its evidence, and cannot be updated
+    age: Age
     names: dict[str, Names]
     evidence: dict[str, Evidence]
     rankers: dict[str, Ranker]
@@ -37,13 +42,14 @@ class DefaultScorer(Scorer):
         self.reader, features = FeatureReader.fit(train, self.config, self.resources)
         self._build()
         held_out = None if validation is None else self.reader.read(validation)
+        whole = Memory.of(train, features, self.tasks)
+        self.memory = whole.latest()
+        self.age = Age(trained=len(train), all_remembered=len(self.memory) == whole.known_count)
         self.evidence = {}
         for task, labels in self.tasks.items():
             trainer.say(f"{task}: fitting probes for {len(labels):,} labels")
-            truth = labels.matrix(train)
-            labelled = np.flatnonzero(truth.any(1))
-            self.evidence[task] = Evidence.fit(features.take(labelled), truth[labelled], self.reader.constants)
-            rows, evidence = self._out_of_fold(task, features, truth)
+            self.evidence[task] = self._learn(task, whole, self.memory)
+            rows, evidence = self._out_of_fold(task, features, whole)
             lessons = self._lessons(task, train, features, rows, evidence)
             checks = None
             if validation is not None and held_out and len(rows := np.flatnonzero(labels.matrix(validation).any(1))):
@@ -66,11 +72,23 @@ class DefaultScorer(Scorer):
     def assign(self, scores: np.ndarray) -> np.ndarray:
         return self.tasks[CATEGORIES].assign(scores, self.threshold)
 
+    def knows_askers(self, table: Table) -> list[bool | None]:
+        if not self.config.history:
+            return super().knows_askers(table)
+        names = authors(table)
+        numbers = np.array([number_of(name or "") for name in names])
+        known = np.any([evidence.knows(numbers) for evidence in self.evidence.values()], axis=0)
+        return [bool(found) if name else None for name, found in zip(names, known, strict=True)]
+
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         state, idf = self.reader.state()
         tensors = prefixed("idf", idf)
-        for task in self.tasks:
-            tensors |= prefixed(f"{task} evidence", asdict(self.evidence[task]))
+        if self.memory is not None:
+            state["pictures"], arrays = self.memory.state()
+            state["age"] = asdict(self.age)
+            tensors |= prefixed("memory", arrays)
+        for task, evidence in self.evidence.items():
+            tensors |= prefixed(f"{task} evidence", asdict(evidence) if self.memory is None else evidence.probes)
             tensors |= prefixed(f"{task} ranker", self.rankers[task].state_dict())
         return state | {"threshold": self.threshold}, tensors
 
@@ -79,7 +97,13 @@ class DefaultScorer(Scorer):
         self.reader = FeatureReader.restore(state, under("idf", arrays), self.config, self.resources)
         self.threshold = state["threshold"]
         self._build()
-        self.evidence = {task: Evidence(**under(f"{task} evidence", arrays)) for task in self.tasks}
+        saved = {task: under(f"{task} evidence", arrays) for task in self.tasks}
+        if remembered := under("memory", arrays):
+            self.memory = Memory.restore(state["pictures"], remembered)
+            self.age = Age(**state["age"])
+            self.evidence = {task: Evidence.of(probes, self.memory, task) for task, probes in saved.items()}
+        else:
+            self.evidence = {task: Evidence(**fields) for task, fields in saved.items()}
         for task, ranker in self.rankers.items():
             weights = under(f"{task} ranker", tensors)
             if "picture.mean" not in weights:
@@ -89,7 +113,14 @@ class DefaultScorer(Scorer):
 
     def _build(self) -> None:
         self.names = {task: Names(labels, self.reader) for task, labels in self.tasks.items()}
-        self.rankers = {task: Ranker(len(labels), self.reader.constants) for task, labels in self.tasks.items()}
+        self.rankers = {
+            task: Ranker(len(labels), self.reader.constants, can_leave=task == EXPERTS)
+            for task, labels in self.tasks.items()
+        }
+
+    def _learn(self, task: str, whole: Memory, latest: Memory) -> Evidence:
+        """The probes learn from all questions. Neighbours and history are the latest."""
+        return Evidence.of(fit_probes(whole, task, self.reader.constants), latest, task)
 
     def _gather(self, task: str, evidence: Evidence, questions: Features) -> np.ndarray:
         parts = in_order(len(questions.time), CHUNK)
@@ -97,17 +128,17 @@ class DefaultScorer(Scorer):
             [evidence.about(questions.take(part), self.names[task], self.reader.constants) for part in parts]
         )
 
-    def _out_of_fold(self, task: str, features: Features, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _out_of_fold(self, task: str, features: Features, whole: Memory) -> tuple[np.ndarray, np.ndarray]:
         """Labelled rows with evidence that never saw their labels, as a new question's will not have."""
-        labelled = np.flatnonzero(truth.any(1))
+        labelled = whole.labelled(task)
         order = np.random.default_rng(self.config.seed).permutation(labelled)
         size = -(-len(order) // FOLDS)
         order = order[:RANKER_ROWS]
         folds = [order[start : start + size] for start in range(0, len(order), size)]
         evidence = []
         for fold in folds:
-            rest = np.setdiff1d(labelled, fold)
-            fitted = Evidence.fit(features.take(rest), truth[rest], self.reader.constants)
+            rest = whole.take(np.setdiff1d(labelled, fold))
+            fitted = self._learn(task, rest, rest.latest())
             evidence.append(self._gather(task, fitted, features.take(fold)))
         return np.concatenate(folds), np.concatenate(evidence)
 

@@ -6,7 +6,7 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 from models import load, train
-from models.cqa.default import evidence, scorer
+from models.cqa.default import memory, scorer
 from models.cqa.default.ranker import Ranker
 from models.cqa.default.ridge import predict, ridge
 from models.text.encoder import MULTILINGUAL
@@ -110,7 +110,7 @@ def test_a_new_question_goes_to_whoever_is_active_now(tmp_path):
 def test_a_table_past_the_sample_sizes_still_trains(pictured, tmp_path, monkeypatch):
     monkeypatch.setattr(scorer, "RANKER_ROWS", 60)
     monkeypatch.setattr(scorer, "CHUNK", 16)
-    monkeypatch.setattr(evidence, "REMEMBERED", 50)
+    monkeypatch.setattr(memory, "REMEMBERED", 50)
     assert fit(pictured[1], tmp_path, pictured[0]).evaluate(pictured[2]).metrics["micro_f1"] > 0.85
 
 
