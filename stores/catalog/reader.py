@@ -15,7 +15,7 @@ from stores.batches import batched
 from stores.catalog import columns, entries, format1, metadata, parts, row_blocks
 from stores.catalog.columns import SCHEMA, Column
 from stores.catalog.parts import Part
-from stores.errors import Busy, damaged
+from stores.errors import Absent, Busy, damaged
 from stores.files import gone_as_missing, read_json_gz, version_of
 from stores.index import Hits, Index, NewFile, grouped
 from stores.keys import Hashes, packed
@@ -69,18 +69,18 @@ class Catalog:
                 self.parts = {part.name: part for part in map(Part._make, read_json_gz(self.folder / parts.LIST))}
 
     def retrying(self, job: Callable[["Catalog"], T]) -> T:
-        """Call `job`, and call it again with the catalog as it is now if a writer has replaced a part under it."""
+        """Call `job`, and call it again with the catalog as it is now if a writer has taken something from under it."""
         catalog = self
         for _ in range(ATTEMPTS):
             try:
                 return job(catalog)
-            except FileNotFoundError:
+            except (FileNotFoundError, Absent):
                 if catalog.is_current():
                     raise
                 catalog = Catalog(self.root)
         raise Busy(f"Another pool5 command keeps changing {self.root}. Run this one again when it has ended.")
 
-    @cached_property
+    @property
     def sources(self) -> list[str]:
         return sorted({part.source for part in self.parts.values() if part.rows})
 
@@ -122,20 +122,20 @@ class Catalog:
     def _indexed(self, known: Index, may_save: bool = False) -> Index:
         """The index with exactly this catalog's parts."""
         new = (self._entries(name) for name in self.parts if name not in known.files)
-        return known.without(known.files.keys() - self.parts.keys()).with_files(new, may_save)
+        return known.without(set(known.files).difference(self.parts)).with_files(new, may_save)
 
     def _entries(self, part: str) -> NewFile:
         return NewFile(part, self.parts[part].size, *entries.of_part(self.read(part, entries.COLUMNS)))
 
     def parts_of(self, hits: Hits) -> list[str]:
         """Oldest first."""
-        return [self.index.names[file] for file in np.unique(hits.files).tolist()]
+        return [self.index.files.name_of(file) for file in np.unique(hits.files).tolist()]
 
     def matches(self, hits: Hits, queries: int) -> list[list[Match]]:
         """The rows that each query hit, oldest first."""
         found: list[list[Match]] = [[] for _ in range(queries)]
         for file, places in grouped(hits.files):
-            part = self.parts[self.index.names[file]]
+            part = self.parts[self.index.files.name_of(file)]
             pairs = sorted(set(zip(hits.rows[places].tolist(), hits.queries[places].tolist(), strict=True)))
             rows = self._rows(part, [row for row, _ in pairs])
             for (_, query), (path, content, status, reason, earlier) in zip(pairs, rows, strict=True):
