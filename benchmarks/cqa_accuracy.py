@@ -1,12 +1,10 @@
 """Score a CQA run beside logistic regression on TF-IDF, alone and with MiniLM, from what `predict` writes.
 
-python -m benchmarks.cqa_accuracy RUN TRAIN TEST --pool-over 50 [--store DIR]
-python -m benchmarks.cqa_accuracy RUN TRAIN TEST --by text_names_product,picture --store DIR
+python -m benchmarks.cqa_accuracy RUN TRAIN TEST [--pool-over 50] [--store DIR]
 """
 
 import argparse
-import csv
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import chain
 
 import numpy as np
@@ -62,30 +60,14 @@ def baseline(train: Table, test: Table, task: str, pool: set[str], embedded: boo
     return max(figures)
 
 
-def by_group(rows: list[dict], test: Table, path: str, columns: list[str]) -> None:
-    """A question is right when its category is among the first two assigned, which leaves room for the parent."""
-    groups = defaultdict(list)
-    with open(path, newline="", encoding="utf-8") as file:
-        for cells, row, (true, *_) in zip(csv.DictReader(file), rows, test["categories"], strict=True):
-            key = ", ".join(f"{name}={cells[name]}" for name in columns)
-            groups[key].append((true in row[CATEGORIES][:2], row["picture_weight"]))
-    for key, found in sorted(groups.items()):
-        right, weight = np.mean(found, axis=0)
-        print(f"{key}: {len(found)} questions, right {right:.3f}, picture weight {weight:.2f}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("run", "train", "test"):
         parser.add_argument(name)
-    job = parser.add_mutually_exclusive_group(required=True)
-    job.add_argument("--pool-over", type=int, help="an expert has more training answers than this")
-    job.add_argument("--by", help="columns of a TEST in CSV: score its groups of questions, with the picture's weight")
+    parser.add_argument("--pool-over", type=int, default=50, help="an expert has more training answers than this")
     parser.add_argument("--store", default="store")
     options = parser.parse_args()
     train, test = read_table("questions", options.train), read_table("questions", options.test)
-    if options.by:
-        return by_group(load(options.run, options.store).predict(test), test, options.test, options.by.split(","))
     answers = Counter(chain.from_iterable(labels_of(EXPERTS, train)))
     pool = {user for user, count in answers.items() if count > options.pool_over}
     rows = load(options.run, options.store).predict(test, top=len(answers))

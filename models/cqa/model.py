@@ -210,7 +210,7 @@ class Cqa(Model[CqaConfig]):
         known = self.scorer.knows_askers(table)
         for row, cells in enumerate(rows):
             cells["picture_weight"] = None if weights is None else round(float(weights[row]), 4)
-            cells["author_known"] = known[row]
+            cells["known_author"] = known[row]
         return rows
 
     def _examples(self, table: Table) -> list[Example]:

@@ -13,9 +13,9 @@ from scipy import sparse
 from models.cqa.default.constants import Constants
 from models.cqa.default.features import NOBODY, FeatureReader, Features
 from models.cqa.default.memory import Memory
+from models.cqa.default.names import Names
+from models.cqa.default.neighbours import Nearest, Search
 from models.cqa.default.ridge import predict, ridge
-from models.cqa.labels import CATEGORIES, SEPARATOR, Labels
-from models.cqa.text import clean, split
 
 Probes = dict[str, np.ndarray]  # by their field of Evidence
 
@@ -36,7 +36,7 @@ def fit_probes(memory: Memory, task: str, constants: Constants, first_label: int
 
 @dataclass
 class Evidence:
-    """What some labelled questions teach. Runs of format 1 saved these fields as they are."""
+    """What some labelled questions teach. Runs of format 1 saved these arrays as they are, and have no search."""
 
     word_probes: np.ndarray  # (penalties, features + 1, L)
     meaning_probes: np.ndarray
@@ -46,19 +46,22 @@ class Evidence:
     time: np.ndarray  # (M,)
     asker: np.ndarray  # (M,)
     answers: np.ndarray  # (answers, 2): a remembered question's row and a user
+    search: Search | None = None
 
     @classmethod
-    def of(cls, probes: Probes, memory: Memory, task: str) -> "Evidence":
-        features, rows = memory.features, memory.labelled(task)
-        rows = rows[np.argsort(features.time[rows], kind="stable")]
-        answers = [(row, user) for row, users in enumerate(features.answerers[rows]) for user in users]
+    def of(cls, probes: Probes, memory: Memory, task: str, reader: FeatureReader) -> "Evidence":
+        rows = memory.labelled(task)
+        rows = rows[np.argsort(memory.features.time[rows], kind="stable")]
+        features, truth = memory.features.take(rows), memory.truth[task][rows]
+        answers = [(row, user) for row, users in enumerate(features.answerers) for user in users]
         return cls(
             **probes,
-            truth=memory.truth[task][rows],
-            meaning=features.meaning[rows],
-            time=features.time[rows],
-            asker=features.asker[rows],
+            truth=truth,
+            meaning=features.meaning,
+            time=features.time,
+            asker=features.asker,
             answers=np.array(answers, dtype=np.int64).reshape(-1, 2),
+            search=Search(features, truth, next(iter(reader.picture_sets.values()), 0), reader.constants),
         )
 
     @property
@@ -69,19 +72,27 @@ class Evidence:
         """Whether each user asked or answered one of these questions."""
         return np.isin(users, self._tallies[-1][0])
 
-    def about(self, questions: Features, names: "Names", constants: Constants) -> np.ndarray:
+    def about(self, questions: Features, names: Names, constants: Constants) -> np.ndarray:
         """(Q, L, text_kinds + picture_kinds)."""
-        kinds = [
+        by_meaning = Nearest(torch.from_numpy(questions.meaning) @ self._meaning.T, self._truth, constants.neighbours)
+        has_meaning = questions.meaning.shape[1] > 0
+        text = [
             *(predict(questions.words, probe) for probe in self.word_probes),
             *(predict(questions.meaning, probe) for probe in self.meaning_probes),
-            self._neighbours(questions.meaning, constants),
+            has_meaning * by_meaning.votes(constants.temperature),
             *(self._threads(questions.asker, *tally) for tally in self._tallies),
             *(self._recent(questions.time, count) for count in constants.recent),
             *names.matches(questions),
-            *(self._absence(questions.time, constants.fading) if constants.fading else []),
-            *(predict(questions.picture, probe) for probe in self.picture_probes),
         ]
-        return np.stack(kinds, axis=2, dtype=np.float16)
+        picture = [predict(questions.picture, probe) for probe in self.picture_probes]
+        if self.search:
+            for_words, for_meaning, for_picture = constants.closeness
+            text += [self.search.by_words(questions.words, for_words), by_meaning.closeness(for_meaning)]
+            picture.append(self.search.by_picture(questions.picture, for_picture))
+            picture += names.picture_matches(questions.picture - self.search.mean_picture)
+        if constants.fading:
+            text += self._absence(questions.time, constants.fading)  # last, where the ranker looks for it
+        return np.stack(text + picture, axis=2, dtype=np.float16)
 
     @cached_property
     def _truth(self) -> sparse.csr_matrix:
@@ -90,7 +101,9 @@ class Evidence:
     @cached_property
     def _hits(self) -> np.ndarray:
         """The places of the true cells when the labels' columns are laid end to end, after one that is before all."""
-        return np.append(-1, np.flatnonzero(self.truth.T))
+        labels, rows = np.nonzero(self.truth.T)
+        last_at_that_time = np.searchsorted(self.time, self.time, side="right") - 1  # their own order means nothing
+        return np.append(-1, labels * len(self.truth) + last_at_that_time[rows])
 
     @cached_property
     def _average(self) -> np.ndarray:
@@ -112,16 +125,6 @@ class Evidence:
             )
             tallies.append((users, took_part @ self._truth, np.asarray(took_part.sum(1))))
         return tallies
-
-    def _neighbours(self, meaning: np.ndarray, constants: Constants) -> np.ndarray:
-        """The labels of the questions nearest in meaning."""
-        if not meaning.shape[1]:
-            return np.zeros((len(meaning), self.truth.shape[1]))
-        similarity = torch.from_numpy(meaning) @ self._meaning.T
-        nearest, rows = similarity.topk(min(constants.neighbours, len(self.meaning)), sorted=False)
-        starts = np.arange(len(meaning) + 1) * rows.shape[1]
-        votes = (nearest / constants.temperature).softmax(1).numpy().ravel(), rows.numpy().ravel(), starts
-        return (sparse.csr_matrix(votes, shape=similarity.shape) @ self._truth).toarray()
 
     def _threads(
         self, askers: np.ndarray, users: np.ndarray, hits: sparse.csr_matrix, counts: np.ndarray
@@ -152,32 +155,3 @@ class Evidence:
     def _rate(self, hits: np.ndarray, questions: np.ndarray) -> np.ndarray:
         """A share, smoothed by one average question."""
         return (hits + self._average) / (questions + 1)
-
-
-class Names:
-    """How well a question matches each category's own name. A user's name says nothing, so experts get zeros."""
-
-    def __init__(self, labels: Labels, reader: FeatureReader) -> None:
-        named = labels.task == CATEGORIES
-        names = [clean(name.rpartition(SEPARATOR)[2].replace("-", " ").replace("_", " ")) for name in labels.names]
-        self.count = len(labels)
-        self.constants = reader.constants
-        self.meaning = reader.embed(names) if named else None
-        width = sum(len(block.words) for block in reader.blocks.values())
-        self.stems = []
-        for block in ("stems", "title"):
-            shares = sparse.dok_matrix((width, len(labels)), dtype=np.float32)
-            for label, name in enumerate(names if named else []):
-                columns = reader.columns(block, split(name))
-                shares[columns[columns >= 0], label] = 1 / max(1, len(columns))
-            self.stems.append(shares.tocsr())
-
-    def matches(self, questions: Features) -> list[np.ndarray]:
-        """The share of the name's stems in the question and in its title, and the cosine with each."""
-        if self.meaning is None:
-            return [np.zeros((len(questions.time), self.count))] * 4
-        whole, title = np.hsplit(questions.meaning, 2)
-        shares = [(questions.words.sign() @ stems).toarray() for stems in self.stems]
-        with_whole = whole @ self.meaning.T / self.constants.whole_weight
-        with_title = title @ self.meaning.T / self.constants.title_weight
-        return [*shares, with_whole, with_title]

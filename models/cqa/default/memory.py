@@ -15,6 +15,7 @@ from models.cqa.labels import EXPERTS, Labels, known_rows
 from models.tensors import prefixed, under
 from models.text.tfidf import sparse_from, sparse_state
 from stores.tables import Table
+from stores.tables.pictures import split
 
 REMEMBERED = 50_000  # the latest questions of each task
 
@@ -102,8 +103,8 @@ class Memory:
                 times[~dated & np.isin(self.ids, ids)] = times[dated].max()
 
     def drop_pictures(self, removed: frozenset[str]) -> int:
-        """Forget these pictures, and keep their questions. Gives the number of those questions."""
-        rows = [row for row, value in enumerate(self.pictures) if value in removed]
+        """Gives the number of questions that had one of these. They lose all their pictures, which are one mean."""
+        rows = [row for row, value in enumerate(self.pictures) if not removed.isdisjoint(split(value))]
         self.features.picture[rows] = 0
         self.features.pictured[rows] = False
         for row in rows:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.cqa.default.evidence import Evidence, Names, fit_probes
+from models.cqa.default.evidence import Evidence, fit_probes
 from models.cqa.default.features import BLOCKS, FeatureReader, Features, number_of
 from models.cqa.default.memory import Age, Memory
+from models.cqa.default.names import Names, picture_prompts
 from models.cqa.default.ranker import Ranker
 from models.cqa.labels import CATEGORIES, EXPERTS, authors
 from models.cqa.metrics import micro_f1
@@ -40,7 +41,7 @@ class DefaultScorer(Scorer):
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         self.reader, features = FeatureReader.fit(train, self.config, self.resources)
-        self._build()
+        self._build({task: picture_prompts(labels, self.reader) for task, labels in self.tasks.items()})
         held_out = None if validation is None else self.reader.read(validation)
         whole = Memory.of(train, features, self.tasks)
         self.memory = whole.latest()
@@ -83,12 +84,13 @@ class DefaultScorer(Scorer):
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         state, idf = self.reader.state()
         tensors = prefixed("idf", idf)
-        if self.memory is not None:
-            state["pictures"], arrays = self.memory.state()
-            state["age"] = asdict(self.age)
-            tensors |= prefixed("memory", arrays)
+        assert self.memory is not None  # a run of format 1 is never saved again
+        state["pictures"], arrays = self.memory.state()
+        state["age"] = asdict(self.age)
+        tensors |= prefixed("memory", arrays)
+        tensors |= prefixed("prompts", {task: names.prompts for task, names in self.names.items()})
         for task, evidence in self.evidence.items():
-            tensors |= prefixed(f"{task} evidence", asdict(evidence) if self.memory is None else evidence.probes)
+            tensors |= prefixed(f"{task} evidence", evidence.probes)
             tensors |= prefixed(f"{task} ranker", self.rankers[task].state_dict())
         return state | {"threshold": self.threshold}, tensors
 
@@ -96,12 +98,14 @@ class DefaultScorer(Scorer):
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
         self.reader = FeatureReader.restore(state, under("idf", arrays), self.config, self.resources)
         self.threshold = state["threshold"]
-        self._build()
+        self._build(under("prompts", arrays))
         saved = {task: under(f"{task} evidence", arrays) for task in self.tasks}
         if remembered := under("memory", arrays):
             self.memory = Memory.restore(state["pictures"], remembered)
             self.age = Age(**state["age"])
-            self.evidence = {task: Evidence.of(probes, self.memory, task) for task, probes in saved.items()}
+            self.evidence = {
+                task: Evidence.of(probes, self.memory, task, self.reader) for task, probes in saved.items()
+            }
         else:
             self.evidence = {task: Evidence(**fields) for task, fields in saved.items()}
         for task, ranker in self.rankers.items():
@@ -111,8 +115,8 @@ class DefaultScorer(Scorer):
             ranker.load_state_dict(weights)
             ranker.to(self.resources.device).eval()
 
-    def _build(self) -> None:
-        self.names = {task: Names(labels, self.reader) for task, labels in self.tasks.items()}
+    def _build(self, prompts: dict[str, np.ndarray]) -> None:
+        self.names = {task: Names(labels, self.reader, prompts.get(task)) for task, labels in self.tasks.items()}
         self.rankers = {
             task: Ranker(len(labels), self.reader.constants, can_leave=task == EXPERTS)
             for task, labels in self.tasks.items()
@@ -120,7 +124,7 @@ class DefaultScorer(Scorer):
 
     def _learn(self, task: str, whole: Memory, latest: Memory) -> Evidence:
         """The probes learn from all questions. Neighbours and history are the latest."""
-        return Evidence.of(fit_probes(whole, task, self.reader.constants), latest, task)
+        return Evidence.of(fit_probes(whole, task, self.reader.constants), latest, task, self.reader)
 
     def _gather(self, task: str, evidence: Evidence, questions: Features) -> np.ndarray:
         parts = in_order(len(questions.time), CHUNK)

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from models.cqa.default.evidence import Evidence, Names, fit_probes
+from models.cqa.default.evidence import Evidence, fit_probes
 from models.cqa.default.features import MIN_PICTURES
 from models.cqa.default.growth import categories_due, count_unknown_categories, listed, new_experts
 from models.cqa.default.memory import Memory
+from models.cqa.default.names import Names, picture_prompts
 from models.cqa.default.scorer import DefaultScorer
 from models.cqa.labels import CATEGORIES, COLUMNS, EXPERTS, MIN_QUESTIONS, labels_of
 from stores.errors import InputError
@@ -21,7 +22,7 @@ def update(scorer: DefaultScorer, table: Table) -> list[str]:
     assert before is not None
     new = Memory.of(table, scorer.reader.read(table), scorer.tasks)
     after = before.joined(new)
-    after.date_as_latest(new.ids)
+    after.date_as_latest(np.setdiff1d(new.ids, before.ids))
     for task in scorer.tasks:
         if not len(after.labelled(task)):
             raise InputError(f"These rows would leave no question with the run's {task}. Run a full `train` on them.")
@@ -66,10 +67,11 @@ def _move_on(scorer: DefaultScorer, task: str, before: Memory, after: Memory, re
     elif added:
         more = fit_probes(after, task, scorer.reader.constants, first_label=old.shape[1])
         probes = {name: np.concatenate([weights, more[name]], axis=2) for name, weights in probes.items()}
-    scorer.evidence[task] = Evidence.of(probes, scorer.memory, task)
+    scorer.evidence[task] = Evidence.of(probes, scorer.memory, task, scorer.reader)
     scorer.rankers[task].follow(old, new)
     if added:
-        scorer.names[task] = Names(scorer.tasks[task], scorer.reader)
+        labels = scorer.tasks[task]
+        scorer.names[task] = Names(labels, scorer.reader, picture_prompts(labels, scorer.reader))
 
 
 def _beyond_the_run(scorer: DefaultScorer, table: Table) -> list[str]:

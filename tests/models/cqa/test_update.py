@@ -78,7 +78,7 @@ def model(folder):
 def test_a_newcomer_becomes_an_expert_on_their_topic(model, count):
     assert model.update(table(asked(range(600, 600 + count), answerers=["ann", "dee"]))) == []
     assert "dee" in ask(model, "my kitten")["experts"]
-    kitten, puppy = model.scorer.score(table(asked([600]) + asked([601], text="my puppy")))["experts"].labels[:, 3]
+    kitten, puppy = model.scorer.score(table(asked([700]) + asked([707], text="my puppy")))["experts"].labels[:, 3]
     assert kitten > puppy
     assert ask(restored(model), "my kitten") == ask(model, "my kitten")
 
@@ -206,9 +206,9 @@ def test_excluded_users_give_way_and_the_others_keep_their_scores(model):
 
 def test_an_asker_is_known_once_they_have_asked_or_answered(model):
     authors = ["asker1", "@Bob", "stranger", None]
-    assert [ask(model, "hello", author=name)["author_known"] for name in authors] == [True, True, False, None]
+    assert [ask(model, "hello", author=name)["known_author"] for name in authors] == [True, True, False, None]
     model.update(table(asked([600], author="stranger")))
-    assert ask(model, "hello", author="stranger")["author_known"]
+    assert ask(model, "hello", author="stranger")["known_author"]
 
 
 def test_an_expert_who_has_left_falls_behind_those_who_seldom_answer(tmp_path):
@@ -221,3 +221,9 @@ def test_an_expert_who_has_left_falls_behind_those_who_seldom_answer(tmp_path):
     model = fit(rows, tmp_path, epochs=4).model
     assert ask(model, "help", created_at=START + timedelta(hours=700))["experts"][:2] == ["host", "gone"]
     assert "gone" not in ask(model, "help")["experts"]
+
+
+def test_nobody_has_left_when_all_questions_share_one_time(tmp_path):
+    rows = sorted(asked(range(150), created_at=START), key=lambda row: row["answerers"])
+    row = ask(fit(rows, tmp_path, tasks="experts").model, "my kitten")
+    assert (row["experts"][0], row["expert_scores"][0] > 0.8) == ("ann", True)
