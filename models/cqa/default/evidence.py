@@ -46,7 +46,7 @@ class Evidence:
     time: np.ndarray  # (M,)
     asker: np.ndarray  # (M,)
     answers: np.ndarray  # (answers, 2): a remembered question's row and a user
-    search: Search | None = None
+    search: Search | None
 
     @classmethod
     def of(cls, probes: Probes, memory: Memory, task: str, reader: FeatureReader) -> "Evidence":

@@ -107,7 +107,7 @@ class DefaultScorer(Scorer):
                 task: Evidence.of(probes, self.memory, task, self.reader) for task, probes in saved.items()
             }
         else:
-            self.evidence = {task: Evidence(**fields) for task, fields in saved.items()}
+            self.evidence = {task: Evidence(**fields, search=None) for task, fields in saved.items()}
         for task, ranker in self.rankers.items():
             weights = under(f"{task} ranker", tensors)
             if "picture.mean" not in weights:
