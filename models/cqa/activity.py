@@ -33,9 +33,12 @@ class Activity:
     def of(cls, tables: Sequence[Table], experts: Labels) -> "Activity":
         tables = [table.take(known_rows(EXPERTS, table)) for table in tables]
         times = np.concatenate([asked_at(table) for table in tables])
+        return cls.from_answers(times, np.concatenate([experts.matrix(table).any(1) for table in tables]))
+
+    @classmethod
+    def from_answers(cls, times: np.ndarray, answered: np.ndarray) -> "Activity":
         if times.min() == times.max():  # then they are in the file's order, which may be that of the labels
-            times[:] = NOW
-        answered = np.concatenate([experts.matrix(table).any(1) for table in tables])
+            times = np.full(len(times), NOW)
         order = np.argsort(times, kind="stable")
         window = max(SHORTEST_WINDOW, round(SHORTEST_SHARE * len(times)))
         return cls(times[order], answered[order], np.array(window), np.array(CHANGE))
