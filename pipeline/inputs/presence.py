@@ -13,7 +13,7 @@ def is_empty(place: str) -> bool:
     """Whether nothing is at a full path or URL, or only an empty folder."""
     location = unescape(place)
     if "://" in place:
-        return not remote.names_at(location)
+        return not remote.exists(location)
     try:
         with os.scandir(location) as entries:
             return next(entries, None) is None

@@ -102,8 +102,15 @@ def _pages(system: Any, protocol: str, path: str) -> Iterator[tuple[str, Found]]
         yield _matches(system, protocol, path) if not found and patterns.is_pattern(path) else (base, found)
 
 
+def exists(url: str) -> bool:
+    system, path = _locate(url)
+    with _listing_errors(url), suppress(FileNotFoundError):
+        return bool(system.info(path))
+    return False
+
+
 def names_at(url: str) -> set[str]:
-    """The names in a folder, an object's own name, or none if nothing is there."""
+    """The names in a folder, or none if it is not there."""
     system, path = _locate(url)
     with _listing_errors(url), suppress(FileNotFoundError):
         return {name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)}

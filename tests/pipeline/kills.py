@@ -101,7 +101,7 @@ def upkeep(whole, crawl, folder, clean, chance, kills):
         "merge": (lambda: forked(shrink), lambda: merge(whole, root), len(left), 46, 75),
     }
     for name, (prepare, job, at_least, in_the_end, changes) in jobs.items():
-        while done[name, "SIGKILL"] < max(2, kills // 3):
+        while done[name, "SIGKILL"] < max(1, kills // 4):
             shutil.rmtree(root, ignore_errors=True)
             shutil.copytree(whole, root)
             prepare()

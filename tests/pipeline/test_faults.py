@@ -14,7 +14,7 @@ import torch
 
 from pipeline import repair
 from pipeline.execution import ledger, plan
-from stores import DamagedStore, FeatureStore, Pool5Error
+from stores import DamagedStore, FeatureStore, Pool5Error, manifest
 from stores.upkeep.verify import verify
 from tests.pipeline.inputs.test_inputs import tar
 from tests.pipeline.pictures import encode, jpeg, scene, write
@@ -48,12 +48,13 @@ os.fsync = fsync
 
 
 @pytest.mark.parametrize(
-    ("where", "room"), [*(("here", n) for n in (6, 8, 10, 12)), *(("workers", n) for n in range(3))]
+    ("where", "room"), [*(("here", n) for n in (1, 8, 14, 20, 26, 32, 38)), *(("workers", n) for n in range(3))]
 )
 def test_a_disk_that_fills_up_loses_nothing(
     where, room, extract, crawl, tmp_path, small_tasks, monkeypatch, in_workers
 ):
     expected = FeatureStore(extract(crawl, store=tmp_path / "clean").store).features("resnet50", NAMES)
+    manifest.create(tmp_path / "store")
     with monkeypatch.context() as patch, pytest.raises(Pool5Error, match="is full"):
         patch.setattr(os, "fsync", os.fsync)  # so that it is put back
         (exec if where == "here" else in_workers)(FULL_DISK.format(room))

@@ -101,7 +101,8 @@ def test_a_worker_with_other_weights_or_no_sight_of_the_store_is_refused(
 ):
     extract(crawl)
     write(crawl, {"new.jpg": jpeg(50)})
-    with pytest.raises(InputError, match=r"worker at .* is refused.*weights_hash"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"worker at .* is refused.*weights_hash"):
+        patch.setattr("pipeline.specs.files.local_folder", lambda *_: None)  # as if only the worker had them
         extract(crawl, scheduler=scheduler.address, weights=write_tiny_weights(tmp_path / "other", seed=1))
     # This path leads to the store from here, and elsewhere from a worker's folder.
     monkeypatch.chdir(tmp_path)

@@ -10,7 +10,7 @@ from pipeline.execution.worker import Worker
 from pipeline.inputs import read
 from pipeline.inputs.archives.member import whole_archive
 from pipeline.items import File, Refusal, Span, to_table
-from stores import FeatureStore
+from stores import FeatureStore, catalog
 from stores.upkeep.verify import verify
 from tests.pipeline.inputs.test_inputs import parquet, tar, zipped
 from tests.pipeline.inputs.test_tars import STARTS, TAR, zeroed
@@ -55,10 +55,11 @@ def test_the_spans_of_any_cuts_add_up_to_the_whole(name, tmp_path):
 @pytest.mark.parametrize("name", ["a.tar", "cut.tar", "a.parquet"])
 def test_repeated_names_links_and_damage_are_as_in_the_whole_archive(name, extract, tmp_path, request):
     crawl = write(tmp_path / "crawl", {name: ARCHIVES[name]})
-    whole = FeatureStore(extract(crawl, store=tmp_path / "whole").store).catalog()
+    columns = [name for name in catalog.SCHEMA.names if name not in ("run", "first_seen")]
+    whole = FeatureStore(extract(crawl, store=tmp_path / "whole").store).catalog(columns)
     tasks = request.getfixturevalue("small_parts")
     summary = extract(crawl)
-    assert len(tasks) >= 4 and FeatureStore(summary.store).catalog().equals(whole)
+    assert len(tasks) >= 4 and FeatureStore(summary.store).catalog(columns).equals(whole)
     assert name == "cut.tar" or f"{name}/#2/0.jpg" in whole["path"].to_pylist()
     assert verify(summary.store).problems == []
 

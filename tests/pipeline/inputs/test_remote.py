@@ -233,7 +233,8 @@ def test_s3_mixed_with_local_files(workers, bucket, extract, tmp_path, monkeypat
     summary = extract("s3://crawls/jan")
     assert (summary.unchanged, summary.computed) == (34, 1)
     assert extract("s3://crawls/jan/*.tar").unchanged == extract("s3://crawls/jan/a.zip").unchanged == 5
-    (listing := tmp_path / "list.txt").write_text("s3://crawls/jan/a.zip\ns3://crawls/gone.jpg")
+    bucket.pipe_file("crawls/mar/a.zip", ARCHIVES["a.zip"])
+    (listing := tmp_path / "list.txt").write_text("s3://crawls/mar/a.zip\ns3://crawls/gone.jpg")
     assert [(run.stored, run.to_retry, run.unchanged) for run in (extract(listing), extract(listing))] == [
         (5, 1, 0),
         (5, 1, 5),

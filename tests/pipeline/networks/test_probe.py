@@ -73,7 +73,7 @@ def as_if_gpu(monkeypatch):
 def test_a_sound_machine_keeps_every_fast_part_and_hears_nothing(extract, crawl, device, capfd):
     extract(crawl, features=None, device=device, quiet=False)
     lines = capfd.readouterr().err.splitlines()
-    assert [line.split()[0] for line in lines] == ["Files", "Device:"] and "DALI" in lines[1]
+    assert [line.split()[1] for line in lines] == ["Files", "Device:"] and "DALI" in lines[1]
 
 
 @pytest.mark.parametrize(
