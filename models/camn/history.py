@@ -1,10 +1,11 @@
 """Who posted and mentioned whom, and the candidates that follow from any visible part of it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import xxhash
 from scipy import sparse
 
 from models.text.words import KnownUsers, strip_handles, words
@@ -22,21 +23,64 @@ class History:
     authors: np.ndarray
     mention_posts: np.ndarray  # with mention_users, one entry for each mention, in post order
     mention_users: np.ndarray
+    # What an update needs of each post. A run of format 1 has none of it.
+    ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # hashed
+    times: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    pictures: list[str | None] = field(default_factory=list)
 
     @classmethod
-    def of(cls, table: Table) -> "History":
+    def of(cls, table: Table, known: Sequence[str] = ()) -> "History":
+        """The `known` users keep their numbers."""
         mentioned = mentions_of(table)
         # Deleted accounts are not one person, so each of their posts gets an author of its own.
-        authors = [author or f"[deleted]{row}" for row, author in enumerate(table["author"])]
-        users = sorted({*authors, *(user for post in mentioned for user in post)})
+        authors = [author or f"[deleted]{row}" for row, author in enumerate(table["author"], len(known))]
+        users = [*known, *sorted({*authors, *(user for post in mentioned for user in post)}.difference(known))]
         numbers = {user: number for number, user in enumerate(users)}
         return cls(
             users,
             table.row_numbers(),
-            np.array([numbers[author] for author in authors]),
+            np.array([numbers[author] for author in authors], dtype=np.int64),
             np.repeat(np.arange(len(table)), [len(post) for post in mentioned]),
             np.array([numbers[user] for post in mentioned for user in post], dtype=np.int64),
+            np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in table.ids], np.uint64).view(np.int64),
+            np.zeros(len(table), np.int64) if table.times is None else table.times,
+            list(table.image_hashes),
         )
+
+    def changed(self, table: Table, removed: frozenset[str]) -> "Change":
+        """With these posts, each in its place in time or in that of the post with its id, and no removed picture."""
+        added = History.of(table, self.users)
+        by_id = np.argsort(self.ids)
+        same = by_id[np.searchsorted(self.ids, added.ids, sorter=by_id) % len(self)]
+        replaces = self.ids[same] == added.ids
+        times = np.where(replaces, self.times[same], self.times.max())  # a new post with no time is the latest
+        if table.times is not None:
+            times = np.where([time is None for time in table["created_at"]], times, table.times)
+        rows = len(self) + np.arange(len(table))
+        sources = np.append(np.arange(len(self)), rows[~replaces])
+        sources[same[replaces]] = rows[replaces]
+        times = np.append(self.times, times)
+        sources = sources[np.argsort(times[sources], kind="stable")]
+
+        places = np.full(len(times), -1)
+        places[sources] = np.arange(len(sources))
+        posts = places[np.append(self.mention_posts, len(self) + added.mention_posts)]
+        mentions = np.argsort(posts, kind="stable")[np.count_nonzero(posts < 0) :]
+        # A post has one vector for all its pictures, so it loses them together.
+        pictures = [
+            own if own and removed.isdisjoint(own.split("|")) else None for own in self.pictures + added.pictures
+        ]
+        history = History(
+            added.users,
+            np.append(self.fingerprints, added.fingerprints)[sources],
+            np.append(self.authors, added.authors)[sources],
+            posts[mentions],
+            np.append(self.mention_users, added.mention_users)[mentions],
+            np.append(self.ids, added.ids)[sources],
+            times[sources],
+            [pictures[post] for post in sources.tolist()],
+        )
+        return Change(history, sources, ~replaces)
 
     def __len__(self) -> int:
         return len(self.authors)
@@ -50,6 +94,10 @@ class History:
     def numbers(self, users: Sequence[str]) -> np.ndarray:
         """Everyone unknown gets one more number, which has no history."""
         return np.array([self._numbers.get(user, len(self.users)) for user in users], dtype=np.int64)
+
+    def known(self, users: Iterable[str]) -> set[int]:
+        """The numbers of those who have one."""
+        return {self._numbers[user] for user in users if user in self._numbers}
 
     def texts(self, table: Table) -> list[str]:
         """Every variant reads posts through this, or the answer would be in them."""
@@ -100,6 +148,15 @@ class History:
         parts = self.fingerprints % PARTS  # not by position, which a sorted file ties to the label
         for part in np.unique(parts[posts]):
             yield posts[parts[posts] == part], View(self, parts != part)
+
+
+@dataclass
+class Change:
+    """A history after an update."""
+
+    history: History
+    sources: np.ndarray  # where each of its posts is, among the old posts followed by the table's
+    is_new: np.ndarray  # for each row of the table, whether it replaces no post
 
 
 @dataclass

@@ -24,9 +24,11 @@ from models.training.loader import in_order
 from models.training.loop import Trainer
 from stores.errors import InputError
 from stores.tables import Table
+from stores.tables.mentions import handles
 
 QUERIES_AT_ONCE = 20_000  # bounds the memory of a prediction
-HISTORY_ARRAYS = ("fingerprints", "authors", "mention_posts", "mention_users")
+HISTORY_ARRAYS = ("fingerprints", "authors", "mention_posts", "mention_users", "ids", "times")
+GROWTH_TO_RETRAIN = 1.5  # times the posts that the network learned from
 TASK = "users"
 HEADLINES = {"precision@1": "counted", "mrr": "counted", "precision@1 of all": "that mention someone"}
 
@@ -41,6 +43,7 @@ class Camn(Model[CamnConfig]):
         if train.times is not None:
             train = train.take(np.argsort(train.times, kind="stable"))
         self._adopt(History.of(train))
+        self.trained_posts = len(train)
         if not len(self.history.queries):
             raise InputError(
                 f"None of the {len(train):,} posts to train on mentions another user. Fill the mentions column, "
@@ -50,15 +53,39 @@ class Camn(Model[CamnConfig]):
         queries = Queries(labelled, self.history.everything, self.config) if labelled else None
         self.ranker.fit(train, queries if queries and queries.truth.any() else None, trainer)
 
-    def predict(self, table: Table, top: int) -> list[dict[str, Any]]:
+    @property
+    def can_update(self) -> bool:
+        return self.ranker.can_update and len(self.history.ids) > 0
+
+    def update(self, table: Table) -> list[str]:
+        change = self.history.changed(table, self.resources.removed())
+        reasons = self.ranker.update(table, change)
+        self.history = change.history
+        if len(self.history) > GROWTH_TO_RETRAIN * self.trained_posts:
+            reasons.append(
+                f"The run holds {len(self.history):,} posts, and its network and calibration were learned from "
+                f"{self.trained_posts:,}."
+            )
+        return reasons
+
+    def predict(self, table: Table, top: int, exclude: frozenset[str] = frozenset()) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = [{"post_id": name} for name in table.ids]
+        excluded = {self.history.users[user] for user in self.history.known(exclude)}
         for numbers, queries in self._queries(table):
-            users, scores = self._ranked(queries, self.ranker.score(queries), top)
+            # Users are left out after calibration, as the others are no likelier for it.
+            users, scores = self._ranked(queries, self.ranker.score(queries), top + len(excluded))
             scores = self.calibration.probabilities(TASK, scores, queries.cues)
+            is_known = np.isin(queries.authors, self.history.authors)
             for query, number in enumerate(numbers):
-                listed = scores[query] != UNLISTED
-                rows[number]["users"] = users[query, listed].tolist()
-                rows[number]["scores"] = scores[query, listed].round(6).tolist()
+                listed = np.flatnonzero(scores[query] != UNLISTED)
+                places = [place for place in listed if users[query, place] not in excluded][:top]
+                named = self.history.known([*table["mentions"][number], *handles(table["text"][number])])
+                rows[number] |= {
+                    "users": users[query, places].tolist(),
+                    "scores": scores[query, places].round(6).tolist(),
+                    "already_mentioned": [user in named for user in self.history.numbers(users[query, places])],
+                    "known_author": bool(is_known[query]),
+                }
         return rows
 
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:
@@ -99,11 +126,13 @@ class Camn(Model[CamnConfig]):
     def state(self) -> State:
         vocabulary, tensors = self.ranker.state()
         history = {name: getattr(self.history, name) for name in HISTORY_ARRAYS}
+        vocabulary |= {"pictures": self.history.pictures, "trained_posts": self.trained_posts}
         return {"users": self.history.users, **vocabulary}, tensors | prefixed("history", history)
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         arrays = {name: values.numpy() for name, values in under("history", tensors).items()}
-        self._adopt(History(vocabulary["users"], **arrays))
+        self._adopt(History(vocabulary["users"], **arrays, pictures=vocabulary.get("pictures", [])))
+        self.trained_posts = vocabulary.get("trained_posts", len(self.history))
         self.ranker.restore(vocabulary, tensors)
 
     def _adopt(self, history: History) -> None:

@@ -11,7 +11,7 @@ from scipy.special import softmax
 from torch import Tensor
 
 from models.camn.config import CamnConfig
-from models.camn.history import Candidates, History, View, mentions_of
+from models.camn.history import Candidates, Change, History, View, mentions_of
 from models.resources import Resources
 from models.training.loop import MIN_STEPS, Trainer
 from stores.tables import Table
@@ -67,6 +67,10 @@ class Attention(NamedTuple):
 
 
 class Ranker(ABC):
+    """One variant's way to score candidates."""
+
+    can_update = False
+
     def __init__(self, config: CamnConfig, resources: Resources, history: History) -> None:
         self.config = config
         self.resources = resources
@@ -85,6 +89,10 @@ class Ranker(ABC):
 
     @abstractmethod
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None: ...
+
+    def update(self, table: Table, change: Change) -> list[str]:
+        """Rank from the changed history, which has taken this table. Gives the reasons to train again."""
+        raise NotImplementedError
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """The scores that a run of format 1 gives one query's candidates."""

@@ -22,7 +22,13 @@ class Tfidf:
         """Keep the words that are in at least `min_count` texts, the commonest first."""
         counts = Counter(chain.from_iterable(map(dict.fromkeys, texts))).most_common(max_size)
         kept = {word: count for word, count in counts if count >= min_count}
-        return cls(list(kept), np.log((1 + len(texts)) / (1 + np.array([*kept.values()]))) + 1)
+        return cls(list(kept), inverse_frequency(np.array([*kept.values()]), len(texts)))
+
+    def add(self, words: Sequence[str]) -> None:
+        """Take more words, with a weight of 1."""
+        self.numbers.update((word, number) for number, word in enumerate(words, len(self.words)))
+        self.words += words
+        self.idf = np.append(self.idf, np.ones(len(words), np.float32))
 
     def counts(self, texts: Sequence[Sequence[str]]) -> sparse.csr_matrix:
         """(texts, words): how often each word occurs."""
@@ -37,9 +43,19 @@ class Tfidf:
         """(texts, words): (1 + log count) * idf, each row of unit length."""
         matrix = self.counts(texts)
         matrix.data = (1 + np.log(matrix.data)) * self.idf[matrix.indices]
-        lengths = np.sqrt(np.asarray(matrix.power(2).sum(axis=1)).ravel())
-        matrix.data /= np.repeat(lengths, np.diff(matrix.indptr))
-        return matrix
+        return unit_rows(matrix)
+
+
+def inverse_frequency(counts: np.ndarray, texts: int) -> np.ndarray:
+    """The weight of words that are in `counts` of so many texts."""
+    return np.log((1 + texts) / (1 + counts)) + 1
+
+
+def unit_rows(matrix: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Scaled in place."""
+    lengths = np.sqrt(np.asarray(matrix.power(2).sum(axis=1)).ravel())
+    matrix.data /= np.repeat(lengths, np.diff(matrix.indptr))
+    return matrix
 
 
 def product(matrix: np.ndarray | sparse.csr_matrix, dense: np.ndarray) -> np.ndarray:

@@ -18,6 +18,8 @@ class Constants:
     shortest_name: int = 4  # letters of a word that counts as part of a user's name
     longest_name: int = 30
     hidden: int = 64  # units of the network's head
+    reads_ties: bool = True  # the evidence of `Counts.ties` and `Counts.habits`, recent matches and shared posts
+    recent: float = 0.1  # the half-life of a match
 
 
 # Runs of format 1 recorded none, and were all trained with these.
@@ -29,4 +31,6 @@ FORMAT_1 = {
     "shortest_name": 4,
     "longest_name": 30,
     "hidden": 64,
+    "reads_ties": False,
+    "recent": 0.1,
 }

@@ -1,6 +1,6 @@
 """What a visible history says for each (query, candidate) pair: counts, recency, matches and memories.
 
-Shapes: R pairs, Q queries, P remembered posts, C channels, K memory slots.
+Shapes: R pairs, Q queries, U remembered posts, P posts in one pair's memory, C channels, K memory slots.
 """
 
 from collections.abc import Iterator
@@ -11,20 +11,24 @@ import torch
 from scipy import sparse
 
 from models.camn.default.constants import Constants
+from models.camn.default.counts import Counts
 from models.camn.default.vectors import Vectors
-from models.camn.history import Candidates, Groups, View, at
-from models.text.tfidf import product
+from models.camn.history import Candidates, Groups, View
 from models.training.loader import in_order
 
-PAIRS_AT_ONCE = 256
-PAIRS_NAMED_AT_ONCE = 100_000
-BLOCK_CELLS = 20_000  # pairs times posts; below this a comparison is mostly Python's overhead
-KINDS = ("own", "other", "written")
-SUMMARIES = ("best", "mean", "mass")
+PAIRS_AT_ONCE = 256  # of one user
+PAIRS_COUNTED_AT_ONCE = 50_000
+BLOCK_CELLS = 200_000  # queries times posts; below this a comparison is mostly Python's overhead
+# The posts that a pair remembers. The first three kinds fill the network's memory slots.
+KINDS = ("own", "other", "written", "together")
+SLOT_KINDS = 3
+SUMMARIES = ("best", "mean", "mass", "recent mass")
 
 
 @dataclass
 class Evidence:
+    """A row for each pair."""
+
     names: list[str]
     features: np.ndarray  # (R, names) float16; more of each speaks for the candidate, by and large
     memories: np.ndarray  # (R, K): the posts of each kind that are most like the query; -1 for none
@@ -39,139 +43,142 @@ class Evidence:
         return Evidence(parts[0].names, *(np.concatenate([getattr(p, name) for p in parts]) for name in fields))
 
 
-class Witness:
+class EvidenceBuilder:
     """Gathers evidence from one view. `posts` are the vectors of the whole history."""
 
     def __init__(self, view: View, posts: Vectors, by_time: bool, slots: int, constants: Constants) -> None:
         self.view, self.posts, self.slots = view, posts, slots
         self.constants = constants
-        history, visible = view.history, np.flatnonzero(view.visible)
-        # Measured from the end of what is visible, never from the query: a draft has no time yet.
-        self.ages = (visible.max(initial=0) - np.arange(len(history))).clip(0) / len(history) * by_time
+        self.kinds = KINDS if constants.reads_ties else KINDS[:-1]
+        self.summaries = SUMMARIES if constants.reads_ties else SUMMARIES[:-1]
+        self.counts = Counts(view, posts, by_time, constants)
+        visible = np.flatnonzero(view.visible)
         self.mentioning = Groups(view.users, view.posts)
         self.own = Groups(view.authors * view.size + view.users, view.posts)
-        self.written = Groups(history.authors[visible], visible)
+        self.written = Groups(view.history.authors[visible], visible)
+        first, second, shared = self.counts.together
+        self.together = Groups(first * view.size + second, shared)
 
     def evidence(
         self, queries: Vectors, authors: np.ndarray, candidates: Candidates, names: sparse.csr_matrix
     ) -> Evidence:
         """`names` marks, for each user, the words that are part of the user's name."""
-        authors, users = authors[candidates.queries], candidates.users
-        columns = self._counts(authors, users)
-        channels, count = queries.channels, len(users)
-        summaries = np.zeros((count, len(KINDS), len(SUMMARIES), len(channels)), np.float16)
-        memories = np.full((count, len(KINDS), self.slots), -1, np.int32)
-        matches = np.zeros((*memories.shape, len(channels) + 1), np.float16)
-        scratch = np.zeros(max(x.shape[1] for x in self.posts.lexical.values()), np.int32)
-        for pairs in self._blocks(users):
-            asked = queries[candidates.queries[pairs]]
-            recalled = self._recall(users[pairs], authors[pairs], asked, scratch)
-            summaries[pairs], memories[pairs], matches[pairs] = recalled
-        columns["name in text"] = np.zeros(count)
-        for pairs in in_order(count, PAIRS_NAMED_AT_ONCE):
-            shared = queries.lexical["words"][candidates.queries[pairs]].multiply(names[users[pairs]])
-            columns["name in text"][pairs] = np.asarray(shared.sum(axis=1)).ravel()
-        labels = [f"{kind} {summary} {channel}" for kind in KINDS for summary in SUMMARIES for channel in channels]
-        features = [np.stack([*columns.values()], axis=1).astype(np.float16), summaries.reshape(count, len(labels))]
-        slots = len(KINDS) * self.slots
-        return Evidence(
-            [*columns, *labels],
-            np.hstack(features),
-            memories.reshape(count, slots),
-            matches.reshape(count, slots, len(channels) + 1),
-        )
+        rows, users = candidates.queries, candidates.users
+        authors = authors[rows]
+        channels, count, slots = queries.channels, len(users), SLOT_KINDS * self.slots
+        matched = [f"{kind} {summary} {name}" for kind in self.kinds for summary in self.summaries for name in channels]
+        features = np.zeros(0)
+        for pairs in in_order(count, PAIRS_COUNTED_AT_ONCE) or [np.arange(0)]:
+            columns = self._columns(queries, rows[pairs], authors[pairs], users[pairs], names)
+            if features.ndim == 1:
+                features = np.zeros((count, len(columns) + len(matched)), np.float16)
+            features[pairs, : len(columns)] = np.stack([*columns.values()], axis=1)
+        memories = np.full((count, slots), -1, np.int32)
+        matches = np.zeros((count, slots, len(channels) + 1), np.float16)
+        for pairs in self._blocks(rows, authors, users):
+            recalled = self._recall(queries, rows[pairs], authors[pairs], users[pairs])
+            features[pairs, len(columns) :], memories[pairs], matches[pairs] = recalled
+        return Evidence([*columns, *matched], features, memories, matches)
 
-    def _counts(self, authors: np.ndarray, users: np.ndarray) -> dict[str, np.ndarray]:
-        view = self.view
-        columns: dict[str, np.ndarray] = {}
-        for life in (np.inf, *self.constants.half_lives):
-            weights = 0.5 ** (self.ages / life)
-            tally = view.tally(weights[view.posts])
-            sums = {
-                "author mentions user": at(tally, authors, users),
-                "user mentions author": at(tally, users, authors),
-                "anyone mentions user": np.bincount(view.users, weights[view.posts], view.size)[users],
-                "author mentions anyone": np.bincount(view.authors, weights[view.posts], view.size)[authors],
-                "user posts": np.bincount(view.history.authors, weights * view.visible, view.size)[users],
-            }
-            columns |= {f"{name} {life}": np.log(0.1 + value) for name, value in sums.items()}
-        latest = at(view.latest, authors, users).astype(np.int64)
-        columns["last mention"] = -np.log(0.01 + np.where(latest > 0, self.ages[latest - 1], 1))
-        columns["authors who mention user"] = np.log1p(np.bincount(view.counts.indices, minlength=view.size)[users])
-        return columns
+    def _columns(
+        self, queries: Vectors, rows: np.ndarray, authors: np.ndarray, users: np.ndarray, names: sparse.csr_matrix
+    ) -> dict[str, np.ndarray]:
+        """The features that compare no posts."""
+        distinct, back = np.unique(authors * self.view.size + users, return_inverse=True)
+        each = np.divmod(distinct, self.view.size)
+        columns = self.counts.columns(*each) | (self.counts.ties(*each) if self.constants.reads_ties else {})
+        columns = {name: values.astype(np.float16)[back] for name, values in columns.items()}
+        named = np.asarray(queries.lexical["words"][rows].multiply(names[users]).sum(axis=1)).ravel()
+        habits = self.counts.habits(queries, rows, authors, users) if self.constants.reads_ties else {}
+        return columns | {name: values.astype(np.float16) for name, values in {"name in text": named, **habits}.items()}
 
-    def _blocks(self, users: np.ndarray) -> Iterator[np.ndarray]:
-        """Pairs to compare together: part of one much-asked user's, or all those of several small users."""
-        sizes = np.minimum(self.mentioning.sizes(np.arange(self.view.size)), self.constants.mentions_kept)
-        sizes += np.minimum(self.written.sizes(np.arange(self.view.size)), self.constants.written_kept)
+    def _blocks(self, rows: np.ndarray, authors: np.ndarray, users: np.ndarray) -> Iterator[np.ndarray]:
+        """Pairs to compare together: part of one much-asked user's, or those of users who share their queries."""
+        sizes = np.minimum(self.mentioning.sizes(users), self.constants.mentions_kept)
+        sizes += np.minimum(self.written.sizes(users), self.constants.written_kept)
+        by_user = [pairs for _, pairs in Groups(users, np.arange(len(users))) if sizes[pairs[0]]]
+        # Memories of like size together, so that little is padded, and then by who asks.
+        by_user.sort(key=lambda pairs: (int(sizes[pairs[0]]).bit_length() // 2, authors[pairs[0]]))
         block: list[np.ndarray] = []
-        rows = posts = 0
-        for user, pairs in Groups(users, np.arange(len(users))):
-            for start in range(0, len(pairs) if sizes[user] else 0, PAIRS_AT_ONCE):
+        asking: set[int] = set()
+        count = posts = longest = 0
+        for pairs in by_user:
+            size = int(sizes[pairs[0]])
+            for start in range(0, len(pairs), PAIRS_AT_ONCE):
                 part = pairs[start : start + PAIRS_AT_ONCE]
-                if block and (rows + len(part)) * (posts + sizes[user]) > BLOCK_CELLS:
+                own = set(rows[part].tolist())
+                compared = (len(asking) + len(own - asking)) * (posts + size)
+                padded = (count + len(part)) * max(longest, size)
+                if block and max(compared, padded) > BLOCK_CELLS:
                     yield np.concatenate(block)
-                    block, rows, posts = [], 0, 0
+                    block, asking = [], set()
+                    count = posts = longest = 0
                 block.append(part)
-                rows, posts = rows + len(part), posts + sizes[user]
+                asking |= own
+                count, posts, longest = count + len(part), posts + size, max(longest, size)
         if block:
             yield np.concatenate(block)
 
-    def _recall(
-        self, users: np.ndarray, authors: np.ndarray, queries: Vectors, scratch: np.ndarray
-    ) -> tuple[np.ndarray, ...]:
-        """Compare each query with its user's memory. A memory is read once for all who ask about it."""
-        total, distinct = len(self.ages), np.unique(users)
-
-        def tagged(owners: np.ndarray, posts: np.ndarray) -> np.ndarray:
-            return (owners[:, None] * total + posts)[posts >= 0]
-
-        latest = tagged(distinct, self.mentioning.last(distinct, self.constants.mentions_kept))
-        written = tagged(distinct, self.written.last(distinct, self.constants.written_kept))
-        own = tagged(users, self.own.last(authors * self.view.size + users, self.constants.own_kept))
-        older = np.setdiff1d(own, latest)
-        owners, posts = np.divmod(np.concatenate([older, latest, written]), total)
-        similar = self._similarities(queries, self.posts[posts], scratch)  # (C, Q, P)
-        relevance = similar.sum(0)
-        by_author = torch.from_numpy(self.view.history.authors[posts] == authors[:, None])
-        of_user = torch.from_numpy(owners == users[:, None])
-        split = len(older) + len(latest)
-        spans = slice(0, split), slice(len(older), split), slice(split, None)
-        summaries = torch.zeros(len(authors), len(KINDS), len(SUMMARIES), len(similar))
-        places = torch.full((len(authors), len(KINDS), self.slots), -1)
-        for kind, (span, allowed) in enumerate(zip(spans, (by_author, ~by_author, ~by_author), strict=True)):
-            if not (allowed := (allowed & of_user)[:, span]).any():
-                continue
-            values = similar[..., span] * allowed
-            mean = values.sum(-1) / (allowed.sum(-1) + 1)
-            mass = values.pow(3).sum(-1).clamp_min(0).pow(1 / 3)  # grows with each close match
-            summaries[:, kind] = torch.stack([values.amax(-1).clamp_min(0), mean, mass]).permute(2, 0, 1)
-            best, where = relevance[:, span].masked_fill(~allowed, -np.inf).topk(min(self.slots, allowed.shape[1]))
-            places[:, kind, : where.shape[1]] = torch.where(best.isfinite(), where + span.start, -1)
-        found = places.numpy()
-        closeness = similar.numpy()[:, np.arange(len(authors))[:, None, None], found]  # (C, Q, kinds, slots)
-        matches = np.moveaxis(np.concatenate([closeness, self.ages[posts[found]][None]]) * (found >= 0), 0, -1)
-        return summaries.numpy(), np.where(found >= 0, posts[found], -1), matches
-
-    def _similarities(self, queries: Vectors, posts: Vectors, scratch: np.ndarray) -> torch.Tensor:
-        lexical = [self._overlap(queries.lexical[name], x, scratch) for name, x in posts.lexical.items()]
-        # torch converts float16 many times faster than numpy does.
-        dense = [
-            torch.from_numpy(queries.dense[name]).float() @ torch.from_numpy(x).float().T
-            for name, x in posts.dense.items()
+    def _remembered(self, authors: np.ndarray, users: np.ndarray) -> list[np.ndarray]:
+        """For each kind, (R, P): the posts in each pair's memory, with -1 for none."""
+        constants, keys = self.constants, authors * self.view.size + users
+        distinct, back = np.unique(users, return_inverse=True)
+        latest = _last(self.mentioning, distinct, constants.mentions_kept)
+        own = _last(self.own, keys, constants.mentions_kept)
+        older = own[:, : -constants.own_kept]
+        older[older < latest[back, :1]] = -1
+        by_others = [
+            np.where(self.view.history.authors[posts][back] == authors[:, None], -1, posts[back])
+            for posts in (latest, _last(self.written, distinct, constants.written_kept))
         ]
-        return torch.stack([*map(torch.from_numpy, lexical), *dense])
+        return [own, *by_others, _last(self.together, keys, constants.own_kept)][: len(self.kinds)]
 
-    @staticmethod
-    def _overlap(queries: sparse.csr_matrix, posts: sparse.csr_matrix, scratch: np.ndarray) -> np.ndarray:
-        """queries @ posts.T over the queries' own terms, so that the cost does not grow with the vocabulary.
+    def _recall(
+        self, queries: Vectors, rows: np.ndarray, authors: np.ndarray, users: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """Compare each pair's query with its memory. A post is read once for all who ask about it."""
+        remembered = self._remembered(authors, users)
+        column = np.zeros(len(self.view.history) + 1, np.int64)  # the last is that of -1, and stays 0
+        for memory in remembered:
+            column[memory] = 1
+        column[-1] = 0
+        posts = np.flatnonzero(column)
+        column[posts] = np.arange(1, len(posts) + 1)
+        asking, rows = np.unique(rows, return_inverse=True)
+        similar = np.pad(queries[asking].similarities(self.posts[posts]), ((0, 0), (0, 0), (1, 0)))  # (C, Q, 1 + U)
+        summaries, memories, matches = [], [], []
+        for kind, memory in zip(self.kinds, remembered, strict=True):
+            columns = column[memory]
+            cells = columns + (rows * similar.shape[2])[:, None]
+            values = torch.from_numpy(similar.reshape(len(similar), -1).take(cells, axis=1))  # (C, R, P)
+            ages = self.counts.author_ages if kind == "own" else self.counts.ages
+            recency = np.append(0, 0.5 ** (ages[posts] / self.constants.recent)).astype(np.float32)
+            summaries.append(_summarise(values, torch.from_numpy(recency[columns]))[:, : len(self.summaries)])
+            if len(memories) < SLOT_KINDS:
+                best, closeness = self._closest(values, memory)
+                memories.append(best)
+                matches.append(closeness)
+        return torch.cat(summaries, dim=1).flatten(1).half().numpy(), np.hstack(memories), np.hstack(matches)
 
-        `scratch` has a zero for every term, and is left so.
-        """
-        terms, columns = np.unique(queries.indices, return_inverse=True)
-        table = np.zeros((1 + len(terms), queries.shape[0]), np.float32)  # row 0 stands for every other term
-        table[1 + columns, np.repeat(np.arange(queries.shape[0]), np.diff(queries.indptr))] = queries.data
-        scratch[terms] = np.arange(1, len(table))
-        narrow = sparse.csr_matrix((posts.data, scratch[posts.indices], posts.indptr), (posts.shape[0], len(table)))
-        scratch[terms] = 0
-        return product(narrow, table).T
+    def _closest(self, values: torch.Tensor, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One kind's part of `Evidence.memories` and `Evidence.matches`."""
+        relevance = values.sum(0).masked_fill_(torch.from_numpy(memory < 0), -np.inf)
+        places = relevance.topk(min(self.slots, memory.shape[1])).indices
+        posts = np.take_along_axis(memory, places.numpy(), axis=1)
+        ages = torch.from_numpy(self.counts.ages[posts] * (posts >= 0)).float()
+        matches = torch.cat([values.gather(2, places.expand(len(values), -1, -1)), ages[None]]).permute(1, 2, 0)
+        empty = (0, self.slots - posts.shape[1])
+        return np.pad(posts, ((0, 0), empty), constant_values=-1), np.pad(matches.half(), ((0, 0), empty, (0, 0)))
+
+
+def _last(groups: Groups, keys: np.ndarray, most: int) -> np.ndarray:
+    """`Groups.last`, no wider than it need be."""
+    return groups.last(keys, int(groups.sizes(keys).max().clip(1, most)))
+
+
+def _summarise(values: torch.Tensor, recency: torch.Tensor) -> torch.Tensor:
+    """(R, summaries, C), from matches (C, R, P) and each post's weight (R, P). Both are 0 where there is no post."""
+    mean = values.sum(-1) / ((recency > 0).sum(-1) + 1)
+    cubes = values.pow(3)  # their sum grows with each close match
+    masses = torch.stack([cubes.sum(-1), cubes.mul_(recency).sum(-1)]).clamp_min(0).pow(1 / 3)
+    return torch.stack([values.amax(-1).clamp_min(0), mean, *masses]).permute(2, 0, 1)

@@ -1,7 +1,6 @@
 """The default: a cross-attention memory chosen by relevance, beside counts, recency and direct matches.
 
 PMPR and CAR are linear scores over the same evidence.
-Shapes: B queries, R pairs, P distinct remembered posts, K memory slots, d dimensions.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,90 +12,43 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import sparse
-from torch import Tensor, nn
+from torch import Tensor
 
-from models.camn.config import CamnConfig
 from models.camn.default.constants import FORMAT_1, Constants
-from models.camn.default.evidence import KINDS, Evidence, Witness
-from models.camn.default.vectors import Vectoriser, Vectors
-from models.camn.history import View
+from models.camn.default.evidence import Evidence, EvidenceBuilder
+from models.camn.default.network import RelevanceNetwork
+from models.camn.default.vectoriser import Vectoriser
+from models.camn.default.vectors import Dense, Vectors
+from models.camn.history import Change, View
 from models.camn.ranker import Attention, Queries, Ranker, State
-from models.devices import uses_bfloat16
-from models.tensors import MASKED, as_compute, masked_softmax, prefixed, under, weighted
+from models.tensors import MASKED, prefixed, under
+from models.text.encoder import ENGLISH
+from models.text.words import is_english
 from models.training.loader import Batch, in_order, prefetch, shuffled
 from models.training.loop import Trainer
 from stores.tables import Table
 
-
-class RelevanceNetwork(nn.Module):
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, config: CamnConfig, features: int, channels: int, width: int, hidden: int) -> None:
-        super().__init__()
-        self.register_buffer("centre", torch.zeros(features))
-        self.register_buffer("scale", torch.ones(features))
-        # It starts as a plain sum of the evidence, which is a fair ranking for a table too small to learn from.
-        self.linear = nn.Linear(features, 1, bias=False)
-        nn.init.constant_(self.linear.weight, 0.05)
-        self.is_linear = config.variant != "relevance"
-        if self.is_linear:
-            return
-        d = config.dimension
-        self.dropout = nn.Dropout(config.dropout)
-        self.post = nn.Parameter(torch.randn(width, d))  # for queries and memories alike, so that they can match
-        self.match = nn.Linear(channels + 1, d)
-        self.kind = nn.Parameter(torch.zeros(len(KINDS), d))
-        self.start = nn.Linear(features, d)
-        self.guides = nn.ModuleList(nn.Linear(d, d) for _ in range(config.hops))
-        last = nn.Linear(hidden, 1, bias=False)
-        self.head = nn.Sequential(nn.Linear(features + d, hidden), nn.GELU(), last)
-        nn.init.zeros_(last.weight)
-
-    def forward(self, batch: Batch) -> Tensor:
-        """A logit for each pair."""
-        features = ((batch["features"].float() - self.centre) / self.scale).clamp(-8, 8)
-        inputs = [] if self.is_linear else [features, self._read(batch, features).float()]
-        with torch.autocast(features.device.type, enabled=False):  # bfloat16 logits would tie
-            logits = self.linear(features)
-            if inputs:
-                logits = logits + self.head(torch.cat(inputs, dim=1))
-        return logits[: len(batch["place"]), 0]  # without the padding
-
-    def _read(self, batch: Batch, features: Tensor) -> Tensor:
-        state = self.start(features)  # (R, d)
-        if not self.guides:
-            return state
-        queries = torch.tanh(self.dropout(as_compute(batch["queries"]) @ self.post))
-        query = _rows(queries, batch["padded_query"])  # (R, d)
-        keys = torch.tanh(as_compute(batch["posts"]) @ self.post)  # (P, d), once for the batch
-        memory = self.match(4 * as_compute(batch["matches"]))  # (R, K, d)
-        kinds = self.kind.repeat_interleave(memory.shape[1] // len(KINDS), dim=0).to(memory.dtype)
-        recalled = _rows(keys, batch["memories"].flatten()).view_as(memory)
-        memory = (memory + kinds).addcmul_(recalled, query[:, None]).tanh_()  # eq. 19
-        for guide in self.guides:
-            scores = (memory * torch.tanh(guide(state))[:, None]).sum(-1)
-            weights = masked_softmax(scores, batch["filled"])  # eq. 20
-            state = state + weighted(weights, memory)  # eq. 21 and 22
-        return state
-
-
-def _rows(table: Tensor, index: Tensor) -> Tensor:
-    # index_select is the faster on a CPU. On a GPU its gradient adds in any order, and in the table's own precision.
-    return table.index_select(0, index) if table.is_cpu else nn.functional.embedding(index, table)
+FEWEST_TO_JUDGE = 100  # new posts, to say that they are in another language
 
 
 @dataclass
 class Lists:
     """Queries ready for the network: query i has the pairs from starts[i] to starts[i + 1]."""
 
-    vectors: np.ndarray
+    dense: dict[str, Dense]  # the queries' vectors
     starts: np.ndarray
     evidence: Evidence
     truth: np.ndarray
 
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
 
 class RelevanceRanker(Ranker):
+    """Its network reads only evidence and knows no user by number, so it ranks from any history."""
+
+    can_update = True
+
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
         self.constants = Constants()
         self.by_time = table.is_dated and self.config.splits_by_time(True)
@@ -108,13 +60,13 @@ class RelevanceRanker(Ranker):
             sample = torch.from_numpy(lists.evidence.features[:: 1 + len(lists.truth) // 200_000]).float()
             spread = sample.std(0, correction=0)
             self.network.centre, self.network.scale = sample.mean(0), torch.where(spread > 1e-3, spread, 1)
-        count, size = len(lists.vectors), self.batch_size(len(lists.vectors))
+        count, size = len(lists), self.batch_size(len(lists))
         held_out = self._lists(validation, self.vectoriser.transform(validation.table), True) if validation else None
 
         def validate() -> float:
             assert held_out
             batches = self._on_device(held_out)
-            return -float(sum(self._loss(b) * len(b["listed"]) for b in batches)) / len(held_out.vectors)
+            return -float(sum(self._loss(b) * len(b["listed"]) for b in batches)) / len(held_out)
 
         trainer.fit(
             "camn",
@@ -132,7 +84,10 @@ class RelevanceRanker(Ranker):
             for posts, view in self.history.training_views(self.by_time)
         ]
         return Lists(
-            np.concatenate([part.vectors for part in parts]),
+            {
+                name: Dense(channel.values, np.concatenate([part.dense[name].rows for part in parts]))
+                for name, channel in self.posts.dense.items()
+            },
             np.cumsum(np.concatenate([[0], *(np.diff(part.starts) for part in parts)])),
             Evidence.join([part.evidence for part in parts]),
             np.concatenate([part.truth for part in parts]),
@@ -143,6 +98,21 @@ class RelevanceRanker(Ranker):
         with self.resources.inference(self.config.precision):
             return torch.cat([self.network(batch) for batch in self._on_device(lists)]).cpu().numpy()
 
+    def update(self, table: Table, change: Change) -> list[str]:
+        self.posts = self.vectoriser.update(self.posts, table, change)
+        self.history = change.history
+        for name in ("_names", "_whole_builder"):
+            vars(self).pop(name, None)
+        reasons = []
+        if self.config.pictures and not self.vectoriser.sets and table.filled("image"):
+            reasons.append("The new posts have pictures, and the run learned from none, so it does not read them.")
+        if not self.by_time and table.is_dated and self.config.splits_by_time(True):
+            reasons.append("The new posts have times, and the run learned without, so it does not favour recent ones.")
+        chose_english = self.config.encoder == "auto" and self.vectoriser.encoder == ENGLISH
+        if chose_english and len(table) >= FEWEST_TO_JUDGE and not is_english(self.history.texts(table)):
+            reasons.append("Many of the new posts are not in English, which is all that the run's encoder knows.")
+        return reasons
+
     def attention(self, queries: Queries, users: np.ndarray) -> list[Attention]:
         """Each word's and region's share in the match with the posts that the user's memory recalled."""
         vectors, candidates = self.vectoriser.transform(queries.table), queries.candidates
@@ -150,7 +120,7 @@ class RelevanceRanker(Ranker):
         recalled = [self.posts[row[row >= 0]] for row in self._lists(queries, vectors, False).evidence.memories[chosen]]
         regions = None
         if "picture" in vectors.dense:
-            directions = np.stack([posts.dense["picture"].sum(0, dtype=np.float32) for posts in recalled])
+            directions = np.stack([posts.dense["picture"].present()[1].sum(0, dtype=np.float32) for posts in recalled])
             regions = self.vectoriser.region_matches(queries.table, directions)
         numbers, found = self.vectoriser.lexicons["words"].numbers, []
         for i, (post, posts) in enumerate(zip(self.history.words(queries.table), recalled, strict=True)):
@@ -165,7 +135,7 @@ class RelevanceRanker(Ranker):
         return vocabulary, tensors | prefixed("network", self.network.state_dict())
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        self.constants = Constants(**vocabulary.get("constants", FORMAT_1))
+        self.constants = Constants(**FORMAT_1 | vocabulary.get("constants", {}))
         self.by_time = vocabulary["by_time"]
         self.vectoriser = Vectoriser(self.config, self.resources, self.history)
         self.posts = self.vectoriser.restore(vocabulary, tensors)
@@ -175,7 +145,7 @@ class RelevanceRanker(Ranker):
 
     def _build(self, features: int) -> None:
         channels = len(self.posts.channels)
-        self.network = RelevanceNetwork(self.config, features, channels, self.posts.width, self.constants.hidden)
+        self.network = RelevanceNetwork(self.config, features, channels, self.posts.widths, self.constants)
 
     @cached_property
     def _names(self) -> sparse.csr_matrix:
@@ -191,19 +161,13 @@ class RelevanceRanker(Ranker):
         return shares.tocsr()
 
     @cached_property
-    def _remembered(self) -> Tensor:
-        """(posts, width): what a memory reads of each post. It is converted once, not in every batch."""
-        posts = torch.from_numpy(self.posts.joined())
-        return posts.bfloat16() if uses_bfloat16(self.resources.device, self.config.precision) else posts
+    def _whole_builder(self) -> EvidenceBuilder:
+        return EvidenceBuilder(self.history.everything, self.posts, self.by_time, self.config.memories, self.constants)
 
-    @cached_property
-    def _whole_witness(self) -> Witness:
-        return Witness(self.history.everything, self.posts, self.by_time, self.config.memories, self.constants)
-
-    def _witness(self, view: View) -> Witness:
+    def _builder(self, view: View) -> EvidenceBuilder:
         if view is self.history.everything:
-            return self._whole_witness
-        return Witness(view, self.posts, self.by_time, self.config.memories, self.constants)
+            return self._whole_builder
+        return EvidenceBuilder(view, self.posts, self.by_time, self.config.memories, self.constants)
 
     def _lists(self, queries: Queries, vectors: Vectors, labelled: bool) -> Lists:
         """With `labelled`, only the queries that have a true user among their candidates."""
@@ -211,11 +175,12 @@ class RelevanceRanker(Ranker):
         if labelled:
             kept = np.unique(candidates.queries[queries.truth])
             truth, candidates = queries.truth[np.isin(candidates.queries, kept)], candidates.of(kept)
-        evidence = self._witness(queries.view).evidence(vectors[kept], queries.authors[kept], candidates, self._names)
-        return Lists(vectors.joined()[kept], candidates.starts, evidence, truth.astype(bool))
+        vectors = vectors[kept]
+        evidence = self._builder(queries.view).evidence(vectors, queries.authors[kept], candidates, self._names)
+        return Lists(vectors.dense, candidates.starts, evidence, truth.astype(bool))
 
     def _on_device(self, lists: Lists) -> Iterator[Batch]:
-        order = in_order(len(lists.vectors), self.config.batch_size)
+        order = in_order(len(lists), self.config.batch_size)
         return prefetch(self._batches(lists, order), self.resources.device)
 
     def _batches(self, lists: Lists, order: Iterable[np.ndarray]) -> Iterator[Batch]:
@@ -225,22 +190,22 @@ class RelevanceRanker(Ranker):
             query, place = np.nonzero(listed)
             pairs = lists.starts[queries][query] + place
             evidence = lists.evidence[_padded(pairs)]
-            posts, memories = np.unique(evidence.memories.clip(0), return_inverse=True)
             truth = np.zeros(listed.shape, np.float32)
             truth[listed] = lists.truth[pairs]
-            yield {
-                "queries": lists.vectors[queries],
-                "posts": self._remembered.index_select(0, torch.from_numpy(_padded(posts))),
+            batch = {
                 "padded_query": _padded(query),
                 "query": query,
                 "place": place,
                 "features": evidence.features,
-                "memories": memories.reshape(evidence.memories.shape),
-                "filled": evidence.memories >= 0,
-                "matches": evidence.matches,
                 "listed": listed,
                 "truth": truth,
             }
+            if self.config.hops and not self.network.is_linear:
+                posts, memories = np.unique(evidence.memories.clip(0), return_inverse=True)
+                batch["memories"] = memories.reshape(evidence.memories.shape)
+                batch |= {"filled": evidence.memories >= 0, "matches": evidence.matches}
+                batch |= _vectors("queries", lists.dense, queries) | _vectors("posts", self.posts.dense, posts)
+            yield batch
 
     def _loss(self, batch: Batch) -> Tensor:
         truth, listed = batch["truth"], batch["listed"]
@@ -252,6 +217,18 @@ class RelevanceRanker(Ranker):
             ordered = truth[:, :, None] * (listed * (1 - truth))[:, None, :]
             return (F.relu(1 - logits[:, :, None] + logits[:, None, :]) * ordered).sum() / ordered.sum().clamp_min(1)
         return F.cross_entropy(logits, truth / truth.sum(1, keepdim=True))
+
+
+def _vectors(side: str, channels: dict[str, Dense], posts: np.ndarray) -> Batch:
+    """For each channel, the vectors that these posts have after one of zeros, and each post's row among them."""
+    batch: Batch = {f"{side} count": len(posts)}
+    for name, channel in channels.items():
+        present, values = channel[posts].present()
+        rows = np.zeros(len(posts), np.int64)
+        rows[present] = np.arange(1, len(present) + 1)
+        spare = len(_padded(np.arange(1 + len(present)))) - 1 - len(present)
+        batch |= {f"{side} {name}": np.pad(values, ((1, spare), (0, 0))), f"{side} {name} rows": rows}
+    return batch
 
 
 def _padded(numbers: np.ndarray) -> np.ndarray:

@@ -1,156 +1,101 @@
 """Posts as unit vectors in up to four channels: words, word pairs, meaning and picture."""
 
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
-from torch import Tensor
 
-from models.camn.config import CamnConfig
-from models.camn.history import History, mentions_of
-from models.camn.ranker import State
-from models.resources import Resources
-from models.tensors import prefixed, under
-from models.text.encoder import choose_encoder
-from models.text.tfidf import Tfidf, sparse_from, sparse_state
-from models.text.words import words
-from stores.tables import Table
+from models.text.tfidf import product
 
-MAX_WORDS = 200_000
-MAX_PAIRS = 500_000
-REGION_SETS = ("vgg16", "resnet50", "resnet34", "resnet18", "resnet101", "resnet152")  # in order of preference
+
+@dataclass
+class Dense:
+    """One channel's vectors. Most posts have no picture, so only those that have a vector take room."""
+
+    values: np.ndarray  # (vectors, width) float16
+    rows: np.ndarray  # each post's row of `values`, or -1
+
+    @classmethod
+    def of(cls, values: np.ndarray, posts: np.ndarray, count: int) -> "Dense":
+        """The values of some of `count` posts. A row of zeros is no vector."""
+        present = values.any(axis=1)
+        rows = np.full(count, -1, np.int32)
+        rows[posts[present]] = np.arange(present.sum())
+        return cls(values[present].astype(np.float16, copy=False), rows)
+
+    def __getitem__(self, posts: np.ndarray) -> "Dense":
+        return Dense(self.values, self.rows[posts])
+
+    def __add__(self, other: "Dense") -> "Dense":
+        """These posts, then the others."""
+        later = np.where(other.rows < 0, -1, other.rows + len(self.values))
+        return Dense(np.concatenate([self.values, other.values]), np.concatenate([self.rows, later]))
+
+    def present(self) -> tuple[np.ndarray, np.ndarray]:
+        """The posts that have a vector, and their vectors."""
+        posts = np.flatnonzero(self.rows >= 0)
+        return posts, self.values.take(self.rows[posts], axis=0)
+
+    def without(self, dropped: np.ndarray) -> "Dense":
+        """A copy that holds nothing of the marked posts, nor any vector that no post has."""
+        posts, values = Dense(self.values, np.where(dropped, -1, self.rows)).present()
+        return Dense.of(values, posts, len(self.rows))
 
 
 @dataclass
 class Vectors:
-    """One row per post. A post that lacks a channel has zeros there."""
+    """One row per post. A post matches nothing in a channel that it lacks."""
 
     lexical: dict[str, sparse.csr_matrix]
-    dense: dict[str, np.ndarray]  # float16
+    dense: dict[str, Dense]
 
     def __getitem__(self, rows: np.ndarray) -> "Vectors":
-        return Vectors(*({name: x[rows] for name, x in group.items()} for group in (self.lexical, self.dense)))
+        lexical = {name: x[rows] for name, x in self.lexical.items()}
+        return Vectors(lexical, {name: x[rows] for name, x in self.dense.items()})
 
     @property
     def channels(self) -> list[str]:
         return [*self.lexical, *self.dense]
 
     @property
-    def width(self) -> int:
-        return sum(x.shape[1] for x in self.dense.values())
+    def widths(self) -> dict[str, int]:
+        """Of the dense channels."""
+        return {name: x.values.shape[1] for name, x in self.dense.items()}
 
-    def joined(self) -> np.ndarray:
-        """(posts, width): the dense channels side by side. A single one is not copied."""
-        parts = list(self.dense.values()) or [np.zeros((self.lexical["words"].shape[0], 0), np.float16)]
-        return np.hstack(parts) if len(parts) > 1 else parts[0]
+    @property
+    def has_picture(self) -> np.ndarray:
+        if "picture" not in self.dense:
+            return np.zeros(self.lexical["words"].shape[0], bool)
+        return self.dense["picture"].rows >= 0
 
+    @property
+    def log_lengths(self) -> np.ndarray:
+        """In distinct known words."""
+        return np.log1p(np.diff(self.lexical["words"].indptr))
 
-class Vectoriser:
-    """Fitted on the training posts alone."""
-
-    def __init__(self, config: CamnConfig, resources: Resources, history: History) -> None:
-        self.config = config
-        self.resources = resources
-        self.history = history
-        self.encoder: str | None = None
-        self.lexicons: dict[str, Tfidf] = {}
-        self.sets: list[str] = []
-        self.arrays: dict[str, np.ndarray] = {}  # each dense part's centre, and the whitening of meaning
-
-    def fit(self, table: Table) -> Vectors:
-        texts = self.history.texts(table)
-        self.encoder = choose_encoder(self.config.encoder, texts)
-        terms = _terms(texts)
-        self.lexicons = {
-            name: Tfidf.fit(terms[name], self.config.min_count, size)
-            for name, size in (("words", MAX_WORDS), ("pairs", MAX_PAIRS))
-        }
-        self.lexicons["words"].idf **= 2  # a rare word, such as a bill's name, says most about whom to mention
-        self.sets = self._choose_sets(table) if table.has_images and self.config.pictures else []
-        # The encoder is most of the cost of training, and validation gains nothing from the other posts.
-        mentioning = [text if users else "" for text, users in zip(texts, mentions_of(table), strict=True)]
-        parts = self._dense_parts(table, mentioning)
-        for name, values in parts.items():
-            present = values.any(axis=1)
-            self.arrays[name] = values.sum(axis=0) / np.float32(max(present.sum(), 1))
-            if name == "meaning":
-                self.arrays["whitening"] = _whitening(values[present] - self.arrays[name])
-        return self._assemble(terms, parts)
-
-    def transform(self, table: Table) -> Vectors:
-        texts = self.history.texts(table)
-        return self._assemble(_terms(texts), self._dense_parts(table, texts))
-
-    def region_matches(self, table: Table, directions: np.ndarray) -> np.ndarray | None:
-        """(posts, regions): how far each region leans towards a direction in the picture channel."""
-        if not self.sets or not table.has_images:
-            return None
-        bank, centre = self.resources.images(self.sets[0], table), self.arrays[self.sets[0]]
-        if len(bank.shape) == 1:
-            return None
-        regions = bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
-        return np.einsum("prc,pc->pr", regions, directions[:, : len(centre)])
-
-    def state(self, vectors: Vectors) -> State:
-        tensors = prefixed("vectoriser", self.arrays) | prefixed("posts", vectors.dense)
-        for name, lexicon in self.lexicons.items():
-            tensors |= prefixed(name, {"idf": lexicon.idf, **sparse_state(vectors.lexical[name])})
-        lexicons = {name: lexicon.words for name, lexicon in self.lexicons.items()}
-        return {"sets": self.sets, "encoder": self.encoder, **lexicons}, tensors
-
-    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> Vectors:
-        self.sets, self.encoder = vocabulary["sets"], vocabulary["encoder"]
-        self.arrays = {name: values.numpy() for name, values in under("vectoriser", tensors).items()}
-        self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}/idf"].numpy()) for name in ("words", "pairs")}
-        dense = {name: values.numpy() for name, values in sorted(under("posts", tensors).items())}
-        return Vectors({name: sparse_from(under(name, tensors)) for name in self.lexicons}, dense)
-
-    def _choose_sets(self, table: Table) -> list[str]:
-        """A CNN or else the user's own backbone, and SigLIP's embedding if the store has it."""
-        if self.config.features:
-            return list(self.config.features)
-        stored = self.resources.picture_sets
-        sets = stored(REGION_SETS, table, or_own=True)[:1] + stored(("siglip", "inception"), table)[:1]
-        return sets or [REGION_SETS[0]]  # reading it then names the remedy
-
-    def _dense_parts(self, table: Table, texts: list[str]) -> dict[str, np.ndarray]:
-        parts = {}
-        if self.encoder:
-            parts["meaning"] = self.resources.encoder(self.encoder).encode(texts, self.config.words)
-            parts["meaning"][[not text for text in texts]] = 0
-        for name in self.sets:
-            if table.has_images:
-                parts[name] = _unit(self.resources.pooled(name, table))
-            else:
-                parts[name] = np.zeros((len(table), len(self.arrays[name])), np.float32)
-        return parts
-
-    def _assemble(self, terms: dict[str, list[list[str]]], parts: dict[str, np.ndarray]) -> Vectors:
-        for name, values in parts.items():
-            values[values.any(axis=1)] -= self.arrays[name]
-        dense = {}
-        if "meaning" in parts:
-            dense["meaning"] = _unit(parts["meaning"] @ self.arrays["whitening"]).astype(np.float16)
-        if self.sets:  # not whitened: what kind of thing a picture shows lies in the largest components
-            dense["picture"] = _unit(np.hstack([_unit(parts[name]) for name in self.sets])).astype(np.float16)
-        return Vectors({name: lexicon.transform(terms[name]) for name, lexicon in self.lexicons.items()}, dense)
+    def similarities(self, posts: "Vectors") -> np.ndarray:
+        """(channels, these, posts)"""
+        lexical = [_overlap(x, posts.lexical[name]) for name, x in self.lexical.items()]
+        return np.stack([*lexical, *(_cosines(x, posts.dense[name]) for name, x in self.dense.items())])
 
 
-def _terms(texts: list[str]) -> dict[str, list[list[str]]]:
-    posts = [words(text) for text in texts]
-    return {"words": posts, "pairs": [[" ".join(pair) for pair in pairwise(post)] for post in posts]}
+def _overlap(queries: sparse.csr_matrix, posts: sparse.csr_matrix) -> np.ndarray:
+    """queries @ posts.T over the queries' own terms, so that the cost hardly grows with the vocabulary."""
+    terms, columns = np.unique(queries.indices, return_inverse=True)
+    table = np.zeros((1 + len(terms), queries.shape[0]), np.float32)  # row 0 stands for every other term
+    table[1 + columns, np.repeat(np.arange(queries.shape[0]), np.diff(queries.indptr))] = queries.data
+    places = np.zeros(posts.shape[1], np.int32)
+    places[terms] = np.arange(1, len(table))
+    narrow = sparse.csr_matrix((posts.data, places.take(posts.indices), posts.indptr), (posts.shape[0], len(table)))
+    return product(narrow, table).T
 
 
-def _unit(rows: np.ndarray) -> np.ndarray:
-    """Scaled in place. A row of zeros stays one."""
-    rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-6)[:, None]
-    return rows
-
-
-def _whitening(centred: np.ndarray) -> np.ndarray:
-    """Damps the directions that all posts share, such as tone. The fewer the posts, the less."""
-    variances, directions = np.linalg.eigh((centred.T @ centred).astype(np.float64) / max(len(centred), 1))
-    floor = 0.5 * variances.sum() / np.clip(len(centred) / 20, 1, len(variances))
-    return (directions / np.sqrt(variances.clip(0) + floor + 1e-9)).astype(np.float32)
+def _cosines(queries: Dense, posts: Dense) -> np.ndarray:
+    found = np.zeros((len(queries.rows), len(posts.rows)), np.float32)
+    rows, left = queries.present()
+    if len(rows):
+        columns, right = posts.present()
+        # torch converts float16 many times faster than numpy does.
+        found[np.ix_(rows, columns)] = (torch.from_numpy(left).float() @ torch.from_numpy(right).float().T).numpy()
+    return found

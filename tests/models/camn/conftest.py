@@ -3,11 +3,16 @@ import pytest
 
 from examples.demo_posts import construct
 from models import train
+from stores.tables import bind_images, read_table
 from tests.builders import build_store
 from tests.models.builders import tiny_encoder
 
 SUBJECTS = ["boat", "cake", "dog"]
 SMALL = {"dimension": 16, "hops": 2, "words": 8, "precision": "float32", "epochs": 2}
+
+
+def bound(world, posts):
+    return bind_images(read_table("posts", posts), world.store)
 
 
 class World:

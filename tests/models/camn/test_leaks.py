@@ -40,7 +40,11 @@ def test_handles_and_labels_do_not_change_a_prediction(world, variant):
     run = world.train(variant, refit=False, epochs=1)
     drafts = [post | {"text": post["text"].partition("@")[0]} for post in world.new_posts]
     mislabelled = [post | {"text": post["text"] + " @boat", "mentions": ["cake"]} for post in drafts]
-    assert run.predict(drafts) == run.predict(world.new_posts) == run.predict(mislabelled)
+    plain, *others = (
+        [(row["users"], row["scores"]) for row in run.predict(posts)]
+        for posts in (drafts, world.new_posts, mislabelled)
+    )
+    assert others == [plain, plain]
 
 
 @pytest.mark.parametrize("variant", ["relevance", "coa"])
