@@ -455,15 +455,24 @@ def candidates(data: str, out: str, roots: tuple[str, ...], **reading: Any) -> N
 
 
 @main.command()
-@click.argument("sheets", metavar="SHEET...", nargs=-1, required=True)
+@click.argument("sheets", metavar="[SHEET]...", nargs=-1)
 @click.option("--data", required=True, metavar="FILE", help="The posts that `candidates` was given.")
-@click.option("--out", required=True, metavar="FILE", help="The pairs table to write: .parquet or .jsonl.")
+@click.option("--out", metavar="FILE", help="The pairs table to write: .parquet or .jsonl.")
+@click.option("--disputes", metavar="FILE.csv", help="Write the pairs that the sheets disagree on as a new sheet.")
+@click.option("--settled", metavar="SHEET", help="A sheet whose labels overrule the others.")
 @reading_options
-def labels(sheets: tuple[str, ...], data: str, out: str, **reading: Any) -> None:
-    """Join the labels in filled-in `candidates` sheets back to their posts, for `train possession`."""
+@json_option
+def labels(sheets: tuple[str, ...], data: str, out: str | None, as_json: bool, **options: Any) -> None:
+    """Join filled-in `candidates` sheets to their posts, and print the labels' distribution and agreement.
+
+    With no sheet, it prints the distribution of the labels in --data.
+    """
     from models.possession.labelling import join_labels
 
-    click.echo(f"Wrote {join_labels(sheets, data, out, **reading):,} labelled pairs to {out}")
+    summary = join_labels(sheets, data, out, **options)
+    click.echo(json.dumps(asdict(summary)) if as_json else summary)
+    if out and not as_json:
+        click.echo(f"Wrote {summary.pairs:,} labelled pairs to {out}")
 
 
 if __name__ == "__main__":

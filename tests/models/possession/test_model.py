@@ -82,7 +82,8 @@ def test_the_default_learns_whether_the_tags_name_the_possessee(fit, tmp_path):
 def test_a_variant_reads_only_its_own_features_and_loads_again(fit, constructed, variant):
     run = fit("paper", variant, epochs=1)
     read = {"text-inception": {"inception"}, "text-resnet": {"resnet50"}, "text-tags": {"tags"}}
-    assert set(run.model.resources.recipes) == (read | {"text-both": {"inception", "tags"}}).get(variant, set())
+    read |= {"text-both": {"inception", "tags"}, "image-only": {"inception", "tags"}, "text-one-hot-tags": {"tags"}}
+    assert set(run.model.resources.recipes) == read.get(variant, set())
     rows, store = constructed
     assert load(run.folder, store, device="cpu").predict(rows[:9]) == run.predict(rows[:9])
 
