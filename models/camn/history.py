@@ -12,6 +12,7 @@ from models.text.words import KnownUsers, strip_handles, words
 from stores.tables import Table, cells
 
 PARTS = 10  # a known post is ranked from a history that lacks its part
+PARTS_BY_TIME = 20  # the more, the more training posts find their user among the earlier ones
 
 
 @dataclass
@@ -127,7 +128,7 @@ class History:
         if not by_time:
             yield from self._without_parts(self.queries)
             return
-        for part in filter(len, np.array_split(self.queries, PARTS)):
+        for part in filter(len, np.array_split(self.queries, PARTS_BY_TIME)):
             yield part, View(self, np.arange(len(self)) < part[0])
 
     def views_for(self, table: Table) -> Iterator[tuple[np.ndarray, "View"]]:

@@ -18,8 +18,11 @@ class Constants:
     shortest_name: int = 4  # letters of a word that counts as part of a user's name
     longest_name: int = 30
     hidden: int = 64  # units of the network's head
-    reads_ties: bool = True  # the evidence of `Counts.ties` and `Counts.habits`, recent matches and shared posts
+    extended: bool = True  # with the evidence that format 1 lacks, and with each list's context in the network
     recent: float = 0.1  # the half-life of a match
+    smoothing: int = 1000  # terms of all posts that are mixed into a user's wording
+    periods: int = 30  # of an author's posts; a conversation falls in one, and a lasting tie in many
+    largest_group: int = 8  # users in a post, beyond which it says little about any two of them
 
 
 # Runs of format 1 recorded none, and were all trained with these.
@@ -31,6 +34,7 @@ FORMAT_1 = {
     "shortest_name": 4,
     "longest_name": 30,
     "hidden": 64,
-    "reads_ties": False,
+    "extended": False,
     "recent": 0.1,
+    "largest_group": 8,
 }

@@ -10,8 +10,6 @@ from models.camn.default.vectors import Vectors
 from models.camn.history import View, at
 
 Columns = dict[str, np.ndarray]
-PERIODS = 30  # of an author's posts; a conversation falls in one, and a lasting tie in many
-LARGEST_GROUP = 8  # users in a post, beyond which it says little about any two of them
 
 
 class Counts:
@@ -79,10 +77,10 @@ class Counts:
     def together(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """(first, second, post), in post order: the post mentions the first user, and names or is by the second."""
         view = self.view
-        sizes = np.bincount(view.posts)[view.posts]
+        is_small = np.bincount(view.posts)[view.posts] <= self.constants.largest_group
         parts = [np.stack([view.users, view.authors, view.posts])]
-        for step in range(1, LARGEST_GROUP):  # a post's mentions lie side by side
-            one = np.flatnonzero((view.posts[step:] == view.posts[:-step]) & (sizes[step:] <= LARGEST_GROUP))
+        for step in range(1, self.constants.largest_group):  # a post's mentions lie side by side
+            one = np.flatnonzero((view.posts[step:] == view.posts[:-step]) & is_small[step:])
             parts.append(np.stack([view.users[one], view.users[one + step], view.posts[one]]))
             parts.append(parts[-1][[1, 0, 2]])
         found = np.hstack(parts)
@@ -112,8 +110,9 @@ class Counts:
         view = self.view
         ages = self.author_ages[view.posts]
         ties = {f"author's clock {life}": view.tally(0.5 ** (ages / life)) for life in self.constants.half_lives}
-        periods = (view.authors * view.size + view.users) * PERIODS + (ages * PERIODS).astype(np.int64)
-        _, period, sizes = np.unique(periods, return_inverse=True, return_counts=True)
+        periods = self.constants.periods
+        keys = (view.authors * view.size + view.users) * periods + (ages * periods).astype(np.int64)
+        _, period, sizes = np.unique(keys, return_inverse=True, return_counts=True)
         ties["periods"] = view.tally(1 / sizes[period])
         ties["recent periods"] = view.tally(0.5 ** (ages / self.constants.recent) / sizes[period])
         ties["mentions alone"] = view.tally(1 / np.bincount(view.posts)[view.posts])

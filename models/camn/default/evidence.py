@@ -5,6 +5,7 @@ Shapes: R pairs, Q queries, U remembered posts, P posts in one pair's memory, C 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from scipy import sparse
 from models.camn.default.constants import Constants
 from models.camn.default.counts import Counts
 from models.camn.default.vectors import Vectors
+from models.camn.default.wording import Wording
 from models.camn.history import Candidates, Groups, View
 from models.training.loader import in_order
 
 PAIRS_AT_ONCE = 256  # of one user
-PAIRS_COUNTED_AT_ONCE = 50_000
+PAIRS_COUNTED_AT_ONCE = 10_000
 BLOCK_CELLS = 200_000  # queries times posts; below this a comparison is mostly Python's overhead
 # The posts that a pair remembers. The first three kinds fill the network's memory slots.
 KINDS = ("own", "other", "written", "together")
@@ -49,8 +51,8 @@ class EvidenceBuilder:
     def __init__(self, view: View, posts: Vectors, by_time: bool, slots: int, constants: Constants) -> None:
         self.view, self.posts, self.slots = view, posts, slots
         self.constants = constants
-        self.kinds = KINDS if constants.reads_ties else KINDS[:-1]
-        self.summaries = SUMMARIES if constants.reads_ties else SUMMARIES[:-1]
+        self.kinds = KINDS if constants.extended else KINDS[:-1]
+        self.summaries = SUMMARIES if constants.extended else SUMMARIES[:-1]
         self.counts = Counts(view, posts, by_time, constants)
         visible = np.flatnonzero(view.visible)
         self.mentioning = Groups(view.users, view.posts)
@@ -67,18 +69,17 @@ class EvidenceBuilder:
         authors = authors[rows]
         channels, count, slots = queries.channels, len(users), SLOT_KINDS * self.slots
         matched = [f"{kind} {summary} {name}" for kind in self.kinds for summary in self.summaries for name in channels]
-        features = np.zeros(0)
-        for pairs in in_order(count, PAIRS_COUNTED_AT_ONCE) or [np.arange(0)]:
+        counted = [*self._columns(queries, rows[:0], authors[:0], users[:0], names)]
+        features = np.zeros((count, len(counted) + len(matched)), np.float16)
+        for pairs in in_order(count, PAIRS_COUNTED_AT_ONCE):
             columns = self._columns(queries, rows[pairs], authors[pairs], users[pairs], names)
-            if features.ndim == 1:
-                features = np.zeros((count, len(columns) + len(matched)), np.float16)
-            features[pairs, : len(columns)] = np.stack([*columns.values()], axis=1)
+            features[pairs, : len(counted)] = torch.from_numpy(np.stack([*columns.values()], axis=1)).half()
         memories = np.full((count, slots), -1, np.int32)
         matches = np.zeros((count, slots, len(channels) + 1), np.float16)
         for pairs in self._blocks(rows, authors, users):
             recalled = self._recall(queries, rows[pairs], authors[pairs], users[pairs])
-            features[pairs, len(columns) :], memories[pairs], matches[pairs] = recalled
-        return Evidence([*columns, *matched], features, memories, matches)
+            features[pairs, len(counted) :], memories[pairs], matches[pairs] = recalled
+        return Evidence([*counted, *matched], features, memories, matches)
 
     def _columns(
         self, queries: Vectors, rows: np.ndarray, authors: np.ndarray, users: np.ndarray, names: sparse.csr_matrix
@@ -86,11 +87,25 @@ class EvidenceBuilder:
         """The features that compare no posts."""
         distinct, back = np.unique(authors * self.view.size + users, return_inverse=True)
         each = np.divmod(distinct, self.view.size)
-        columns = self.counts.columns(*each) | (self.counts.ties(*each) if self.constants.reads_ties else {})
-        columns = {name: values.astype(np.float16)[back] for name, values in columns.items()}
-        named = np.asarray(queries.lexical["words"][rows].multiply(names[users]).sum(axis=1)).ravel()
-        habits = self.counts.habits(queries, rows, authors, users) if self.constants.reads_ties else {}
-        return columns | {name: values.astype(np.float16) for name, values in {"name in text": named, **habits}.items()}
+        columns = self.counts.columns(*each) | (self.counts.ties(*each) if self.constants.extended else {})
+        columns = {name: values[back] for name, values in columns.items()}
+        terms = {name: x[rows] for name, x in queries.lexical.items()}
+        columns["name in text"] = np.asarray(terms["words"].multiply(names[users]).sum(axis=1)).ravel()
+        if self.constants.extended:
+            columns |= self.counts.habits(queries, rows, authors, users)
+            for (kind, name), wording in self._wordings.items():
+                columns[f"{kind} odds {name}"], columns[f"{kind} best odds {name}"] = wording.log_odds(
+                    terms[name], users
+                )
+        return columns
+
+    @cached_property
+    def _wordings(self) -> dict[tuple[str, str], Wording]:
+        return {
+            (kind, name): Wording(terms, self.view.visible, groups.keys, groups.values, self.constants.smoothing)
+            for kind, groups in (("mentioning", self.mentioning), ("written", self.written))
+            for name, terms in self.posts.lexical.items()
+        }
 
     def _blocks(self, rows: np.ndarray, authors: np.ndarray, users: np.ndarray) -> Iterator[np.ndarray]:
         """Pairs to compare together: part of one much-asked user's, or those of users who share their queries."""

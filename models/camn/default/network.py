@@ -4,6 +4,7 @@ Shapes: B queries, R pairs, P distinct remembered posts, K memory slots, d dimen
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.camn.config import CamnConfig
@@ -11,6 +12,8 @@ from models.camn.default.constants import Constants
 from models.camn.default.evidence import SLOT_KINDS
 from models.tensors import as_compute, masked_softmax, weighted
 from models.training.loader import Batch
+
+CONTEXT_SCALE = 0.3  # slows the learning from a list's context, of which there is one example for each query
 
 
 class RelevanceNetwork(nn.Module):
@@ -42,6 +45,7 @@ class RelevanceNetwork(nn.Module):
         last = nn.Linear(hidden, 1, bias=False)
         self.head = nn.Sequential(nn.Linear(features + d, hidden), nn.GELU(), last)
         nn.init.zeros_(last.weight)
+        self.context = nn.Parameter(torch.zeros(2 * features, hidden)) if constants.extended else None
 
     def forward(self, batch: Batch) -> Tensor:
         """A logit for each pair."""
@@ -50,7 +54,10 @@ class RelevanceNetwork(nn.Module):
         with torch.autocast(features.device.type, enabled=False):  # bfloat16 logits would tie
             logits = self.linear(features)
             if inputs:
-                logits = logits + self.head(torch.cat(inputs, dim=1))
+                hidden = self.head[0](torch.cat(inputs, dim=1))
+                if self.context is not None:
+                    hidden = hidden + _rows(_context(batch, features) @ self.context, batch["padded_query"])
+                logits = logits + self.head[2](self.head[1](hidden))
         return logits[: len(batch["place"]), 0]  # without the padding
 
     def _read(self, batch: Batch, features: Tensor) -> Tensor:
@@ -78,6 +85,14 @@ class RelevanceNetwork(nn.Module):
         return total
 
 
+def _context(batch: Batch, features: Tensor) -> Tensor:
+    """(B, 2 * features): each list's highest and mean evidence, as a match says more where no other user has one."""
+    lengths = batch["listed"].sum(1)
+    pairs, starts = torch.arange(len(batch["place"]), device=features.device), lengths.cumsum(0) - lengths
+    pooled = [F.embedding_bag(pairs, features, starts, mode=mode) for mode in ("max", "mean")]
+    return CONTEXT_SCALE * torch.cat(pooled, dim=1)
+
+
 def _rows(table: Tensor, index: Tensor) -> Tensor:
     # index_select is the faster on a CPU. On a GPU its gradient adds in any order, and in the table's own precision.
-    return table.index_select(0, index) if table.is_cpu else nn.functional.embedding(index, table)
+    return table.index_select(0, index) if table.is_cpu else F.embedding(index, table)
