@@ -47,7 +47,7 @@ def configure(preset: str, variant: str | None) -> CamnConfig:
         variant=str(variant),
         batch_size=128,
         learning_rate=3e-3,
-        weight_decay=1e-2 if variant == "relevance" else 1e-3,
+        weight_decay=3e-2 if variant == "relevance" else 1e-3,
     )
     if variant in MEMORY_VARIANTS + QUERY_VARIANTS:
         config = _published_network(config)

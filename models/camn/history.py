@@ -175,10 +175,10 @@ class Candidates:
     def pairs(self, query: int) -> slice:
         return slice(self.starts[query], self.starts[query + 1])
 
-    def of(self, queries: np.ndarray) -> "Candidates":
-        """Those of some queries, given in ascending order."""
-        kept = np.isin(self.queries, queries)
-        return Candidates(np.append(0, np.cumsum(np.diff(self.starts)[queries])), self.users[kept], self.own[kept])
+    def only(self, kept: np.ndarray) -> "Candidates":
+        """The marked pairs, of the queries that have any."""
+        lengths = np.unique(self.queries[kept], return_counts=True)[1]
+        return Candidates(np.append(0, np.cumsum(lengths)), self.users[kept], self.own[kept])
 
 
 class View:

@@ -19,6 +19,7 @@ class Constants:
     longest_name: int = 30
     hidden: int = 64  # units of the network's head
     extended: bool = True  # with the evidence that format 1 lacks, and with each list's context in the network
+    leading: int = 40  # the first candidates of a list, which give its context and are all trained on
     recent: float = 0.1  # the half-life of a match
     smoothing: int = 1000  # terms of all posts that are mixed into a user's wording
     periods: int = 30  # of an author's posts; a conversation falls in one, and a lasting tie in many

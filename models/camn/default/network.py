@@ -35,7 +35,7 @@ class RelevanceNetwork(nn.Module):
         if self.is_linear:
             return
         d, hidden = config.dimension, constants.hidden
-        self.widths = widths
+        self.widths, self.leading = widths, constants.leading
         self.dropout = nn.Dropout(config.dropout)
         self.post = nn.Parameter(torch.randn(sum(widths.values()), d))  # for queries and memories alike
         self.match = nn.Linear(channels + 1, d)
@@ -56,7 +56,8 @@ class RelevanceNetwork(nn.Module):
             if inputs:
                 hidden = self.head[0](torch.cat(inputs, dim=1))
                 if self.context is not None:
-                    hidden = hidden + _rows(_context(batch, features) @ self.context, batch["padded_query"])
+                    context = _context(batch, features, self.leading) @ self.context
+                    hidden = hidden + _rows(context, batch["padded_query"])
                 logits = logits + self.head[2](self.head[1](hidden))
         return logits[: len(batch["place"]), 0]  # without the padding
 
@@ -85,10 +86,10 @@ class RelevanceNetwork(nn.Module):
         return total
 
 
-def _context(batch: Batch, features: Tensor) -> Tensor:
+def _context(batch: Batch, features: Tensor, leading: int) -> Tensor:
     """(B, 2 * features): each list's highest and mean evidence, as a match says more where no other user has one."""
-    lengths = batch["listed"].sum(1)
-    pairs, starts = torch.arange(len(batch["place"]), device=features.device), lengths.cumsum(0) - lengths
+    lengths = batch["listed"][:, :leading].sum(1)
+    pairs, starts = (batch["place"] < leading).nonzero()[:, 0], lengths.cumsum(0) - lengths
     pooled = [F.embedding_bag(pairs, features, starts, mode=mode) for mode in ("max", "mean")]
     return CONTEXT_SCALE * torch.cat(pooled, dim=1)
 

@@ -3,6 +3,7 @@
 PMPR and CAR are linear scores over the same evidence.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -28,6 +29,7 @@ from models.training.loader import Batch, in_order, prefetch, shuffled
 from models.training.loop import Trainer
 from stores.tables import Table
 
+THINNING = 5  # past a list's leading candidates, one false user in so many is trained on, and counts for them all
 FEWEST_TO_JUDGE = 100  # new posts, to say that they are in another language
 
 
@@ -39,6 +41,7 @@ class Lists:
     starts: np.ndarray
     evidence: Evidence
     truth: np.ndarray
+    is_drawn: np.ndarray  # whether the pair stands for THINNING of them
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -57,7 +60,7 @@ class RelevanceRanker(Ranker):
         lists = self.training_lists(table)
         self._build(len(lists.evidence.names))
         if len(lists.truth):
-            sample = torch.from_numpy(lists.evidence.features[:: 1 + len(lists.truth) // 200_000]).float()
+            sample = torch.from_numpy(lists.evidence.features[:: 1 + len(lists.truth) // 50_000]).float()
             spread = sample.std(0, correction=0)
             self.network.centre, self.network.scale = sample.mean(0), torch.where(spread > 1e-3, spread, 1)
         count, size = len(lists), self.batch_size(len(lists))
@@ -91,6 +94,7 @@ class RelevanceRanker(Ranker):
             np.cumsum(np.concatenate([[0], *(np.diff(part.starts) for part in parts)])),
             Evidence.join([part.evidence for part in parts]),
             np.concatenate([part.truth for part in parts]),
+            np.concatenate([part.is_drawn for part in parts]),
         )
 
     def score(self, queries: Queries) -> np.ndarray:
@@ -171,13 +175,19 @@ class RelevanceRanker(Ranker):
 
     def _lists(self, queries: Queries, vectors: Vectors, labelled: bool) -> Lists:
         """With `labelled`, only the queries that have a true user among their candidates."""
-        candidates, kept, truth = queries.candidates, np.arange(len(queries)), np.zeros(len(queries.candidates.users))
+        candidates, kept = queries.candidates, np.arange(len(queries))
+        truth = is_drawn = np.zeros(len(candidates.users), bool)
         if labelled:
             kept = np.unique(candidates.queries[queries.truth])
-            truth, candidates = queries.truth[np.isin(candidates.queries, kept)], candidates.of(kept)
+            if self.config.variant == "relevance":
+                places = np.arange(len(candidates.users)) - candidates.starts[candidates.queries]
+                is_drawn = (places >= self.constants.leading) & ~queries.truth
+            draws = np.random.default_rng(self.config.seed).integers(THINNING, size=len(is_drawn))
+            pairs = np.isin(candidates.queries, kept) & (~is_drawn | (draws == 0))
+            truth, is_drawn, candidates = queries.truth[pairs], is_drawn[pairs], candidates.only(pairs)
         vectors = vectors[kept]
         evidence = self._builder(queries.view).evidence(vectors, queries.authors[kept], candidates, self._names)
-        return Lists(vectors.dense, candidates.starts, evidence, truth.astype(bool))
+        return Lists(vectors.dense, candidates.starts, evidence, truth, is_drawn)
 
     def _on_device(self, lists: Lists) -> Iterator[Batch]:
         order = in_order(len(lists), self.config.batch_size)
@@ -199,6 +209,7 @@ class RelevanceRanker(Ranker):
                 "features": evidence.features,
                 "listed": listed,
                 "truth": truth,
+                "is_drawn": lists.is_drawn[pairs],
             }
             if self.config.hops and not self.network.is_linear:
                 posts, memories = np.unique(evidence.memories.clip(0), return_inverse=True)
@@ -209,7 +220,8 @@ class RelevanceRanker(Ranker):
 
     def _loss(self, batch: Batch) -> Tensor:
         truth, listed = batch["truth"], batch["listed"]
-        logits = torch.full_like(truth, MASKED).index_put((batch["query"], batch["place"]), self.network(batch))
+        scores = self.network(batch) + batch["is_drawn"] * math.log(THINNING)
+        logits = torch.full_like(truth, MASKED).index_put((batch["query"], batch["place"]), scores)
         if self.config.variant == "pmpr":  # each pair on its own, about the odds of a random candidate
             odds = logits - listed.sum(1, keepdim=True).log()
             return F.binary_cross_entropy_with_logits(odds, truth, reduction="sum") / len(truth)
