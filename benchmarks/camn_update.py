@@ -1,8 +1,8 @@
 """`update` against a full `train`: add the first two thirds of the later posts, and score the last third.
 
-python -m benchmarks.camn_update RUN TRAIN LATER [--store DIR]
+python -m benchmarks.camn_update RUN TRAIN LATER [--store DIR] [other options of train]
 
-RUN was trained on TRAIN. Each side is a command of its own, so neither has a text that the other embedded.
+RUN was trained on TRAIN. `update` never reads POOL5_TEXT_CACHE here, so a cache can only favour `train`.
 """
 
 import argparse
@@ -20,9 +20,9 @@ from models import load
 PROGRAM = [sys.executable, str(Path(__file__).parents[1] / "cli.py")]
 
 
-def cpu_seconds(*arguments: str | Path) -> float:
+def cpu_seconds(*arguments: str | Path, **environment: str) -> float:
     before = os.times()
-    subprocess.run([*PROGRAM, *map(str, arguments)], check=True, capture_output=True)
+    subprocess.run([*PROGRAM, *map(str, arguments)], check=True, capture_output=True, env=os.environ | environment)
     after = os.times()
     return after.children_user + after.children_system - before.children_user - before.children_system
 
@@ -32,8 +32,7 @@ def main() -> None:
     for name in ("run", "train", "later"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--store", default="store")
-    options = parser.parse_args()
-    os.environ.pop("POOL5_TEXT_CACHE", None)
+    options, training = parser.parse_known_args()
     later = pq.read_table(options.later).sort_by("created_at")
     cut = 2 * len(later) // 3
     with tempfile.TemporaryDirectory() as temporary:
@@ -43,8 +42,8 @@ def main() -> None:
         store = "--store", options.store
         seconds = {
             options.run: 0.0,
-            updated: cpu_seconds("update", options.run, "--data", added, "--out", updated, *store),
-            trained: cpu_seconds("train", "camn", "--data", whole, "--out", trained, *store),
+            updated: cpu_seconds("update", options.run, "--data", added, "--out", updated, *store, POOL5_TEXT_CACHE=""),
+            trained: cpu_seconds("train", "camn", "--data", whole, "--out", trained, *store, *training),
         }
         print("| run | CPU seconds | precision@1 of all | stated |")
         for name, (folder, spent) in zip(("as it was", "updated", "trained again"), seconds.items(), strict=True):

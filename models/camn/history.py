@@ -12,7 +12,6 @@ from models.text.words import KnownUsers, strip_handles, words
 from stores.tables import Table, cells
 
 PARTS = 10  # a known post is ranked from a history that lacks its part
-PARTS_BY_TIME = 20  # the more, the more training posts find their user among the earlier ones
 
 
 @dataclass
@@ -120,15 +119,15 @@ class History:
     def everything(self) -> "View":
         return View(self, np.ones(len(self), dtype=bool))
 
-    def training_views(self, by_time: bool) -> Iterator[tuple[np.ndarray, "View"]]:
+    def training_views(self, by_time: bool, periods: int = PARTS) -> Iterator[tuple[np.ndarray, "View"]]:
         """The queries in parts, each with a view of the history that none of them is in.
 
-        By time a part sees only what came before it, as a deployed model does.
+        By time there are `periods` parts. Each sees only what came before it, as a deployed model does.
         """
         if not by_time:
             yield from self._without_parts(self.queries)
             return
-        for part in filter(len, np.array_split(self.queries, PARTS_BY_TIME)):
+        for part in filter(len, np.array_split(self.queries, periods)):
             yield part, View(self, np.arange(len(self)) < part[0])
 
     def views_for(self, table: Table) -> Iterator[tuple[np.ndarray, "View"]]:

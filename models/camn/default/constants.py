@@ -18,7 +18,8 @@ class Constants:
     shortest_name: int = 4  # letters of a word that counts as part of a user's name
     longest_name: int = 30
     hidden: int = 64  # units of the network's head
-    extended: bool = True  # with the evidence that format 1 lacks, and with each list's context in the network
+    extended: bool = True  # with ties, wording and each list's context, which format 1, PMPR and CAR lack
+    parts: int = 20  # of the training posts, by time; the more, the more posts find their user among earlier ones
     leading: int = 40  # the first candidates of a list, which give its context and are all trained on
     recent: float = 0.1  # the half-life of a match
     smoothing: int = 1000  # terms of all posts that are mixed into a user's wording

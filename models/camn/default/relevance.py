@@ -1,6 +1,6 @@
 """The default: a cross-attention memory chosen by relevance, beside counts, recency and direct matches.
 
-PMPR and CAR are linear scores over the same evidence.
+PMPR and CAR are linear scores over its counts, recency and word matches.
 """
 
 import math
@@ -53,7 +53,7 @@ class RelevanceRanker(Ranker):
     can_update = True
 
     def fit(self, table: Table, validation: Queries | None, trainer: Trainer) -> None:
-        self.constants = Constants()
+        self.constants = Constants() if self.config.variant == "relevance" else Constants(extended=False, parts=10)
         self.by_time = table.is_dated and self.config.splits_by_time(True)
         self.vectoriser = Vectoriser(self.config, self.resources, self.history)
         self.posts = self.vectoriser.fit(table)
@@ -84,7 +84,7 @@ class RelevanceRanker(Ranker):
         """Each training post's evidence comes from a view that it is not in, as a new post's will."""
         parts = [
             self._lists(Queries(table.take(posts), view, self.config), self.posts[posts], True)
-            for posts, view in self.history.training_views(self.by_time)
+            for posts, view in self.history.training_views(self.by_time, self.constants.parts)
         ]
         return Lists(
             {
@@ -179,7 +179,7 @@ class RelevanceRanker(Ranker):
         truth = is_drawn = np.zeros(len(candidates.users), bool)
         if labelled:
             kept = np.unique(candidates.queries[queries.truth])
-            if self.config.variant == "relevance":
+            if self.constants.extended:
                 places = np.arange(len(candidates.users)) - candidates.starts[candidates.queries]
                 is_drawn = (places >= self.constants.leading) & ~queries.truth
             draws = np.random.default_rng(self.config.seed).integers(THINNING, size=len(is_drawn))
