@@ -38,6 +38,8 @@ class Camn(Model[CamnConfig]):
 
     kind = "posts"
     configure = staticmethod(settings.configure)
+    history: History
+    ranker: Ranker
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         if train.times is not None:

@@ -161,7 +161,8 @@ class EvidenceBuilder:
         column[posts] = np.arange(1, len(posts) + 1)
         asking, rows = np.unique(rows, return_inverse=True)
         similar = np.pad(queries[asking].similarities(self.posts[posts]), ((0, 0), (0, 0), (1, 0)))  # (C, Q, 1 + U)
-        summaries, memories, matches = [], [], []
+        summaries, matches = [], []
+        memories: list[np.ndarray] = []
         for kind, memory in zip(self.kinds, remembered, strict=True):
             columns = column[memory]
             cells = columns + (rows * similar.shape[2])[:, None]
