@@ -81,11 +81,12 @@ class Camn(Model[CamnConfig]):
             for query, number in enumerate(numbers):
                 listed = np.flatnonzero(scores[query] != UNLISTED)
                 places = [place for place in listed if users[query, place] not in excluded][:top]
+                chosen = users[query, places].tolist()
                 named = self.history.known([*table["mentions"][number], *handles(table["text"][number])])
                 rows[number] |= {
-                    "users": users[query, places].tolist(),
+                    "users": chosen,
                     "scores": scores[query, places].round(6).tolist(),
-                    "already_mentioned": [user in named for user in self.history.numbers(users[query, places])],
+                    "already_mentioned": [user in named for user in self.history.numbers(chosen)],
                     "known_author": bool(is_known[query]),
                 }
         return rows
