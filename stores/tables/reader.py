@@ -18,10 +18,11 @@ from stores.errors import InputError
 from stores.tables import cells, joined, stackexchange, twitter
 from stores.tables.columns import Wanted, checked_mapping, lookalike
 from stores.tables.files import read_file
-from stores.tables.mentions import handles, without_home_server
+from stores.tables.mentions import handles, home_server, without_server
+from stores.tables.pictures import ImageCells
 from stores.tables.raw import Raw, from_arrow, from_records
 from stores.tables.schema import ARROW_TYPES, KINDS
-from stores.tables.table import Places, Table, mapping_metadata
+from stores.tables.table import Places, Table, reading_metadata
 from stores.tables.times import time_parser
 
 # A DataFrame or an Arrow table is accepted too.
@@ -71,12 +72,13 @@ def read_parts(
     *,
     columns: ColumnMapping | None = None,
     encoding: str | None = None,
+    server: str | None = None,
 ) -> Iterator[Table]:
     """The table in one or more parts. Of a Twitter or Stack Exchange dump, only the ids stay in memory."""
     if kind not in KINDS:
         raise InputError(f"There is no {kind!r} table. Choose from {', '.join(KINDS)}.")
     names = KINDS[kind].columns
-    wanted = Wanted(names, checked_mapping(kind, names, columns))
+    wanted = Wanted(names, checked_mapping(kind, names, columns), home_server=server)
     if format == "table":
         table, notes = read_whole(kind, source, wanted, encoding, expected=names)
         for note in notes:
@@ -97,16 +99,22 @@ def read_whole(
         return source, []
     raw = _read_raw(source, wanted, encoding)
     _require_columns(kind, raw, wanted)
-    _refuse_lookalikes(raw, [name for name in expected if name not in raw.columns and wanted.mapping.get(name) != ""])
+    _refuse_lookalikes(raw, [name for name in expected if raw.lacks(name) and wanted.mapping.get(name) != ""])
     table = _checked(kind, raw, {})
-    arrow = table.arrow.replace_schema_metadata(mapping_metadata(wanted.mapping))
+    server = None
+    if kind == "posts" and "mentions" not in raw.columns:
+        server = home_server(table["mentions"], table["author"], wanted.home_server)
+    if server:
+        table = table.with_column("mentions", pa.array(without_server(table["mentions"], server), ARROW_TYPES["users"]))
+    arrow = table.arrow.replace_schema_metadata(reading_metadata(wanted.mapping, server))
     notes = [f"Ignored columns of {raw.places.name}: {_listed(raw.ignored)}."] if raw.ignored else []
-    return Table(kind, arrow, table.places), notes
+    return Table(kind, arrow, table.places, attached=table.attached), notes
 
 
 def _checked(kind: str, raw: Raw, seen: dict[tuple[Any, ...], int]) -> Table:
     roles = KINDS[kind].columns
-    columns = {name: _clean(kind, raw, name) for name in roles if name in raw.columns}
+    images = ImageCells()
+    columns = {name: _clean(kind, raw, name, images) for name in roles if name in raw.columns}
     if "mentions" in columns:
         joined.refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
     if "categories" in columns:
@@ -116,9 +124,9 @@ def _checked(kind: str, raw: Raw, seen: dict[tuple[Any, ...], int]) -> Table:
         if roles[name] in ("users", "categories"):
             joined.refuse_spaced_names(name, columns[name], raw)
     if kind == "posts" and "mentions" not in columns:
-        columns["mentions"] = without_home_server([handles(text) for text in columns["text"]], columns["author"])
+        columns["mentions"] = [handles(text) for text in columns["text"]]
     arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
-    table = Table(kind, arrow, raw.places)
+    table = Table(kind, arrow, raw.places, attached=images.attached)
     _refuse_rounded_ids(table)
     _refuse_lone_starts(table)
     _refuse_duplicates(table, seen)
@@ -175,12 +183,14 @@ def _require_columns(kind: str, raw: Raw, wanted: Wanted) -> None:
 
 def _refuse_lookalikes(raw: Raw, absent: list[str]) -> None:
     """Ignoring such a column would change the results unseen: without its times, a table is split at random."""
-    advice = [
-        f"{raw.places.name} has no column named {name}, but {theirs!r} looks like it. "
-        f"Pass {_option(name, theirs)} to use it, or {_option(name, '')} to go without."
-        for name in absent
-        if (theirs := lookalike(name, raw.ignored))
-    ]
+    advice = []
+    for name in absent:
+        if theirs := lookalike(name, raw.ignored):
+            lack = f"has rows with no {name}" if name in raw.columns else f"has no column named {name}"
+            advice.append(
+                f"{raw.places.name} {lack}, but {theirs!r} looks like it. "
+                f"Pass {_option(name, theirs)} to use it, or {_option(name, '')} to go without."
+            )
     if advice:
         raise InputError("\n".join(advice))
 
@@ -194,9 +204,9 @@ def _listed(names: list[str], most: int = 20) -> str:
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def _clean(kind: str, raw: Raw, name: str) -> list[Any]:
+def _clean(kind: str, raw: Raw, name: str, images: ImageCells) -> list[Any]:
     role, column = KINDS[kind].columns[name], raw.columns[name]
-    parse = time_parser(column) if role == "time" else cells.PARSERS[role]
+    parse = time_parser(column) if role == "time" else images.parse if name == "image" else cells.PARSERS[role]
     values: list[Any] = []
     try:
         for cell in column:

@@ -1,7 +1,7 @@
 """A checked table, held as Arrow columns."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,18 +10,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from stores.tables import pictures
 from stores.tables.possessees import first_mention
 from stores.tables.schema import KINDS
 
 HASH_COLUMN = "image_hash"
+HOME_SERVER_KEY = b"pool5.home_server"
 MAPPING_KEY = b"pool5_columns"  # in the Arrow metadata, so that it follows the rows into the store
 
 
 class Table:
     """Rows of one kind. `table["text"]` is a column as a list; `"title" in table` tests for one."""
 
-    def __init__(self, kind: str, arrow: pa.Table, places: "Places | None" = None, picture_names: str = "") -> None:
+    def __init__(
+        self,
+        kind: str,
+        arrow: pa.Table,
+        places: "Places | None" = None,
+        picture_names: str = "",
+        attached: Mapping[str, Any] | None = None,
+    ) -> None:
         self.kind = kind
+        self.attached = attached or {}  # by reference, the pictures that were given as bytes or PIL images
         self.picture_names = picture_names  # for a dump, a sentence on the file names that its pictures must have
         self.arrow = arrow
         self.places = places or Places(f"the {kind} table", "row", np.arange(1, len(arrow) + 1))
@@ -49,11 +59,23 @@ class Table:
         rows = np.asarray(indices, dtype=np.int64)
         numbers = self.places.numbers[rows]
         self.arrow = self.arrow.combine_chunks()  # once, or Arrow joins the chunks on every take
-        return Table(self.kind, self.arrow.take(rows), Places(self.places.name, self.places.unit, numbers))
+        places = Places(self.places.name, self.places.unit, numbers)
+        return Table(self.kind, self.arrow.take(rows), places, attached=self.attached)
 
     def with_column(self, name: str, values: pa.Array | pa.ChunkedArray) -> "Table":
+        others = self.without_column(name).arrow
+        return Table(self.kind, others.append_column(name, values), self.places, attached=self.attached)
+
+    def without_column(self, name: str) -> "Table":
         others = self.arrow.drop_columns(name) if name in self else self.arrow
-        return Table(self.kind, others.append_column(name, values), self.places)
+        return Table(self.kind, others, self.places, attached=self.attached)
+
+    def without_pictures(self, contents: Collection[str]) -> "Table":
+        """With these contents masked. A row keeps its other pictures."""
+        if not contents or not self.has_images:
+            return self
+        hashes = [pictures.without(joined, contents) for joined in self.image_hashes]
+        return self.with_column(HASH_COLUMN, pa.array(hashes, pa.string()))
 
     @property
     def mapping(self) -> dict[str, str]:
@@ -94,7 +116,7 @@ class Table:
 
     @property
     def image_hashes(self) -> list[str | None]:
-        """Each row's picture as a content hash, or None where it has none that can be used."""
+        """Each row's picture as a content hash, or None where it has none that can be used. Several are joined by |."""
         return self._optional(HASH_COLUMN)
 
     @property
@@ -131,7 +153,10 @@ class Table:
 
 
 class Places:
-    """Where each row came from, for messages: `places[3]` is "posts.csv, line 5"."""
+    """Where each row came from, for messages: `places[3]` is "posts.csv, line 5".
+
+    A negative number is that of a row which came before the file's, in a table that the file was added to.
+    """
 
     def __init__(self, name: str, unit: str, numbers: Sequence[int] | np.ndarray) -> None:
         self.name = name
@@ -139,11 +164,18 @@ class Places:
         self.numbers = np.asarray(numbers, np.int64)
 
     def __getitem__(self, row: int) -> str:
-        return f"{self.name}, {self.unit} {self.numbers[row]}"
+        number = self.numbers[row]
+        return f"the earlier table, row {-number}" if number < 0 else f"{self.name}, {self.unit} {number}"
 
 
-def mapping_metadata(mapping: Mapping[str, str]) -> dict[bytes, str] | None:
-    return {MAPPING_KEY: json.dumps(mapping)} if mapping else None
+def reading_metadata(mapping: Mapping[str, str], home_server: str | None) -> dict[bytes, str] | None:
+    """How a table was read, for its schema to keep."""
+    values = {MAPPING_KEY: json.dumps(mapping) if mapping else None, HOME_SERVER_KEY: home_server}
+    return {key: value for key, value in values.items() if value} or None
+
+
+def home_server_in(schema: pa.Schema) -> str | None:
+    return (schema.metadata or {}).get(HOME_SERVER_KEY, b"").decode() or None
 
 
 def describe_pictures(counts: dict[str, int]) -> str:

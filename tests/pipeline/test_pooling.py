@@ -1,15 +1,19 @@
 """NAME-mean: a map's mean over its regions, as a feature set of its own."""
 
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from pipeline import pooling
+from pipeline.merge import merge
 from pipeline.networks.backbone import Backbone
 from pipeline.specs import choose
-from stores import FeatureStore, InputError, manifest
+from stores import FeatureStore, InputError, Pool5Error, manifest
+from stores.upkeep.export import export
+from stores.upkeep.remove import remove
 from stores.upkeep.verify import verify
 from tests.builders import build_store
 from tests.pipeline.pictures import assert_same, jpeg, write, write_tiny_weights
@@ -68,3 +72,54 @@ def test_a_map_and_its_mean_cannot_have_different_weights(stored, asked, tmp_pat
     recipe = json.loads(json.dumps(choose(stored, None, {})[stored].recipe())) | {"weights_hash": "of others"}
     with pytest.raises(InputError, match="weights_hash"):
         choose(asked, None, {stored: recipe}, write_tiny_weights(tmp_path))
+
+
+def store_of_maps(root, *names, source="/crawl", **recipe):
+    """Three pictures, with the true recipes of the sets but for `recipe`."""
+    paths, specs = [f"{source[1:]}{number}.jpg" for number in range(3)], choose(names, None, {})
+    arrays = {name: np.random.default_rng(0).random((3, *spec.shape)) for name, spec in specs.items()}
+    build_store(root, paths, arrays, source=source)
+    sets = {name: {"recipe": spec.recipe() | recipe, "computed_with": []} for name, spec in specs.items()}
+    manifest.write(root, manifest.read(root) | {"feature_sets": sets})
+    return paths
+
+
+def test_a_filled_set_that_goes_missing_is_noticed_and_filled_again(tmp_path):
+    root, specs = tmp_path / "store", choose("resnet50-mean", None, {})
+    paths = store_of_maps(root, "resnet50")
+    pooling.fill(FeatureStore(root), specs)
+    shutil.rmtree(root / "resnet50-mean")
+    assert "resnet50-mean: no row for 3" in verify(root).problems[0]
+    with pytest.raises(Pool5Error, match="resnet50-mean"):
+        export(tmp_path / "out.parquet", root)
+    with pytest.raises(Pool5Error, match="Mount it"):
+        remove(paths[:1], root)
+    verify(root, repair=True)
+    assert pooling.fill(FeatureStore(root), specs) == 2
+    assert_means(root, paths[1:])
+    assert not verify(root).problems
+
+
+def test_a_dry_run_counts_what_is_filled_as_space_and_not_as_work(extract, crawl, tmp_path):
+    extract(crawl)
+    write(tmp_path / "next", {"copy.jpg": jpeg(0)})
+    rerun, copy = (extract(images, features="resnet50-mean", dry_run=True) for images in (crawl, tmp_path / "next"))
+    assert (rerun.unchanged, rerun.to_compute, copy.to_compute) == (6, 0, 0)
+    assert 6 * 4096 < rerun.bytes_needed < copy.bytes_needed < 7 * 4096
+
+
+def test_a_merge_fills_the_pooled_set_that_one_side_lacked(tmp_path):
+    paths = store_of_maps(tmp_path / "a", "resnet50", source="/a")
+    pooling.fill(FeatureStore(tmp_path / "a"), choose("resnet50-mean", None, {}))
+    paths += store_of_maps(tmp_path / "b", "resnet50", source="/b")
+    merge(tmp_path / "b", tmp_path / "a")
+    assert_means(tmp_path / "a", paths)
+    assert not verify(tmp_path / "a").problems
+
+
+def test_a_map_is_not_merged_with_the_mean_of_other_weights(tmp_path):
+    store_of_maps(tmp_path / "a", "resnet50", source="/a", weights_hash="one")
+    store_of_maps(tmp_path / "b", "resnet50-mean", source="/b", weights_hash="another")
+    for others, store in (["a"], "b"), (["b"], "a"), (["a", "b"], "new"):
+        with pytest.raises(InputError, match=r"Nothing was merged.*weights_hash"):
+            merge([tmp_path / name for name in others], tmp_path / store)

@@ -75,6 +75,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, variant, la
     assert resumed.metrics["test"] == whole.metrics["test"]
     names = {"config.json", "vocabulary.json", "weights.safetensors", "metrics.json", "report.html"}
     names |= {"checksums.json", "test_predictions.parquet"}
+    names |= set() if resumed.model.can_update else {"rows.parquet"}
     assert {path.name for path in resumed.folder.iterdir()} == names
 
 
@@ -203,7 +204,7 @@ def test_the_commands(tmp_path, monkeypatch):
     assert "were trained on" in command(f"evaluate {run} --data posts.csv")
     command(f"predict {run} --data posts.csv --out new/p.jsonl --top 1")
     rows = [json.loads(line) for line in (tmp_path / "new/p.jsonl").read_text().splitlines()]
-    assert len(rows) == 32 and list(rows[0]) == ["post_id", "users", "scores"] and len(rows[-1]["users"]) == 1
+    assert len(rows) == 32 and list(rows[0])[:3] == ["post_id", "users", "scores"] and len(rows[-1]["users"]) == 1
     assert "overwritten" in command(f"predict {run} --data posts.csv --out posts.csv", 2)
     assert "not a run folder" in command("evaluate store", 2)
     assert "key=value" in command("train camn --set epochs", 2)
