@@ -9,7 +9,7 @@ import xxhash
 from scipy import sparse
 
 from models.text.words import KnownUsers, strip_handles, words
-from stores.tables import Table, cells
+from stores.tables import Table, cells, pictures
 
 PARTS = 10  # a known post is ranked from a history that lacks its part
 
@@ -67,8 +67,8 @@ class History:
         posts = places[np.append(self.mention_posts, len(self) + added.mention_posts)]
         mentions = np.argsort(posts, kind="stable")[np.count_nonzero(posts < 0) :]
         # A post has one vector for all its pictures, so it loses them together.
-        pictures = [
-            own if own and removed.isdisjoint(own.split("|")) else None for own in self.pictures + added.pictures
+        held = [
+            own if own and removed.isdisjoint(pictures.split(own)) else None for own in self.pictures + added.pictures
         ]
         history = History(
             added.users,
@@ -78,7 +78,7 @@ class History:
             np.append(self.mention_users, added.mention_users)[mentions],
             np.append(self.ids, added.ids)[sources],
             times[sources],
-            [pictures[post] for post in sources.tolist()],
+            [held[post] for post in sources.tolist()],
         )
         return Change(history, sources, ~replaces)
 
