@@ -18,6 +18,13 @@ class Constants:
     shortest_name: int = 4  # letters of a word that counts as part of a user's name
     longest_name: int = 30
     hidden: int = 64  # units of the network's head
+    extended: bool = True  # with ties, wording and each list's context, which format 1, PMPR and CAR lack
+    parts: int = 20  # of the training posts, by time; the more, the more posts find their user among earlier ones
+    leading: int = 40  # the first candidates of a list, which give its context and are all trained on
+    recent: float = 0.1  # the half-life of a match
+    smoothing: int = 1000  # terms of all posts that are mixed into a user's wording
+    periods: int = 30  # of an author's posts; a conversation falls in one, and a lasting tie in many
+    largest_group: int = 8  # users in a post, beyond which it says little about any two of them
 
 
 # Runs of format 1 recorded none, and were all trained with these.
@@ -29,4 +36,7 @@ FORMAT_1 = {
     "shortest_name": 4,
     "longest_name": 30,
     "hidden": 64,
+    "extended": False,
+    "recent": 0.1,
+    "largest_group": 8,
 }
