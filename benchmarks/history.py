@@ -97,7 +97,7 @@ def nights_over(root, folder, label, first):
         )
 
 
-def over_history(original, nights):
+def over_history(original, nights, quick):
     """On a copy that shares its files, which never change."""
     with tempfile.TemporaryDirectory(dir=original.parent) as temporary:
         folder = Path(temporary)
@@ -108,18 +108,21 @@ def over_history(original, nights):
         nights_over(root, folder, f"over {nights * NIGHT:,} images", 2)
         timed("lookups", "-c", LOOKUPS, root, nights)
         half = (START + timedelta(days=nights // 2)).date()
-        for arguments in [
+        nightly = [
             ["status"],
             ["export", "--run", "night7", "--features", "siglip", "--out", folder / "night.parquet"],
             ["remove", "night5/00000.tar/000000005.jpg"],
             ["forget", "--source", "/crawls/night6"],
+        ]
+        over_everything = [
             ["search", "--like", "night3/00000.tar/000000007.jpg"],
             ["report", "--out", folder / "report.html"],
             ["verify"],
             ["export", "--features", "siglip", "--out", folder / "all"],
             ["compact"],
             ["forget", "--before", half],
-        ]:
+        ]
+        for arguments in nightly if quick else nightly + over_everything:
             timed(" ".join(map(str, arguments[:2])), *command(*arguments, "--store", root))
 
 
@@ -144,14 +147,15 @@ def first_run(folder, count):
 @click.option("--wide", default=1_000_000, help="Images with 768 numbers each, for export and search.")
 @click.option("--listed", default=10_000_000, help="Files for the first run.")
 @click.option("--scratch", help="Keep the histories here.")
-def main(images, wide, listed, scratch):
+@click.option("--quick", is_flag=True, help="Leave out the commands that go over the whole history.")
+def main(images, wide, listed, scratch, quick):
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(scratch or temporary)
         for count, width in (images, 8), (wide, 768):
             if count and not (scratch / f"{count}x{width}").exists():
                 build_history(scratch / f"{count}x{width}", count // NIGHT, width)
         if images:
-            over_history(scratch / f"{images}x8", images // NIGHT)
+            over_history(scratch / f"{images}x8", images // NIGHT, quick)
         if wide:
             store = ["--store", scratch / f"{wide}x768"]
             for out in "all.parquet", "folder":

@@ -1,6 +1,7 @@
 """A feature set: a folder of shards, looked up by content hash."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -46,13 +47,12 @@ class FeatureSet(Generic[S]):
         self._index = index = self._shards.follow(self._index.latest())
         return index
 
-    def save_index(self, in_one_segment: bool = False) -> list[str]:
-        """Catch up with the folder and save the index. Returns the new shards. The caller holds the store's lock."""
-        index = self._index.latest()
-        first_new = index.saved_ids
-        index = self._shards.spread(self._shards.follow(index, may_save=True))
+    def save_index(self, in_one_segment: bool = False, tidied: int | None = None) -> None:
+        """Catch up with the folder and save the index. The caller holds the store's lock."""
+        index = self._shards.spread(self._shards.follow(self._index.latest(), may_save=True))
+        if tidied not in (None, index.tidied):
+            index = replace(index, tidied=tidied or 0, is_saved=False)
         self._index = index.save(in_one_segment)
-        return index.files.where(index.files.ids >= first_new)
 
     @property
     def damage(self) -> list[DamagedStore]:

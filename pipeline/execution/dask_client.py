@@ -43,11 +43,9 @@ def run(coordinator: Coordinator, workers: int | None, scheduler: str | None) ->
         tasks = stack.enter_context(closing(_tasks(coordinator, threads)))
         _run_tasks(coordinator, client, threads, tasks)
     # A worker may have died between two writes, and a killed run's workers may have finished what they held.
-    coordinator.ledger.flush()
     store = FeatureStore(job.store)
     for name in store.recipes:
-        feature_set = store.feature_set(name)
-        drop_repeats(feature_set, [*coordinator.ledger.new_shards[name], *feature_set.save_index()])
+        drop_repeats(store.feature_set(name))
     tagging.fill(store)
 
 

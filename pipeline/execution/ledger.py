@@ -30,7 +30,6 @@ class Ledger:
         self._store, self._plan, self.summary, self._started = store, plan, summary, started
         self._writer: CatalogWriter | None = None
         self._written: list[str] = []  # catalog parts
-        self.new_shards: dict[str, list[str]] = defaultdict(list)  # by feature set
         self._statuses, self._reasons = Counter(plan.unchanged), Counter[str]()
         self._finished: set[int] = set()  # tasks
         self._refused: dict[str, dict] = {}  # by hash, what became of content that could not be computed
@@ -96,7 +95,7 @@ class Ledger:
     def flush(self) -> None:
         if self._ready:
             for name in manifest.recipes(self._store.root):
-                self.new_shards[name] += self._store.feature_set(name).save_index()
+                self._store.feature_set(name).save_index()
             rows = self._settle_copies(pa.concat_tables(table for _, table in self._ready).combine_chunks())
             rows = catalog.with_values(rows, True, run=self.summary.run, first_seen=self._started)
             writer = self._take_writer()

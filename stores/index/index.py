@@ -59,9 +59,9 @@ class Index:
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
     notes: Mapping[str, object] = field(default_factory=dict)  # its owner's, which are saved with it
+    tidied: int = 0  # the files with lower ids have been checked for keys that older files have too
     version: object = None  # of the saved state that it started from
     is_saved: bool = True
-    saved_ids: int = 0  # the files with lower ids were in that state
     added: int = 0  # entries, since it was loaded
 
     @classmethod
@@ -79,7 +79,7 @@ class Index:
         state = read_json_gz(folder / STATE)
         files = Files(state["names"], state["columns"])
         on_disk = tuple(SegmentFile(folder / name) for name in state["segments"])
-        return cls(folder, files, on_disk, state["next_id"], state["notes"], version, saved_ids=state["next_id"])
+        return cls(folder, files, on_disk, state["next_id"], state["notes"], state["tidied"], version)
 
     def latest(self) -> "Index":
         """This one, or what a writer has saved since it was loaded."""
@@ -194,13 +194,14 @@ class Index:
             "segments": names,
             "next_id": self.next_id,
             "notes": self.notes,
+            "tidied": self.tidied,
         }
         write_json_gz(self.folder / STATE, state)
         for name in set(names_in(self.folder, segments.SUFFIX)).difference(names):
             (self.folder / name).unlink()
         clear_temporaries(self.folder)
         version = version_of(self.folder / STATE)
-        return replace(self, segments=tuple(kept), version=version, is_saved=True, saved_ids=self.next_id)
+        return replace(self, segments=tuple(kept), version=version, is_saved=True)
 
     def _to_merge(self, in_one_segment: bool) -> list[Segment]:
         """Those in memory, and the saved ones of about their size. Sizes then double, so segments stay few."""

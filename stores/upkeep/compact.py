@@ -59,9 +59,12 @@ def drop_rows(feature_set: FeatureSet, doomed: Marks) -> None:
     rewrite(feature_set, ([(feature_set.shard(name), ~marked)] for name, marked in doomed.by_file()))
 
 
-def drop_repeats(feature_set: FeatureSet, names: Iterable[str]) -> None:
-    """From these shards, drop the rows that older shards have too."""
-    rewrite(feature_set, ([kept] for kept in feature_set.distinct(names)))
+def drop_repeats(feature_set: FeatureSet) -> None:
+    """From the shards that have come since the last call, drop the rows that older shards have too."""
+    feature_set.save_index()
+    index = feature_set.refresh()
+    rewrite(feature_set, ([kept] for kept in feature_set.distinct(index.files.where(index.files.ids >= index.tidied))))
+    feature_set.save_index(tidied=index.next_id)
 
 
 def _merges(feature_set: FeatureSet) -> Iterator[list[Kept]]:

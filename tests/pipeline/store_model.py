@@ -188,7 +188,10 @@ class World:
             return
         forget(self.root, source=self.crawl / file) if file else forget(self.root, missing=True)
         were_named = {key for path in dropped for key in (self.stored.pop(path), *self.earlier.pop(path, ()))}
-        self.held -= were_named - set(self.stored.values()).union(*self.earlier.values())
+        named = set(self.stored.values()).union(*self.earlier.values())
+        self.held -= were_named - named
+        unlisted = set().union(*(keys for path, keys in self.glimpsed.items() if path.split("/")[0] == file)) - named
+        self.held -= unlisted - set(keys_in(FeatureStore(self.root).arrays(SET)))  # a killed run's may go too
 
     def merge(self):
         """Another store has seen the crawl as it is now, and has removed a picture that this one may have."""
