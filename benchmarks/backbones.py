@@ -1,13 +1,16 @@
 """Compares timm models in `extract` with timm itself: their cosine to float32, and their speed beside a plain loop.
 
-The plain loop gets its pictures decoded and normalised, runs channels-last batches on every core, and keeps nothing.
-It uses the precision that pool5 chose, by autocast and by converting the model, and the faster of those counts. pool5's
-rate is that of the whole extraction, less loading.
+The plain loop runs channels-last batches on every core, and keeps nothing. It is timed with Pillow decoding the files
+in threads beside it, and with the pictures decoded beforehand. It uses the precision that pool5 chose, by autocast and
+by converting the model, and the faster of those counts. pool5's rate is that of the whole extraction, less loading.
 """
 
 import copy
+import os
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import click
@@ -28,16 +31,20 @@ def normalised(paths, spec):
 
 
 @torch.inference_mode()
-def plain_rate(reference, pictures, dtype, batch, autocast):
+def plain_rate(reference, paths, dtype, batch, autocast, decodes):
     device = choose_device(None)[0]
     weights_dtype = torch.float32 if autocast else dtype
     network = copy.deepcopy(reference).to(device, weights_dtype, memory_format=torch.channels_last)
     with torch.autocast(device.type, dtype, enabled=autocast):
-        network(pictures[:batch].to(device, weights_dtype)).cpu()
+        groups = [paths[start : start + batch] for start in range(0, len(paths), batch)]
+        load = partial(normalised, spec=reference.spec)
+        ready = [] if decodes else list(map(load, groups))
+        network(load(groups[0]).to(device, weights_dtype)).cpu()
         started = time.perf_counter()
-        for some in pictures.split(batch):
-            network(some.to(device, weights_dtype)).cpu()
-    return len(pictures) / (time.perf_counter() - started)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for some in pool.map(load, groups) if decodes else ready:
+                network(some.to(device, weights_dtype)).cpu()
+    return len(paths) / (time.perf_counter() - started)
 
 
 def extracted(paths, source, scratch):
@@ -62,13 +69,16 @@ def main(photos, models, count, batch):
         paths = sorted(photos.iterdir())[: max(1, count * 224**2 // reference.spec.side**2)]
         with tempfile.TemporaryDirectory() as scratch:
             found, rate, precision = extracted(paths, source, scratch)
-        pictures, dtype = normalised(paths, reference.spec), getattr(torch, precision)
+        dtype = getattr(torch, precision)
         modes = (False,) if dtype == torch.float32 else (False, True)
-        plain = max(plain_rate(reference, pictures, dtype, batch, autocast) for autocast in modes)
+        plain, alone = (
+            max(plain_rate(reference, paths, dtype, batch, autocast, decodes) for autocast in modes)
+            for decodes in (True, False)
+        )
         match = cosines(found, reference.to(choose_device(None)[0]).of_files(paths))
         print(
             f"{source}, {len(paths)} photos, {precision}: cosine mean {match.mean():.5f}, least {match.min():.5f}; "
-            f"{rate:.1f} images/s, the plain loop {plain:.1f}, {rate / plain:.2f}x",
+            f"{rate:.1f} images/s, the plain loop {plain:.1f}, {rate / plain:.2f}x; its network alone {alone:.1f}",
             flush=True,
         )
 

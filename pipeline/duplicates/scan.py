@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import faiss
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pipeline.duplicates import whitening
 from stores import DamagedStore, FeatureStore, manifest, removals
@@ -38,7 +39,8 @@ def stored_keys(store: FeatureStore, most: int | None = None) -> np.ndarray:
 
 def close_to(store: FeatureStore, embeddings: np.ndarray) -> dict[str, int]:
     """The stored images that are near-duplicates of any embedding, closest first, each with the number of its best."""
-    return store.arrays(manifest.EMBEDDING).retrying(lambda _: _close_to(store, embeddings))
+    with threadpool_limits(1):  # on such small blocks, Faiss's threads and numpy's only wait for each other
+        return store.arrays(manifest.EMBEDDING).retrying(lambda _: _close_to(store, embeddings))
 
 
 def _close_to(store: FeatureStore, embeddings: np.ndarray) -> dict[str, int]:
