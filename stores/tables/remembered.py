@@ -39,7 +39,8 @@ class TrainingColumns:
         """Read with the run's mapping under `columns`, and say which of the columns that training used are missing."""
         names = KINDS[kind].columns
         wanted = Wanted(names, checked_mapping(kind, names, columns), self.mapping, self.home_server)
-        inputs = [name for name in self.used if name not in KINDS[kind].targets]
+        unread = KINDS[kind].targets + (() if labelled else KINDS[kind].for_learning)
+        inputs = [name for name in self.used if name not in unread]
         table, notes = read_whole(kind, source, wanted, encoding, expected=self.used if labelled else inputs)
         if missing := [name for name in inputs if name not in table and wanted.mapping.get(name) != ""]:
             notes.append(

@@ -28,6 +28,7 @@ class Kind:
     required: tuple[str, ...]
     key: tuple[str, ...]  # no two rows agree on all of these; the first is the id
     targets: tuple[str, ...]  # what a model learns to predict or finds itself, so `predict` does not miss them
+    for_learning: tuple[str, ...] = ()  # further columns that `predict` does not read
 
 
 KINDS = {
@@ -43,6 +44,7 @@ KINDS = {
         required=("post_id", "author", "text"),
         key=("post_id",),
         targets=("mentions",),
+        for_learning=("created_at",),
     ),
     "questions": Kind(
         {

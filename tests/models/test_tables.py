@@ -42,7 +42,8 @@ def test_a_run_remembers_its_columns(tmp_path, monkeypatch, imports):
         pool5("train camn --variant nb --folds 2 --out run")
     assert "Split by time, into 2 folds" in pool5("evaluate run")
     assert "training used" not in pool5("evaluate run --data export.csv --encoding cp1252")
-    assert "no column named created_at, which training used" in pool5("predict run --data drafts.xlsx --out p.jsonl")
+    assert "no column named created_at, which training used" in pool5("evaluate run --data drafts.xlsx")
+    assert "training used" not in pool5("predict run --data drafts.xlsx --out p.jsonl")  # CAMN reads no draft's time
     assert [json.loads(line)["post_id"] for line in (tmp_path / "p.jsonl").open()] == [str(i) for i in range(40)]
 
 

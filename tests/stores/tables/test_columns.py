@@ -76,9 +76,13 @@ def test_later_tables_are_read_as_the_training_table_was(said):
     said.clear()
     draft = {"id": 2, "user": "a", "body": "x"}
     for _ in range(2):
-        columns.read("posts", [draft])
+        columns.read("posts", [draft], labelled=True)
     (message,) = said.messages
     assert "no column named created_at, which training used" in message
     with pytest.raises(InputError, match="--column created_at=date"):
-        columns.read("posts", [draft | {"date": "2024-01-31"}])
+        columns.read("posts", [draft | {"date": "2024-01-31"}], labelled=True)
+    assert len(columns.read("posts", [draft | {"date": "2024-01-31"}])) == 1
+    with_picture = TrainingColumns(used=["image"])
+    with_picture.read("posts", [{"post_id": 2, "author": "a", "text": "x"}])
+    assert "no column named image, which training used" in said.messages[-1]
     assert "image" not in columns.read("posts", [PLAIN | {"photo": "unused in training"}])
