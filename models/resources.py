@@ -173,11 +173,10 @@ class Resources:
             recorded, found = network_of(self.recipes[other]), network_of(recipe)
             if other == name:
                 recorded["dtype"], found["dtype"] = self.recipes[name].get("dtype"), recipe.get("dtype")
-            for field in recorded | found:
-                if recorded.get(field) != found.get(field):
-                    raise InputError(
-                        f"The run was trained on {other} features with {field} = {recorded.get(field)!r}, and "
-                        f"{self.store_path} has {found.get(field)!r}. Use a store made with the run's recipe, "
-                        "or train again."
-                    )
+            for field in manifest.differences(recorded, found):
+                raise InputError(
+                    f"The run was trained on {other} features with {field} = {recorded.get(field)!r}, and "
+                    f"{self.store_path} has {found.get(field)!r}. Use a store made with the run's recipe, "
+                    "or train again."
+                )
         self.recipes.setdefault(name, recipe)

@@ -86,13 +86,12 @@ def require_same_networks(stores: list[FeatureStore]) -> None:
             maps = name.removesuffix(MEAN)
             if "mean_over" in recipe and maps in other.recipes:
                 ours, theirs = network_of(recipe), network_of(other.recipes[maps])
-                for field in ours | theirs:
-                    if ours.get(field) != theirs.get(field):
-                        raise InputError(
-                            f"Nothing was merged, as {name} has {field} = {ours.get(field)!r} in {store.root}, and "
-                            f"{maps} has {theirs.get(field)!r} in {other.root}. Extract one of them again, so that "
-                            "they agree."
-                        )
+                for field in manifest.differences(ours, theirs):
+                    raise InputError(
+                        f"Nothing was merged, as {name} has {field} = {ours.get(field)!r} in {store.root}, and "
+                        f"{maps} has {theirs.get(field)!r} in {other.root}. Extract one of them again, so that "
+                        "they agree."
+                    )
 
 
 def lacking(store: FeatureStore, name: str) -> Iterator[Hashes]:

@@ -116,6 +116,11 @@ def recipes(root: Path) -> dict[str, Recipe]:
     return {name: entry["recipe"] for name, entry in read(root)["feature_sets"].items()}
 
 
+def differences(one: Recipe, other: Recipe) -> list[str]:
+    """The fields in which two recipes differ."""
+    return [field for field in one | other if one.get(field) != other.get(field)]
+
+
 def check_recipe(name: str, stored: Recipe, asked: Recipe) -> None:
     """Refuse a recipe that differs from the stored one in any field that it gives."""
     for field, value in asked.items():

@@ -94,13 +94,12 @@ def _check_recipes(stores: list[FeatureStore]) -> None:
     for store in stores:
         for name in store.recipes:
             one, other = (_comparable(s.recipes[name]) for s in (first.setdefault(name, store), store))
-            for key in one | other:
-                if one.get(key) != other.get(key):
-                    remedy = "Run `pool5 tag` on both" if one["kind"] == "tags" else "Extract one of them again"
-                    raise InputError(
-                        f"Nothing was merged, as {name} has {key} = {one.get(key)!r} in {first[name].root} and "
-                        f"{other.get(key)!r} in {store.root}. {remedy}, so that they agree."
-                    )
+            for key in manifest.differences(one, other):
+                remedy = "Run `pool5 tag` on both" if one["kind"] == "tags" else "Extract one of them again"
+                raise InputError(
+                    f"Nothing was merged, as {name} has {key} = {one.get(key)!r} in {first[name].root} and "
+                    f"{other.get(key)!r} in {store.root}. {remedy}, so that they agree."
+                )
 
 
 def _require_whole(store: FeatureStore) -> None:
