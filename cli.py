@@ -332,8 +332,12 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def collect_less() -> None:
-    """Full garbage collections walk all of torch and every word list, for seconds in all, and again at exit."""
+def tune_process() -> None:
+    """Settings for the whole process, which a command that runs a model may make and a library may not."""
+    # torch's idle threads spin for milliseconds by default. On a shared machine that takes the core from the thread
+    # that they are waiting for. It is read when torch loads.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    # Full garbage collections walk all of torch and every word list, for seconds in all, and again at exit.
     gc.set_threshold(10_000)
     atexit.register(gc.freeze)
 
@@ -365,7 +369,7 @@ def import_(**options: Any) -> None:
 @click.option("--out", metavar="RUN", help="The run folder.  [default: a new one under runs/]")
 def train(**options: Any) -> None:
     """Train a model and measure it on held-out rows. The same command resumes an interrupted run."""
-    collect_less()
+    tune_process()
     from models import train
     from models.runs.folder import held_out
 
@@ -383,7 +387,7 @@ def train(**options: Any) -> None:
 @weights_option
 def update(**options: Any) -> None:
     """Add new rows to a trained run, in a new run folder. A model that cannot be updated is trained again."""
-    collect_less()
+    tune_process()
     from models.training.update import describe, update
 
     click.echo(describe(update(**given(options))))
@@ -409,7 +413,7 @@ def evaluate(
             )
         result = held_out(run)
     else:
-        collect_less()
+        tune_process()
         from models import load
 
         result = load(run, store, device=device, weights=weights, progress=True).evaluate(data, **given(binding))
@@ -433,7 +437,7 @@ def predict(
     from stores.tables.writer import check_output, write_rows
 
     check_output(out, source=data)
-    collect_less()
+    tune_process()
     from models import load
     from stores.lists import read_list
     from stores.names import split_names
@@ -457,6 +461,7 @@ def predict(
 @json_option
 def compare(as_json: bool, out: Path | None, **options: Any) -> None:
     """Train variants or settings over several seeds, and print the table."""
+    tune_process()
     from models.compare import compare
 
     result = compare(out=out, **given(options))

@@ -42,7 +42,7 @@ def baseline(train: Table, test: Table, task: str, pool: set[str], embedded: boo
     vectorizer = TfidfVectorizer(min_df=2, sublinear_tf=True)
     known, new = vectorizer.fit_transform(question_texts(train)[1]), vectorizer.transform(question_texts(test)[1])
     if embedded:
-        encode = Resources().encoder("english").encode
+        encode = Resources().encoders.open("english").encode
         known = sparse.hstack([known, encode(question_texts(train)[1])], format="csr")
         new = sparse.hstack([new, encode(question_texts(test)[1])], format="csr")
     binarizer = MultiLabelBinarizer()

@@ -33,8 +33,8 @@ def main() -> None:
     parser.add_argument("--store", default="store")
     options = parser.parse_args()
     table, resources = load_table("pairs", options.pairs, options.store), Resources(options.store)
-    text = resources.encoder("english").encode(table["text"])
-    both = np.hstack([text, normalize(resources.pooled("resnet50", table))])
+    text = resources.encoders.open("english").encode(table["text"])
+    both = np.hstack([text, normalize(resources.pictures.pooled("resnet50", table))])
     for name, features in (("MiniLM", text), ("MiniLM + ResNet-50", both)):
         print(f"{name}: {best_f1(features, table['existence'], table['fold']):.3f}")
 

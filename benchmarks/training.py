@@ -28,6 +28,7 @@ from models.camn.history import History
 from models.camn.model import Camn
 from models.camn.paper.ranker import PaperRanker
 from models.camn.paper.slots import plan
+from models.devices import inference
 from models.resources import Resources
 from models.training.loader import in_order, prefetch, shuffled
 from models.training.loop import Trainer
@@ -145,7 +146,7 @@ def forms(folder, options):
         return ranker.batches(asked, plan(asked.authors, asked.candidates, size, rng), remembering=True)
 
     def predict_literally():
-        with ranker.resources.inference(ranker.config.precision):
+        with inference(ranker.resources.device, ranker.config.precision):
             for batch in prefetch(pair_batches(), device):
                 literal.logits(network, batch)
 
@@ -186,7 +187,7 @@ def loader(folder, options):
     for name in SHAPES:
         synthetic_store(folder, name, hashes)
         resources = Resources(folder, options.device)
-        device, bank, rng = resources.device, resources.images(name, hashes), np.random.default_rng(0)
+        device, bank, rng = resources.device, resources.pictures.bank(name, hashes), np.random.default_rng(0)
         peer = DataLoader(PerRow(folder / name), 128, shuffle=True, pin_memory=device.type == "cuda")
 
         def ours(bank=bank, rng=rng, device=device):

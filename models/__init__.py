@@ -1,7 +1,6 @@
-"""Three multimodal models that train from a feature store: CAMN, CQA and possession."""
+"""Three multimodal models that train from a feature store (camn/, cqa/, possession/), and the code that they share."""
 
-import os
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,12 +10,16 @@ if TYPE_CHECKING:
 
 __all__ = ["Run", "load", "train", "update"]
 
+_MODULES = {
+    "Run": "models.runs.run",
+    "load": "models.runs.run",
+    "train": "models.training.train",
+    "update": "models.training.update",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that the parts that need no torch start quickly.
-    if name not in __all__:
+    """Import a public name when it is first used, so that commands that need no torch start quickly."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'models' has no attribute {name!r}")
-    # Read when torch loads. By default its idle threads spin for milliseconds, which on a shared
-    # machine takes the core from the thread that they are waiting for, and slows small steps many times.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    return getattr(import_module("models.runs.run" if name in ("Run", "load") else f"models.training.{name}"), name)
+    return resolve_name(f"{_MODULES[name]}:{name}")

@@ -55,10 +55,13 @@ class Model(ABC, Generic[C]):
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         """Learn from `train` alone, calling `trainer.fit` once for each stage.
 
-        The refit is a second call, with all rows and no validation part. It learns everything anew:
-        only the trainer remembers anything, namely each stage's best number of epochs. A resumed run
-        calls this again from the top, so it must depend on nothing but the rows and the settings.
+        The refit is a second call, with all rows and no validation part, and must learn everything anew.
+        A resumed run calls this again from the top, so it must depend on nothing but its arguments and the settings.
         """
+
+    @abstractmethod
+    def feature_sets(self) -> list[str]:
+        """The feature sets that the fitted model reads. The run saves their recipes, and refuses any others."""
 
     def learned_rows(self, train: Table) -> np.ndarray:
         """The `row_numbers` of those rows of the last `fit` that were not skipped for having no label."""
@@ -81,7 +84,7 @@ class Model(ABC, Generic[C]):
         """Fold labelled new rows into a restored model, in place and in time that follows the new rows.
 
         A row whose id the model knows replaces it, where the model can tell. What it holds of the contents in
-        `resources.removed()` is dropped. Gives sentences that say why a full `train` is due, if it is.
+        `resources.store.removed()` is dropped. Gives sentences that say why a full `train` is due, if it is.
         """
         raise NotImplementedError
 

@@ -177,7 +177,7 @@ def _folder_name(name: str) -> str:
 def _require_same(folder: Path, model: str, config: Config, table: Table, resources: Resources) -> None:
     found = read_finished(folder, CONFIG)
     changed = differences(found, describe_run(model, config, table, resources))
-    if any(resources.encoder(name).digest != digest for name, digest in found.get("encoders", {}).items()):
+    if any(resources.encoders.open(name).digest != digest for name, digest in found.get("encoders", {}).items()):
         changed.append("encoder")
     if changed:
         raise InputError(f"{folder} holds a run that differs in {', '.join(changed)}. Give another --out.")

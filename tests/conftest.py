@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the commands do: the tests run side by side
 
 
 def pytest_runtest_setup(item):

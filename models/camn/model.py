@@ -55,12 +55,15 @@ class Camn(Model[CamnConfig]):
         queries = Queries(labelled, self.history.everything, self.config) if labelled else None
         self.ranker.fit(train, queries if queries and queries.truth.any() else None, trainer)
 
+    def feature_sets(self) -> list[str]:
+        return self.ranker.feature_sets()
+
     @property
     def can_update(self) -> bool:
         return self.ranker.can_update and len(self.history.ids) > 0
 
     def update(self, table: Table) -> list[str]:
-        change = self.history.changed(table, self.resources.removed())
+        change = self.history.changed(table, self.resources.store.removed())
         reasons = self.ranker.update(table, change)
         self.history = change.history
         if len(self.history) > GROWTH_TO_RETRAIN * self.trained_posts:

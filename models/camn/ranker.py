@@ -90,6 +90,9 @@ class Ranker(ABC):
     @abstractmethod
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None: ...
 
+    def feature_sets(self) -> list[str]:
+        return []
+
     def update(self, table: Table, change: Change) -> list[str]:
         """Rank from the changed history, which has taken this table. Gives the reasons to train again."""
         raise NotImplementedError

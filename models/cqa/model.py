@@ -50,6 +50,9 @@ class Cqa(Model[CqaConfig]):
         if experts := self.scorer.tasks.get(EXPERTS):
             self.activity = Activity.of([train] if validation is None else [train, validation], experts)
 
+    def feature_sets(self) -> list[str]:
+        return self.scorer.feature_sets()
+
     def learned_rows(self, train: Table) -> np.ndarray:
         return train.row_numbers()[self._labelled(train)]
 

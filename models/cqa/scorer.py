@@ -41,6 +41,9 @@ class Scorer(ABC):
     @abstractmethod
     def score(self, table: Table, explain: bool = False) -> dict[str, Scores]: ...
 
+    def feature_sets(self) -> list[str]:
+        return []
+
     def assign(self, scores: np.ndarray) -> np.ndarray:
         """Which categories these scores assign. The paper cuts at one half."""
         return scores >= 0.5

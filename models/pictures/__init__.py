@@ -1,1 +1,1 @@
-"""Pictures below the models: those that no store has, and several to a row."""
+"""The features and tags of a table's pictures: from the store, or computed for pictures that no store has."""

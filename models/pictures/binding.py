@@ -13,7 +13,7 @@ import numpy as np
 from models.pictures.new import NewPictures
 from models.resources import Resources
 from pipeline.embed import Picture, UnusableImage, content_of, embed
-from pipeline.networks.spec import MEAN
+from pipeline.networks.spec import map_and_mean
 from stores import FeatureStore, catalog
 from stores.catalog.reader import Match
 from stores.errors import InputError
@@ -49,10 +49,10 @@ class NewPictureBinder(Binder):
 
     @cached_property
     def store(self) -> FeatureStore | None:
-        return self.resources.store if self.resources.has_store else None
+        return self.resources.store.opened if self.resources.store.exists else None
 
     def bind_and_embed(self, table: Table) -> tuple[Table, NewPictures]:
-        table = self.bind(table).without_pictures(self.resources.removed())
+        table = self.bind(table).without_pictures(self.resources.store.removed())
         contents = [content for content in pictures.distinct(table.image_hashes) if content in self._found]
         lacking = [content for content, is_held in zip(contents, self._held(contents), strict=True) if not is_held]
         new = NewPictures()
@@ -119,11 +119,8 @@ class NewPictureBinder(Binder):
         """Which of them the store has all the run's features of, as maps or pooled."""
         held = np.ones(len(contents), bool)
         for name in self.recipes if contents else ():
-            maps = name.removesuffix(MEAN)
-            sets = [
-                self.resources.store.feature_set(other) for other in filter(self.resources.has, (maps, maps + MEAN))
-            ]
-            held &= np.any([np.zeros_like(held), *(stored.has(contents) for stored in sets)], axis=0)
+            as_map, as_mean = (self.resources.store.has_features(other, contents) for other in map_and_mean(name))
+            held &= as_map | as_mean
         return held
 
     def _embed(self, contents: list[str]) -> dict[str, Any] | None:

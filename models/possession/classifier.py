@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from models.pictures.choice import choose_sets
 from models.possession.config import PossessionConfig
 from models.possession.labels import TASKS, Labels, Probabilities, balanced_weights, label_counts
 from models.possession.pairs import Pairs
 from models.resources import Resources
 from models.training.loop import Trainer
+from stores.manifest import DEFAULT_TAGS
 from stores.tables import Table
 
 Labelled = tuple[Pairs, Labels]
@@ -43,19 +45,23 @@ class Classifier(ABC):
         """Trained with no pictures, a model reads text alone and needs no store."""
         self.picture = self.config.picture if train.table.has_images else None
         if self.picture == "auto":
-            self.picture = (self.resources.picture_sets(["resnet50"], train.table, or_own=True) or ["resnet50"])[0]
-        self.picture_width = self.resources.width(self.picture) if self.picture else 0
+            self.picture = choose_sets(self.resources.pictures, train.table)[0]
+        self.picture_width = self.resources.pictures.width(self.picture) if self.picture else 0
         self.reads_tags = train.table.has_images and self.config.tags > 0
+
+    def feature_sets(self) -> list[str]:
+        names = [self.picture] if self.picture and self.picture_width else []
+        return [*names, DEFAULT_TAGS] if self.reads_tags else names
 
     def pooled(self, pairs: Pairs, name: str | None, width: int) -> np.ndarray:
         """(pairs, width) of a feature set, with zeros where there is no picture."""
         if name and width and pairs.table.has_images:
-            return self.resources.pooled(name, pairs.table)
+            return self.resources.pictures.pooled(name, pairs.table)
         return np.zeros((len(pairs), width), np.float32)
 
     def top_tags(self, table: Table) -> list[list[str]]:
         if self.reads_tags and table.has_images:
-            return [[tag.label for tag in tags[: self.config.tags]] for tags in self.resources.tags(table)]
+            return [[tag.label for tag in tags[: self.config.tags]] for tags in self.resources.pictures.tags(table)]
         return [[] for _ in range(len(table))]
 
     def label_weights(self, labels: Labels, task: str) -> np.ndarray:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.devices import one_thread
+from models.devices import inference, one_thread
 from models.possession.classifier import Classifier, Labelled, State
 from models.possession.finder import normalize, tokenize
 from models.possession.glove import Vectors, read_vectors, side_by_side
@@ -109,9 +109,14 @@ class Lstms(Classifier):
         others = [task for task in tasks if task not in validated]
         self.networks = nn.ModuleDict()
         self.unvalidated = others if validation else []
+        best_epochs = dict(trainer.planned_epochs)
         for task in (*validated, *others):
             check = _labelled(held_out, validation[1][task]) if validation and held_out and task in validated else None
-            self._fit_task(task, _labelled(inputs, train[1][task]), check, self.label_weights(train[1], task), trainer)
+            epochs = None if check else self._borrowed_epochs(best_epochs)
+            weights = self.label_weights(train[1], task)
+            best = self._fit_task(task, _labelled(inputs, train[1][task]), check, weights, epochs, trainer)
+            if check:
+                best_epochs[task] = best
 
     def _vectors(self, corpus: Corpus) -> Vectors:
         if self.reads_tags not in corpus.vectors:
@@ -124,14 +129,16 @@ class Lstms(Classifier):
             corpus.vectors[self.reads_tags] = side_by_side(files)
         return corpus.vectors[self.reads_tags]
 
-    def _borrowed_epochs(self, trainer: Trainer) -> int | None:
+    def _borrowed_epochs(self, best_epochs: dict[str, int]) -> int | None:
         """For a task that was never validated: what was best for the others, rather than all `epochs`."""
-        if best := [epochs[-1] for epochs in trainer.best_epochs.values()]:
-            return statistics.median_high(best)
+        if best_epochs:
+            return statistics.median_high(best_epochs.values())
         return min(self.config.patience, self.config.epochs) if self.unvalidated else None
 
     @one_thread()
-    def _fit_task(self, task: str, train: Batch, check: Batch | None, weights: np.ndarray, trainer: Trainer) -> None:
+    def _fit_task(
+        self, task: str, train: Batch, check: Batch | None, weights: np.ndarray, epochs: int | None, trainer: Trainer
+    ) -> int:
         self.networks[_key(task)] = network = self._network(task)
         weight = torch.tensor(weights, dtype=torch.float32, device=self.resources.device)
         count, size = len(train["label"]), self.config.batch_size
@@ -143,19 +150,19 @@ class Lstms(Classifier):
             assert check
             return -sum(loss(b).item() * len(b["label"]) for b in self._in_order(check)) / len(check["label"])
 
-        trainer.fit(
+        return trainer.fit(
             task,
             network,
             lambda rng: _batches(train, shuffled(count, size, rng)),
             loss,
             validate if check else None,
-            epochs=None if check else self._borrowed_epochs(trainer),
+            epochs=epochs,
             steps=-(-count // size),
         )
 
     def logits(self, pairs: Pairs) -> Probabilities:
         tasks = [task for task in TASKS if _key(task) in self.networks]
-        with self.resources.inference(self.config.precision):
+        with inference(self.resources.device, self.config.precision):
             batches = self._in_order(self._inputs(pairs))
             scores = [[self.networks[_key(task)](batch, self.glove) for task in tasks] for batch in batches]
         by_task = zip(tasks, zip(*scores, strict=True), strict=True)

@@ -56,6 +56,9 @@ class Possession(Model[PossessionConfig]):
                 lstms.corpus = corpus
             yield model
 
+    def feature_sets(self) -> list[str]:
+        return [name for classifier in self.classifiers.values() for name in classifier.feature_sets()]
+
     def splits(self, table: Table) -> list[Split]:
         return split_by_post(table, self.config, validate_folds=self.config.network == "lstm")
 

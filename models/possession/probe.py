@@ -43,8 +43,8 @@ class Probe(Classifier):
         config, device = self.config, self.resources.device
         self.choose_inputs(pairs)
         self.cue_reach = CUE_REACH
-        reads_siglip = self.reads_tags and config.siglip_weight and self.resources.has(SIGLIP)
-        self.siglip_width = self.resources.width(SIGLIP) if reads_siglip else 0
+        reads_siglip = self.reads_tags and config.siglip_weight and SIGLIP in self.resources.pictures.recipes
+        self.siglip_width = self.resources.pictures.width(SIGLIP) if reads_siglip else 0
         blocks = self._blocks(pairs)
         centres, scales = zip(*map(_standardiser, blocks), strict=True)
         self.centre, self.scale = torch.from_numpy(np.hstack(centres)), torch.from_numpy(np.hstack(scales))
@@ -89,8 +89,12 @@ class Probe(Classifier):
         self.heads = nn.Linear(len(self.centre), sum(WIDTHS))
         self.heads.load_state_dict(tensors)
 
+    def feature_sets(self) -> list[str]:
+        names = super().feature_sets()
+        return [*names, SIGLIP] if self.siglip_width else names
+
     def _blocks(self, pairs: Pairs) -> list[Block]:
-        config, encoder = self.config, self.resources.encoder(self.config.encoder)
+        config, encoder = self.config, self.resources.encoders.open(self.config.encoder)
         spans = [(span.start, span.end) for _, span in pairs.plain]
         post, possessee = encoder.encode_spans([text for text, _ in pairs.plain], spans, layers=config.encoder_layers)
         cues = np.array([_cues(*context) for context in pairs.contexts(self.cue_reach)], np.float32)
@@ -108,7 +112,7 @@ class Probe(Classifier):
 
     def _tag_blocks(self, pairs: Pairs) -> list[Block]:
         """The tags as a text, and how close the closest is to the possessee: is it in the picture?"""
-        encoder, weight = self.resources.encoder(self.config.encoder), self.config.tags_weight
+        encoder, weight = self.resources.encoders.open(self.config.encoder), self.config.tags_weight
         tags, possessees = self.top_tags(pairs.table), [span.text for span in pairs.spans]
         tagged = np.array([bool(labels) for labels in tags])
         words = list(dict.fromkeys(chain(possessees, *tags)))

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image, ImageOps
 
-from models.resources import Resources
+from models.pictures.store import OptionalStore
 from models.runs.plots import curve_charts, reliability_lines
 from models.runs.results import Evaluation, Example, bracketed
 from stores.catalog import STORED
@@ -28,10 +28,10 @@ def write_report(
     description: dict[str, Any],
     metrics: dict[str, Any],
     test: Evaluation,
-    resources: Resources,
+    store: OptionalStore,
 ) -> None:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    pictures = _thumbnails([example.image_hash for example in test.examples if example.image_hash], resources)
+    pictures = _thumbnails([example.image_hash for example in test.examples if example.image_hash], store)
     parts = {"Test": test, "Validation": Evaluation.from_json(metrics["validation"])}
     page = templates.get_template("report.html").render(
         name=path.parent.resolve().name,
@@ -81,10 +81,10 @@ def _relative(weights: Sequence[float] | None) -> list[float]:
     return [round(value / largest, 2) for value in values]
 
 
-def _thumbnails(hashes: list[str], resources: Resources) -> dict[str | None, str | None]:
+def _thumbnails(hashes: list[str], store: OptionalStore) -> dict[str | None, str | None]:
     """Of each row's first picture. One pass over the catalog finds them all."""
     first = [split(joined)[0] for joined in hashes]
-    matches = resources.store.resolve(first) if hashes else []
+    matches = store.opened.resolve(first) if hashes else []
     return {
         joined: _thumbnail(wanted, Path(unescape(match.path)))
         for joined, wanted, match in zip(hashes, first, matches, strict=True)

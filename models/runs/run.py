@@ -32,7 +32,7 @@ from models.runs.folder import (
 from models.runs.intervals import with_intervals
 from models.runs.predictions import reliability
 from models.runs.results import Evaluation
-from models.training.checkpoint import load_tensors, save_tensors
+from models.tensors import load_tensors, save_tensors
 from pipeline.tags.vocabulary import shipped_name
 from stores import manifest
 from stores.errors import InputError
@@ -88,7 +88,7 @@ class Run:
 
         resources = self.model.resources
         own = {"device": resources.device, "weights": resources.weights, "progress": resources.progress}
-        return update(self.folder, data, out=out, **{"store": resources.store_path, **own, **options})
+        return update(self.folder, data, out=out, **{"store": resources.store.path, **own, **options})
 
     def evaluate(
         self,
@@ -119,10 +119,15 @@ class Run:
         write_json(self.folder / VOCABULARY, vocabulary, indent=None)
         save_tensors({**tensors, SEEN: self.seen}, self.folder / WEIGHTS)
         resources = self.model.resources
-        used = {"recipes": dict(resources.recipes), "encoders": resources.encoders}
-        self.description = self.description | used | {"calibration": self.model.calibration.weights}
+        self.description = self.description | {
+            "encoders": resources.encoders.hashes,
+            "calibration": self.model.calibration.weights,
+        }
         write_json(self.folder / CONFIG, self.description)
-        tags, vocabulary_file = resources.recipes.get(manifest.DEFAULT_TAGS), tag_vocabularies / TAG_VOCABULARY
+        tags, vocabulary_file = (
+            self.description["recipes"].get(manifest.DEFAULT_TAGS),
+            tag_vocabularies / TAG_VOCABULARY,
+        )
         if tags and not shipped_name(tags["vocabulary_hash"]) and vocabulary_file.exists():
             with atomic_path(self.folder / TAG_VOCABULARY) as temporary:
                 temporary.write_bytes(vocabulary_file.read_bytes())
@@ -133,7 +138,7 @@ class Run:
         """The run's own folder, or the store's if the run has no copy."""
         if (self.folder / TAG_VOCABULARY).exists():
             return self.folder
-        return manifest.vocabulary_path(self.model.resources.store_path, manifest.DEFAULT_TAGS).parent
+        return manifest.vocabulary_path(self.model.resources.store.path, manifest.DEFAULT_TAGS).parent
 
     @contextmanager
     def bound(self, table: Table, data: TableSource, root: Path | str | None, missing: str) -> Iterator[Table]:
@@ -144,10 +149,10 @@ class Run:
             return
         folders = [Path(data).parent, Path()] if isinstance(data, str | os.PathLike) else [Path()]
         binder = NewPictureBinder(
-            resources.store_path, root, missing, resources, recipes, self.tag_vocabularies, folders
+            resources.store.path, root, missing, resources, recipes, self.tag_vocabularies, folders
         )
         table, new = binder.bind_and_embed(table)
-        with resources.including(new):
+        with resources.pictures.including(new):
             yield table
 
 
@@ -172,8 +177,9 @@ def load(
     description = read_finished(folder, CONFIG)
     kind, settings = model_class(description["model"]), recorded_settings(description["settings"])
     config = with_settings(kind.configure(settings["preset"], None), settings)
-    resources = Resources(store, device, weights, progress)
-    resources.recipes, resources.encoders = dict(description["recipes"]), description.get("encoders", {})
+    resources = Resources(
+        store, device, weights, progress, recipes=description["recipes"], encoder_hashes=description.get("encoders")
+    )
     tensors, _ = load_tensors(checked_path(folder, WEIGHTS))
     is_format_1 = description["pool5_run"] == 1
     if is_format_1 and not all(tensor.isfinite().all() for tensor in tensors.values()):  # it has no checksums

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from models.devices import has_bfloat16
 from models.tensors import MASKED
+from pipeline.networks.device import has_bfloat16
 
 Layer = Callable[[Tensor], Tensor]
 PARTS = ("query", "key", "value")

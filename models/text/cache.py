@@ -10,54 +10,70 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-LIMIT = 500_000  # embeddings kept from one call to the next, while bounded
+LIMIT = 500_000  # embeddings kept from one call to the next, except in training
 KEYS_PER_PASS = 8192  # embedded together; bounds the tokenizer's memory
 CHECKSUM_BYTES = 8
-# The file is sound, but cannot be used just now.
-PASSING_FAULTS = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_READONLY", "SQLITE_FULL", "SQLITE_CANTOPEN", "SQLITE_IOERR")
+# With these, the file is sound but cannot be used just now.
+TRANSIENT_FAULTS = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_READONLY", "SQLITE_FULL", "SQLITE_CANTOPEN", "SQLITE_IOERR")
 
 log = logging.getLogger("pool5")
 
 Embed = Callable[[list[bytes]], np.ndarray]
 
 
-class Memo:
+class EmbeddingCache:
     """The embeddings that this process has made or read."""
 
     def __init__(self) -> None:
-        self.bounded = True
         self._rows: dict[bytes, np.ndarray] = {}
+
+    def clear_if_full(self) -> None:
+        if len(self._rows) > LIMIT:
+            self._rows.clear()
 
     def missing(self, keys: Sequence[bytes]) -> list[bytes]:
         """The distinct keys that have no embedding here."""
-        if self.bounded and len(self._rows) > LIMIT:
-            self._rows.clear()
         return [key for key in dict.fromkeys(keys) if key not in self._rows]
 
     def fill(self, keys: list[bytes], embed: Embed) -> None:
         for start in range(0, len(keys), KEYS_PER_PASS):
-            self._rows |= _through_disk(keys[start : start + KEYS_PER_PASS], embed)
+            self._rows |= _read_or_embed(keys[start : start + KEYS_PER_PASS], embed)
 
     def stack(self, keys: Sequence[bytes]) -> np.ndarray:
         return np.stack([self._rows[key] for key in keys])
 
 
-def _through_disk(keys: list[bytes], embed: Embed) -> dict[bytes, np.ndarray]:
-    if not (folder := os.environ.get("POOL5_TEXT_CACHE")):
+def _read_or_embed(keys: list[bytes], embed: Embed) -> dict[bytes, np.ndarray]:
+    folder = os.environ.get("POOL5_TEXT_CACHE")
+    if not folder:
         return dict(zip(keys, embed(keys), strict=True))
     path = Path(folder, "embeddings.sqlite")
-    found: dict[bytes, np.ndarray] = {}
-    with _going_on_without(path), _opened(path) as database:
-        for key in keys:
-            for (value,) in database.execute("SELECT value FROM checked_vectors WHERE key = ?", (key,)):
-                if isinstance(value, bytes) and value == _with_checksum(key, value[:-CHECKSUM_BYTES]):
-                    found[key] = np.frombuffer(value[:-CHECKSUM_BYTES], np.float16)
-    if missing := [key for key in keys if key not in found]:
-        found |= zip(missing, embed(missing), strict=True)
-        with _going_on_without(path), _opened(path) as database:
-            rows = ((key, _with_checksum(key, found[key].tobytes())) for key in missing)
-            database.executemany("INSERT OR REPLACE INTO checked_vectors VALUES (?, ?)", rows)
+    found = _read_from_disk(path, keys)
+    missing = [key for key in keys if key not in found]
+    if missing:
+        new = dict(zip(missing, embed(missing), strict=True))
+        _write_to_disk(path, new)
+        found |= new
     return found
+
+
+def _read_from_disk(path: Path, keys: list[bytes]) -> dict[bytes, np.ndarray]:
+    found = {}
+    with _surviving_faults(path), _opened(path) as database:
+        for key in keys:
+            row = database.execute("SELECT value FROM checked_vectors WHERE key = ?", (key,)).fetchone()
+            if row is None or not isinstance(row[0], bytes):
+                continue
+            vector = row[0][:-CHECKSUM_BYTES]
+            if row[0] == _with_checksum(key, vector):
+                found[key] = np.frombuffer(vector, np.float16)
+    return found
+
+
+def _write_to_disk(path: Path, embeddings: dict[bytes, np.ndarray]) -> None:
+    rows = ((key, _with_checksum(key, vector.tobytes())) for key, vector in embeddings.items())
+    with _surviving_faults(path), _opened(path) as database:
+        database.executemany("INSERT OR REPLACE INTO checked_vectors VALUES (?, ?)", rows)
 
 
 def _with_checksum(key: bytes, vector: bytes) -> bytes:
@@ -74,13 +90,13 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def _going_on_without(path: Path) -> Iterator[None]:
+def _surviving_faults(path: Path) -> Iterator[None]:
     """The cache only saves time, so none of its faults ends a command. A damaged one is started anew."""
     try:
         yield
     except (sqlite3.Error, OSError, UnicodeError) as error:
         name = getattr(error, "sqlite_errorname", None) or ""
-        if isinstance(error, OSError) or name.startswith(PASSING_FAULTS):
+        if isinstance(error, OSError) or name.startswith(TRANSIENT_FAULTS):
             log.warning(f"Going on without the text cache {path} ({error}).")
             return
         log.warning(f"The text cache {path} is damaged ({error}), so its texts are embedded again.")

@@ -1,21 +1,18 @@
-"""Frozen sentence embeddings: choosing a BERT-family encoder, and tokenising, batching and pooling for it."""
+"""Frozen sentence encoders: choosing one, opening it, and embedding each text only once."""
 
-import json
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import xxhash
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from models.devices import has_bfloat16, one_thread
-from models.text.bert import Bert
-from models.text.cache import Memo
+from models.text.cache import EmbeddingCache
+from models.text.embedding import Embedder, Item, Span
 from models.text.words import is_english
 from stores import hub
 from stores.errors import InputError
@@ -23,10 +20,7 @@ from stores.errors import InputError
 ENGLISH, MULTILINGUAL = hub.TEXT_ENCODERS
 ALIASES = {"english": ENGLISH, "multilingual": MULTILINGUAL}
 FILES = hub.PINNED[ENGLISH].files
-TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 65_536}  # on a CPU, what stays in its cache
-CHARACTERS_PER_TOKEN = 10  # far above any real text's; what lies beyond is never tokenised
-
-Span = tuple[int, int]
+TEXTS_FOR_A_BAR = 256  # fewer are embedded with no progress bar
 
 
 def choose_encoder(setting: str | None, texts: Sequence[str]) -> str | None:
@@ -38,142 +32,118 @@ def choose_encoder(setting: str | None, texts: Sequence[str]) -> str | None:
     return ALIASES.get(setting.lower(), setting)
 
 
-def sentence_encoder(name: str, weights: Path | None, device: torch.device) -> "SentenceEncoder":
-    """One encoder for the process while its files stand, so that folds, refits and comparisons embed a text once."""
-    folder = _folder(name, weights)
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
-        raise InputError(f"The encoder {folder} has no {missing[0]}. Give a whole model folder.")
-    stats = ((folder / name).stat() for name in FILES)
-    return _opened(folder, device, tuple((stat.st_size, stat.st_ctime_ns) for stat in stats))
+@dataclass(frozen=True)
+class SentenceEncoder:
+    """Turns texts into vectors of unit length, through a cache."""
+
+    embedder: Embedder
+    digest: str  # of the model's files
+    cache: EmbeddingCache = field(default_factory=EmbeddingCache)
+    progress: bool = False
+    keep_all: bool = False  # let the cache grow past its limit
+
+    @classmethod
+    def open(cls, folder: Path, device: torch.device) -> "SentenceEncoder":
+        return cls(Embedder(folder, device), _digest(folder))
+
+    @property
+    def dimension(self) -> int:
+        return self.embedder.dimension
+
+    def encode(self, texts: Sequence[str], max_tokens: int = 128) -> np.ndarray:
+        """(texts, dimension): the mean of each text's token states."""
+        means = self._means([(text, None) for text in texts], max_tokens, None)
+        return means[:, 0]
+
+    def encode_spans(
+        self, texts: Sequence[str], spans: Sequence[Span], max_tokens: int = 128, layers: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean over each whole text, and the mean within its span of characters, after `layers` layers.
+
+        A long text is read through a window around its span.
+        """
+        means = self._means(list(zip(texts, spans, strict=True)), max_tokens, layers)
+        return means[:, 0], means[:, -1]
+
+    def _means(self, items: Sequence[Item], max_tokens: int, layers: int | None) -> np.ndarray:
+        """(items, 1 or 2, dimension) in float32."""
+        if not items:
+            return np.zeros((0, 1, self.dimension), dtype=np.float32)
+        max_tokens = min(max_tokens, self.embedder.most_tokens)
+        settings = (self.digest, max_tokens, layers)
+        keys = [xxhash.xxh3_128_digest(ascii((settings, item)).encode()) for item in items]
+        items_by_key = dict(zip(keys, items, strict=True))
+        if not self.keep_all:
+            self.cache.clear_if_full()
+        missing = self.cache.missing(keys)
+        hidden = None if self.progress and len(missing) > TEXTS_FOR_A_BAR else True
+        with tqdm(desc="embedding text", total=len(missing), leave=False, disable=hidden) as bar:
+
+            def embed(some_keys: list[bytes]) -> np.ndarray:
+                return self.embedder.embed([items_by_key[key] for key in some_keys], max_tokens, layers, bar)
+
+            self.cache.fill(missing, embed)
+        return self.cache.stack(keys).astype(np.float32).reshape(len(keys), -1, self.dimension)
+
+
+class TextEncoders:
+    """Opens a run's sentence encoders, and pins each to the hash that its files had when the run first used it."""
+
+    def __init__(
+        self, weights: Path | None, device: torch.device, progress: bool, hashes: Mapping[str, str] | None
+    ) -> None:
+        self.weights = weights
+        self.device = device
+        self.progress = progress
+        self.hashes = dict(hashes or {})  # by the encoder's name; saved with the run
+        self._keep_all = False
+
+    def open(self, name: str) -> SentenceEncoder:
+        """`name` is english, multilingual, their name on the hub, or a folder."""
+        folder = _folder(name, self.weights)
+        encoder = _shared_encoder(folder, self.device, _file_stamps(folder))
+        pinned_hash = self.hashes.setdefault(name, encoder.digest)
+        if encoder.digest != pinned_hash:
+            raise InputError(
+                f"The files of the text encoder in {folder} are not those that the run was trained with. "
+                "Restore them, or train again."
+            )
+        return replace(encoder, progress=self.progress, keep_all=self._keep_all)
+
+    @contextmanager
+    def caching(self) -> Iterator[None]:
+        """Within the block, no embedding is dropped. Training reads the same texts in every fold and the refit."""
+        self._keep_all = True
+        try:
+            yield
+        finally:
+            self._keep_all = False
 
 
 @cache
 def _folder(name: str, weights: Path | None) -> Path:
-    if (repo := ALIASES.get(name.lower(), name)) in hub.TEXT_ENCODERS:
+    repo = ALIASES.get(name.lower(), name)
+    if repo in hub.TEXT_ENCODERS:
         return hub.fetch(repo, weights)
     if not Path(name).is_dir():
         raise InputError(f"There is no encoder {name!r}. Use english, multilingual, or the folder of a BERT encoder.")
     return Path(name)
 
 
+def _file_stamps(folder: Path) -> tuple[tuple[int, int], ...]:
+    stamps = []
+    for name in FILES:
+        if not (folder / name).is_file():
+            raise InputError(f"The encoder {folder} has no {name}. Give a whole model folder.")
+        stat = (folder / name).stat()
+        stamps.append((stat.st_size, stat.st_ctime_ns))
+    return tuple(stamps)
+
+
 @cache
-def _opened(folder: Path, device: torch.device, stamps: tuple[tuple[int, int], ...]) -> "SentenceEncoder":
-    return SentenceEncoder(folder, device)
-
-
-class SentenceEncoder:
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self.config = json.loads((folder / "config.json").read_text())
-        if (self.config["model_type"], self.config["hidden_act"]) != ("bert", "gelu"):
-            raise InputError(f"The encoder {folder} is not a BERT model. Use one like {ENGLISH}.")
-        self.folder = folder
-        self.device = device
-        self.dimension: int = self.config["hidden_size"]
-        self.dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
-        if device.type == "cuda":
-            self.dtype = torch.float16
-        self.progress = False
-        self.digest = _digest(folder)
-        self.memo = Memo()
-
-    def encode(self, texts: Sequence[str], max_tokens: int = 128) -> np.ndarray:
-        """The mean of each text's token states: (texts, dimension), of unit length."""
-        return self._remembered([(text, None) for text in texts], max_tokens, None)[:, 0]
-
-    def encode_spans(
-        self,
-        texts: Sequence[str],
-        spans: Sequence[Span],
-        max_tokens: int = 128,
-        layers: int | None = None,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """As `encode`, and also the mean within each span of characters, after `layers` layers.
-
-        A long text is read through a window around its span.
-        """
-        means = self._remembered(list(zip(texts, spans, strict=True)), max_tokens, layers)
-        return means[:, 0], means[:, -1]
-
-    def _remembered(self, items: Sequence[tuple[str, Span | None]], max_tokens: int, layers: int | None) -> np.ndarray:
-        max_tokens = min(max_tokens, self.config["max_position_embeddings"])
-        salt = (self.digest, max_tokens, layers)
-        keys = [xxhash.xxh3_128_digest(ascii((salt, item)).encode()) for item in items]
-        if not keys:
-            return np.zeros((0, 1, self.dimension), dtype=np.float32)
-        by_key, new = dict(zip(keys, items, strict=True)), self.memo.missing(keys)
-        hidden = None if self.progress and len(new) > 256 else True
-        with tqdm(desc="embedding text", total=len(new), leave=False, disable=hidden) as bar:
-            self.memo.fill(new, lambda part: self._embed([by_key[key] for key in part], max_tokens, layers, bar))
-        means = self.memo.stack(keys).astype(np.float32)
-        return means.reshape(len(keys), -1, self.dimension)
-
-    def _embed(
-        self, items: list[tuple[str, Span | None]], max_tokens: int, layers: int | None, bar: tqdm
-    ) -> np.ndarray:
-        """(items, 1 or 2 * dimension): the text's mean, then the span's if there are spans."""
-        texts = self._tokenise(items, max_tokens)
-        kinds = 1 if items[0][1] is None else 2
-        means = np.empty((len(items), kinds * self.dimension), dtype=np.float16)
-        network = self._network
-
-        def embed(rows: np.ndarray) -> int:
-            ids = np.zeros((len(rows), len(texts[rows[-1]][0])), dtype=np.int64)
-            pools = np.zeros((len(rows), kinds, ids.shape[1]), dtype=np.float32)
-            for i, (tokens, inside) in enumerate(texts[row] for row in rows):
-                ids[i, : len(tokens)], pools[i, 0, : len(tokens)] = tokens, 1
-                pools[i, -1, : len(inside)] = inside
-            with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-                weights = torch.from_numpy(pools).to(self.device)
-                mask = None if pools[:, 0].all() else weights[:, None, :1].bool()
-                states = network(torch.from_numpy(ids).to(self.device), mask, layers)
-                means[rows] = F.normalize(weights @ states.float(), dim=-1).flatten(1).cpu().numpy()
-            return len(rows)
-
-        batches = list(self._batches(np.array([len(ids) for ids, _ in texts])))
-        if self.device.type == "cuda" or len(batches) < torch.get_num_threads():
-            for rows in batches:
-                bar.update(embed(rows))
-        else:  # a batch to each core is faster than all cores on each batch
-            with one_thread() as threads, ThreadPoolExecutor(threads) as pool:
-                for count in pool.map(embed, batches):
-                    bar.update(count)
-        return means
-
-    def _tokenise(self, items: list[tuple[str, Span | None]], max_tokens: int) -> list[tuple[list[int], list[bool]]]:
-        """Each text's tokens, and which lie in its span. A long text is cut so as to keep the span."""
-        reach = CHARACTERS_PER_TOKEN * max_tokens
-        cuts = [max(0, span[0] - reach) if span else 0 for _, span in items]
-        parts = [text[cut : (span[1] if span else 0) + reach] for (text, span), cut in zip(items, cuts, strict=True)]
-        texts = []
-        for encoding, (_, span), cut in zip(self._tokenizer.encode_batch(parts), items, cuts, strict=True):
-            ids = encoding.ids
-            inside = [start + cut < span[1] and end + cut > span[0] for start, end in encoding.offsets] if span else []
-            if len(ids) > max_tokens:
-                centred = inside.index(True) - max_tokens // 2 if any(inside) else 0
-                first = 1 + min(max(centred, 0), len(ids) - max_tokens)
-                kept = [0, *range(first, first + max_tokens - 2), -1]  # with the two special tokens
-                ids, inside = [ids[i] for i in kept], inside and [inside[i] for i in kept]
-            texts.append((ids, inside))
-        return texts
-
-    def _batches(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
-        """Rows of like length together, so that little is padded."""
-        order = np.argsort(lengths, kind="stable")
-        while len(order):
-            size = max(1, TOKENS_PER_BATCH[self.device.type] // int(lengths[order[-1]]))
-            yield order[-size:]
-            order = order[:-size]
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
-
-    @cached_property
-    def _network(self) -> Bert:
-        return Bert(self.config, self.folder / hub.WEIGHTS, self.device, self.dtype)
+def _shared_encoder(folder: Path, device: torch.device, stamps: tuple[tuple[int, int], ...]) -> SentenceEncoder:
+    """One encoder for the whole process until its files change, so that the runs of `compare` share its cache."""
+    return SentenceEncoder.open(folder, device)
 
 
 def _digest(folder: Path) -> str:

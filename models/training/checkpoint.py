@@ -1,77 +1,91 @@
-"""A stage's training state, in one safetensors file that is replaced whole."""
+"""The state of a stage of training, and the checkpoints from which an interrupted run resumes."""
 
 import json
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+import xxhash
 from torch import Tensor, nn
 
-from models.training.adam import Adam
-from stores.errors import InputError
-from stores.files import atomic_path
+from models.tensors import load_tensors, prefixed, save_tensors, under
+
+Curve = list[dict[str, float]]  # for each finished epoch: its loss, its seconds and any validation score
+CHECKPOINT_SHARE = 0.05  # of training time at most, so that very short epochs are not all saved
+
+
+def best_epoch(curve: Curve) -> int:
+    """The first epoch with the highest validation score, counting from 1. Without any score it is the last."""
+    scores = [epoch["validation"] for epoch in curve if "validation" in epoch]
+    return int(np.argmax(scores)) + 1 if scores else len(curve)
 
 
 @dataclass
 class Stage:
-    network: nn.Module
-    optimizer: Adam
-    curve: list[dict[str, float]] = field(default_factory=list)  # an entry for each finished epoch
-    best: dict[str, Tensor] = field(default_factory=dict)  # weights at the best validation score
+    """One network in training, with all that is needed to resume it."""
 
-    @property
-    def best_epoch(self) -> int:
-        """The first epoch with the highest validation score; without any, the last."""
-        scores = [epoch["validation"] for epoch in self.curve if "validation" in epoch]
-        return int(np.argmax(scores)) + 1 if scores else len(self.curve)
+    name: str  # unique within a run, such as "fold 2 categories"
+    network: nn.Module
+    optimizer: torch.optim.Optimizer
+    curve: Curve = field(default_factory=list)
+    best_weights: dict[str, Tensor] = field(default_factory=dict)  # at the best validation score
 
     def save(self, path: Path, finished: bool) -> None:
-        groups = {"network": self.network.state_dict()}
+        tensors = prefixed("network", self.network.state_dict())
         if not finished:
-            groups["best"] = self.best
-            groups |= {f"adam{i}": s for i, s in enumerate(self.optimizer.state)}
-        tensors = {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
+            tensors |= prefixed("best", self.best_weights)
+            for parameter, moments in self.optimizer.state_dict()["state"].items():
+                tensors |= prefixed(f"adam/{parameter}", moments)
         save_tensors(tensors, path, {"curve": json.dumps(self.curve)})
 
     def load(self, path: Path) -> None:
         tensors, metadata = load_tensors(path)
-        groups: dict[str, dict[str, Any]] = {}
-        for key, tensor in tensors.items():
-            group, _, name = key.partition("/")
-            groups.setdefault(group, {})[name] = tensor
         self.curve = json.loads(metadata["curve"])
-        self.network.load_state_dict(groups.pop("network"))
-        self.best = groups.pop("best", {})
-        for group, values in groups.items():
-            for name, value in values.items():
-                self.optimizer.state[int(group.removeprefix("adam"))][name].copy_(value)
+        self.network.load_state_dict(under("network", tensors))
+        self.best_weights = under("best", tensors)
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in under("adam", tensors).items():
+            parameter, name = key.split("/")
+            moments[int(parameter)][name] = tensor
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
 
-def save_tensors(
-    tensors: Mapping[str, Tensor | np.ndarray], path: Path, metadata: dict[str, str] | None = None
-) -> None:
-    # Copies, because safetensors refuses views of shared memory such as an LSTM's weights.
-    copies = {
-        name: torch.tensor(value).contiguous()
-        if isinstance(value, np.ndarray)
-        else value.detach().to("cpu", copy=True).contiguous()
-        for name, value in tensors.items()
-    }
-    with atomic_path(path) as temporary:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # safetensors ignores the umask, and lets only the owner read
-        save_file(copies, temporary, metadata)
-        temporary.chmod(mode)
+class Checkpoints:
+    """A run's folder of checkpoints. Each stage has one safetensors file, which is replaced whole."""
 
+    def __init__(self, folder: Path, encoder_hashes: Mapping[str, str]) -> None:
+        """`encoder_hashes` is a live view of the text encoders in use. A checkpoint made with others is not resumed."""
+        self.folder = folder
+        self.encoder_hashes = encoder_hashes
+        self._next_save = 0.0  # a `perf_counter` time
 
-def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Restore it, or train a new run.") from None
+    def resume(self, stage: Stage) -> bool:
+        """Load the stage's checkpoint, and say whether there was one."""
+        path = self._path(stage)
+        if not path.exists():
+            return False
+        stage.load(path)
+        return True
+
+    def save_if_due(self, stage: Stage) -> None:
+        if time.perf_counter() >= self._next_save:
+            self._save(stage, finished=False)
+
+    def finish(self, stage: Stage) -> None:
+        """Bring the stage's checkpoint up to date, if it has one."""
+        if self._path(stage).exists():
+            self._save(stage, finished=True)
+
+    def _save(self, stage: Stage, finished: bool) -> None:
+        started = time.perf_counter()
+        stage.save(self._path(stage), finished)
+        seconds = time.perf_counter() - started
+        self._next_save = started + seconds / CHECKPOINT_SHARE
+
+    def _path(self, stage: Stage) -> Path:
+        key = stage.name + "".join(self.encoder_hashes.values())
+        return self.folder / f"{xxhash.xxh3_64_hexdigest(key.encode())}.safetensors"

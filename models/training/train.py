@@ -1,6 +1,7 @@
 """`train`: read the table, hold rows out, fit, measure, refit, and write the run folder."""
 
 import dataclasses
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,21 +12,18 @@ from models.config import PRESETS, Config, read_settings, with_settings
 from models.registry import model_class
 from models.resources import Resources
 from models.runs.folder import CHECKPOINTS, FORMAT, PREDICTIONS, REPORT, claim
-from models.runs.intervals import with_intervals
-from models.runs.predictions import reliability, write_predictions
+from models.runs.predictions import write_predictions
 from models.runs.report import write_report
-from models.runs.results import Evaluation
 from models.runs.rows import keep_rows
 from models.runs.run import Run
-from models.training.held_out import HeldOut
-from models.training.loop import Trainer
+from models.training.checkpoint import Checkpoints
+from models.training.measure import measure
+from models.training.phases import Phases
 from models.training.splits import describe_split, split_record
 from stores.errors import InputError
 from stores.tables import ColumnMapping, Table, TableSource, bind_images, imported_table, read_table
 from stores.tables.remembered import TrainingColumns, column_record
 from stores.tables.table import describe_pictures
-
-EXAMPLES = 12  # in the report
 
 
 def train(
@@ -68,27 +66,32 @@ def train_on(
     more_metrics: Mapping[str, Any] | None = None,
 ) -> Run:
     """`train`, for a table that is already bound. `started` is the `perf_counter` at which the command began."""
-    kind = model_class(model)
     description = describe_run(model, config, table, resources)
-    with claim(out, description) as folder, resources.remembering():
-        trainer = Trainer(config, resources.device, folder / CHECKPOINTS, resources.progress, resources.encoders)
-        trainer.say(f"{len(table):,} {kind.kind}: {describe_pictures(table.picture_counts())}")
-        fitted, learned, test, metrics = _measure(kind, table, resources, trainer, folder)
+    with claim(out, description) as folder, resources.pictures.caching(), resources.encoders.caching():
+        splits = model_class(model)(config, resources).splits(table)
+        if resources.progress:
+            print(f"{len(table):,} {table.kind}: {describe_pictures(table.picture_counts())}", file=sys.stderr)
+            print(describe_split(split_record(table, splits)), file=sys.stderr)
+        phases = Phases(config, resources, Checkpoints(folder / CHECKPOINTS, resources.encoders.hashes))
+        measured = measure(model_class(model), table, splits, phases)
+        fitted = measured.model
         if config.refit:
-            trainer.begin("refit")
-            fitted.fit(table, None, trainer)
-            learned = table
-        seen = fitted.learned_rows(learned)
-        metrics |= {
+            phases.fit("refit", fitted, table, None)
+        seen = fitted.learned_rows(table if config.refit else measured.train)
+
+        metrics = measured.metrics | {
             "rows": {"all": len(table), "in the saved model": len(seen), **table.picture_counts()},
-            "curves": trainer.curves,
+            "curves": phases.curves(),
             "seconds": round(time.perf_counter() - started, 1),
             **(more_metrics or {}),
         }
-        write_report(folder / REPORT, description, metrics, test, resources)
-        run = Run(folder, fitted, metrics, seen, TrainingColumns(**description["columns"]), description)
+        if any(measured.test_predictions):
+            write_predictions(folder / PREDICTIONS, measured.test_predictions)
         if not fitted.can_update:
             keep_rows(folder, table)
+        write_report(folder / REPORT, description, metrics, measured.test, resources.store)
+        description |= {"recipes": resources.pictures.recipes_of(fitted.feature_sets())}
+        run = Run(folder, fitted, metrics, seen, TrainingColumns(**description["columns"]), description)
         run.save(run.tag_vocabularies)
     return run
 
@@ -113,7 +116,7 @@ def describe_run(model: str, config: Config, table: Table, resources: Resources)
         "data": table.fingerprint(),
         "columns": column_record(table),
         "inputs": {
-            "store": resources.store.recipes if table.has_images else None,
+            "store": resources.store.opened.recipes if table.has_images else None,
             "vectors": [[path.stat().st_size, path.stat().st_mtime_ns] for path in config.input_files()],
         },
     }
@@ -153,43 +156,3 @@ def load_table(
             raise InputError("--column and --encoding apply to --data. Leave them out, or give them to `pool5 import`.")
         return imported_table(kind, store)
     return bind_images(read_table(kind, data, columns=columns, encoding=encoding), store, images_root, missing_images)
-
-
-def _measure(
-    kind: type[Model[Any]], table: Table, resources: Resources, trainer: Trainer, folder: Path
-) -> tuple[Model[Any], Table, Evaluation, dict[str, Any]]:
-    """Fit and test on each split. Gives the last model with its calibration, its rows, and the results of all."""
-    splits = kind(trainer.config, resources).splits(table)
-    record = split_record(table, splits)
-    trainer.say(describe_split(record))
-    models, validations, tests = kind.for_folds(trainer.config, resources, table), [], []
-    held_out = HeldOut()
-    for number, split in enumerate(splits, 1):
-        model, learned = next(models), table.take(split.train)
-        validation = table.take(split.validation) if len(split.validation) else None
-        trainer.begin(f"fold {number}" if len(splits) > 1 else "")
-        model.fit(learned, validation, trainer)
-        held_out.begin(split)
-        if validation is not None:
-            validations.append(model.evaluate(validation))
-            held_out.validations[-1] += validations[-1].predictions
-        if len(split.test):
-            tests.append(model.evaluate(table.take(split.test), EXAMPLES))
-            held_out.tests[-1] += tests[-1].predictions
-
-    def combined(parts: list[Evaluation]) -> Evaluation:
-        if not parts:
-            return Evaluation({}, notes=["No rows were held out for this."])
-        return kind.combine(parts) if len(parts) > 1 else parts[0]
-
-    model.calibration = held_out.for_saved_model(trainer.config.refit)
-    predictions = held_out.calibrated_tests()
-    if any(predictions):
-        write_predictions(folder / PREDICTIONS, predictions)
-    test = with_intervals(combined(tests))
-    test.reliability = reliability([part for fold in predictions for part in fold])
-    test.notes = [describe_split(record), *held_out.notes(model.calibration), *test.notes]
-    metrics: dict[str, Any] = {"split": record, "test": test.to_json(), "validation": combined(validations).to_json()}
-    if len(splits) > 1:
-        metrics["folds"] = [fold.to_json() for fold in tests]
-    return model, learned, test, metrics

@@ -57,7 +57,7 @@ def update(
             return _fold_in(old, new, out, started)
 
     resources = Resources(store, device, weights, progress)
-    needs_store = bool(old.description["recipes"]) or resources.has_store
+    needs_store = bool(old.description["recipes"]) or resources.store.exists
 
     def bound(table: Table) -> Table:
         if needs_store:
@@ -65,7 +65,7 @@ def update(
         return table.without_column(HASH_COLUMN)
 
     if earlier is None:
-        known = earlier_rows(old.folder, old.seen, new, resources.store_path)
+        known = earlier_rows(old.folder, old.seen, new, resources.store.path)
     else:
         known = old.columns.read(kind, earlier, columns, encoding, labelled=True)
         check_earlier(old.folder, old.seen, known, new)
@@ -97,8 +97,8 @@ def describe(run: Run) -> str:
 def _fold_in(old: Run, new: Table, out: Path | str | None, started: float) -> Run:
     """The new run takes over `old`'s model."""
     model = old.model
-    if old.description["recipes"] and not model.resources.has_store:
-        log.warning(f"There is no store at {model.resources.store_path}, so no picture is dropped as removed.")
+    if old.description["recipes"] and not model.resources.store.exists:
+        log.warning(f"There is no store at {model.resources.store.path}, so no picture is dropped as removed.")
     description = old.description | {"data": content_hash(f"{old.description['data']} {new.fingerprint()}".encode())}
     with claim(out, description) as folder:
         train_due = model.update(new) or old.train_due  # a cause lasts until the next `train`
@@ -113,7 +113,7 @@ def _fold_in(old: Run, new: Table, out: Path | str | None, started: float) -> Ru
             "seconds": round(time.perf_counter() - started, 1),
         }
         # Without the examples, whose pictures may have been removed since.
-        write_report(folder / REPORT, description, metrics, test, model.resources)
+        write_report(folder / REPORT, description, metrics, test, model.resources.store)
         run = Run(folder, model, metrics, seen, old.columns, description)
         run.save(old.tag_vocabularies)
     return run
@@ -132,12 +132,12 @@ def _folds(table: Table) -> set[str | None]:
 
 def _without_gone_pictures(table: Table, resources: Resources, missing_images: str) -> Table:
     """Those that were removed are masked. Those that the store lacks for another reason are missing."""
-    table = table.without_pictures(resources.removed())
+    table = table.without_pictures(resources.store.removed())
     contents = pictures.distinct(table.image_hashes)
-    missing = set(contents).difference(resources.store.holding(contents)) if contents else set()
+    missing = set(contents).difference(resources.store.opened.holding(contents)) if contents else set()
     if missing and missing_images == "error":
         raise InputError(
-            f"The run must be trained again, and the store {resources.store_path} lacks {len(missing):,} of its "
+            f"The run must be trained again, and the store {resources.store.path} lacks {len(missing):,} of its "
             f"{len(contents):,} pictures. Name the --store that it was trained from, extract them again, or pass "
             "--missing-images mask to go without them."
         )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from stores.manifest import Recipe
 TIMM = "timm"  # the architecture of every model that timm builds
 MEAN = "-mean"  # ends the name of a pooled set
 ORIGIN = "origin"  # the one field of a recipe that need not match: a model's files may move
+PREFERRED = ("resnet50", "vgg16", "resnet101", "resnet152", "resnet34", "resnet18", "inception")  # best first
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Spec:
     flip: bool = False
     dtype: str = "float16"
     timm: str = ""  # JSON: what timm needs to build the model
-    mean_over: tuple[int, ...] = ()  # of a pooled set: the rows and columns of its map
+    mean_over: tuple[int, ...] = ()  # for a pooled set, the height and width of its map
     weights_hash: str | None = None  # the only weights that may be used, once that is settled
 
     @property
@@ -40,15 +42,15 @@ class Spec:
         return len(self.shape) == 3
 
     def pooled(self) -> "Spec":
-        """Of a map: its mean over the regions."""
+        """The spec of this map's mean over its regions."""
         return replace(self, shape=self.shape[2:], mean_over=self.shape[:2], dtype="float16")
 
     def unpooled(self) -> "Spec":
-        """What the network itself gives."""
+        """The spec of what the network itself gives, before any mean."""
         return replace(self, shape=self.mean_over + self.shape, mean_over=())
 
     def weights_file(self, weights: StrPath | None) -> Path:
-        """It is downloaded if need be."""
+        """The path of the weights, which are downloaded if need be."""
         if self.architecture == TIMM:
             return files.fetch(self.repo, weights, hub.WEIGHTS)
         return hub.fetch(self.repo, weights, [hub.WEIGHTS]) / hub.WEIGHTS
@@ -84,10 +86,29 @@ class Spec:
         )
 
 
+def map_and_mean(name: str) -> tuple[str, str]:
+    """The names of a set of maps and of its pooled set, given either one."""
+    map_name = name.removesuffix(MEAN)
+    return map_name, map_name + MEAN
+
+
+def by_preference(recipes: Mapping[str, Recipe]) -> list[str]:
+    """The backbones among these feature sets, best first. A map comes before its mean.
+
+    A timm model that the user chose to add comes second only to ResNet-50.
+    """
+    own = [name for name, recipe in recipes.items() if TIMM in recipe]
+    backbones = [PREFERRED[0], *own, *PREFERRED[1:]]
+    names = [name for backbone in backbones for name in map_and_mean(backbone)]
+    return [name for name in dict.fromkeys(names) if name in recipes]
+
+
 def network_of(recipe: Recipe) -> Recipe:
     """The part of a recipe that a map and its pooled set have in common."""
     common = {field: value for field, value in recipe.items() if field not in (ORIGIN, "dtype", "mean_over")}
-    return common | {"shape": recipe["mean_over"] + recipe["shape"]} if "mean_over" in recipe else common
+    if "mean_over" in recipe:
+        common["shape"] = recipe["mean_over"] + recipe["shape"]
+    return common
 
 
 def networks_for(specs: dict[str, Spec]) -> dict[str, Spec]:

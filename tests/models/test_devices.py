@@ -33,16 +33,16 @@ def triton():
 
 def test_training_says_why_it_leaves_a_gpu_idle(said, monkeypatch):
     pretend(monkeypatch, [V100])
-    assert devices.choose_device(None) == CPU
+    assert devices.prepare_device(None) == CPU
     assert len(said) == 1 and "CUDA=12" in said[0]
     with pytest.raises(InputError, match="CUDA=12"):
-        devices.choose_device("cuda")
+        devices.prepare_device("cuda")
 
 
 def test_triton_is_tried_on_a_gpu_only(monkeypatch):
     pretend(monkeypatch, [H100, H100])
     monkeypatch.setattr(devices, "try_triton", (tried := []).append)
-    chosen = [devices.choose_device(name) for name in (None, "cuda:1", "cpu")]
+    chosen = [devices.prepare_device(name) for name in (None, "cuda:1", "cpu")]
     assert chosen == [*tried, CPU] and list(map(str, tried)) == ["cuda", "cuda:1"]
 
 

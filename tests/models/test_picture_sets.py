@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from models import load, train
+from models.pictures.choice import choose_sets
 from models.resources import Resources
-from stores import FeatureStore, InputError, manifest
+from stores import FeatureStore, InputError, Pool5Error, manifest
 from stores.shards import write_shard
 from stores.tables import bind_images, read_table
 from tests.builders import build_store
@@ -38,7 +39,7 @@ def test_a_default_model_trains_from_a_store_with_no_maps(model, name, recipe, r
     add_means(store, name, paths, np.random.default_rng(0).random((len(paths), 8)), **recipe)
     run = train(model, rows, store, tmp_path / "run", settings=settings, device="cpu", progress=False)
     again = load(tmp_path / "run", store, device="cpu")
-    assert name in again.model.resources.recipes and again.predict(rows[:3]) == run.predict(rows[:3])
+    assert name in again.description["recipes"] and again.predict(rows[:3]) == run.predict(rows[:3])
 
 
 @pytest.fixture
@@ -55,16 +56,19 @@ def test_the_pooled_set_stands_in_for_maps_that_lack_pictures(questions, tmp_pat
     table, paths, means = questions
     add_means(tmp_path, "resnet50-mean", paths, means, mean_over=[2, 2])
     resources = Resources(tmp_path, "cpu")
-    assert resources.picture_sets(["vgg16", "resnet50", "inception"], table) == ["resnet50-mean"]
-    np.testing.assert_allclose(resources.pooled("resnet50", table), means, rtol=1e-3)
+    assert choose_sets(resources.pictures, table) == ["resnet50-mean"]
+    np.testing.assert_allclose(resources.pictures.pooled("resnet50", table), means, rtol=1e-3)
 
 
 def test_a_run_trained_on_maps_refuses_the_means_of_other_weights(questions, tmp_path):
     table, paths, means = questions
-    trained = Resources(tmp_path, "cpu")
-    trained.width("resnet50")
+    recipes = Resources(tmp_path, "cpu").pictures.recipes_of(["resnet50"])
     add_means(tmp_path, "resnet50-mean", paths, means, mean_over=[2, 2], weights="others")
-    later = Resources(tmp_path, "cpu")
-    later.recipes = trained.recipes
+    later = Resources(tmp_path, "cpu", recipes=recipes)
     with pytest.raises(InputError, match="weights = 'none'"):
-        later.pooled("resnet50", table)
+        later.pictures.pooled("resnet50", table)
+
+
+def test_a_trained_run_reads_no_set_whose_recipe_it_did_not_save(questions, tmp_path):
+    with pytest.raises(Pool5Error, match="feature_sets"):
+        Resources(tmp_path, "cpu", recipes={}).pictures.pooled("resnet50", questions[0])

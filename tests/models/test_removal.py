@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from models import train
+from models.pictures.reader import PictureReader
 from models.resources import Resources
 from stores import FeatureStore, removals
 from stores.upkeep.remove import remove
@@ -35,8 +36,8 @@ def racing(monkeypatch):
         return call
 
     monkeypatch.setattr(removals, "read", read_then_remove)
-    for name in "images", "tags":
-        monkeypatch.setattr(Resources, name, watched(getattr(Resources, name)))
+    for name in "bank", "tags":
+        monkeypatch.setattr(PictureReader, name, watched(getattr(PictureReader, name)))
     return gone
 
 
@@ -60,7 +61,7 @@ def test_training_goes_on(model, preset, racing, request, tmp_path):
 def test_a_removed_picture_is_masked(tmp_path):
     hashes = build_store(tmp_path, ["0.jpg", "1.jpg"], {"vgg16": np.ones((2, 2, 2, 3))}).hashes(["0.jpg", "1.jpg"])
     resources = Resources(tmp_path, "cpu")
-    before = resources.images("vgg16", hashes)
+    before = resources.pictures.bank("vgg16", hashes)
     remove(["0.jpg"], tmp_path)
-    assert resources.images("vgg16", hashes).pooled().tolist() == [[0, 0, 0], [1, 1, 1]]
+    assert resources.pictures.bank("vgg16", hashes).pooled().tolist() == [[0, 0, 0], [1, 1, 1]]
     assert before.pooled().all() and len(FeatureStore(tmp_path).arrays("vgg16")) == 1

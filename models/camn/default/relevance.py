@@ -22,6 +22,7 @@ from models.camn.default.vectoriser import Vectoriser
 from models.camn.default.vectors import Dense, Vectors
 from models.camn.history import Change, View
 from models.camn.ranker import Attention, Queries, Ranker, State
+from models.devices import inference
 from models.tensors import MASKED, prefixed, under
 from models.text.encoder import ENGLISH
 from models.text.words import is_english
@@ -99,7 +100,7 @@ class RelevanceRanker(Ranker):
 
     def score(self, queries: Queries) -> np.ndarray:
         lists = self._lists(queries, self.vectoriser.transform(queries.table), False)
-        with self.resources.inference(self.config.precision):
+        with inference(self.resources.device, self.config.precision):
             return torch.cat([self.network(batch) for batch in self._on_device(lists)]).cpu().numpy()
 
     def update(self, table: Table, change: Change) -> list[str]:
@@ -132,6 +133,9 @@ class RelevanceRanker(Ranker):
             weights = [float(shares[numbers[word]]) if word in numbers else 0.0 for word in post]
             found.append(Attention(post, weights, None if regions is None else regions[i].tolist()))
         return found
+
+    def feature_sets(self) -> list[str]:
+        return self.vectoriser.sets
 
     def state(self) -> State:
         vocabulary, tensors = self.vectoriser.state(self.posts)

@@ -12,6 +12,7 @@ from models.camn.config import CamnConfig
 from models.camn.default.vectors import Dense, Vectors
 from models.camn.history import Change, History, mentions_of
 from models.camn.ranker import State
+from models.pictures.choice import choose_sets
 from models.resources import Resources
 from models.tensors import prefixed, under
 from models.text.encoder import choose_encoder
@@ -21,7 +22,7 @@ from stores.tables import Table
 
 MAX_TERMS = {"words": 200_000, "pairs": 500_000}
 IDF_POWERS = {"words": 2, "pairs": 1}  # a rare word, such as a bill's name, says most about whom to mention
-REGION_SETS = ("vgg16", "resnet50", "resnet34", "resnet18", "resnet101", "resnet152")  # in order of preference
+
 
 Terms = dict[str, list[list[str]]]  # by lexical channel and post
 Parts = dict[str, tuple[np.ndarray, np.ndarray]]  # by encoder or feature set: the posts that it read, and their values
@@ -85,7 +86,7 @@ class Vectoriser:
         """(posts, regions): how far each region leans towards a direction in the picture channel."""
         if not self.sets or not table.has_images:
             return None
-        bank, centre = self.resources.images(self.sets[0], table), self.arrays[self.sets[0]]
+        bank, centre = self.resources.pictures.bank(self.sets[0], table), self.arrays[self.sets[0]]
         if len(bank.shape) == 1:
             return None
         regions = bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
@@ -114,12 +115,7 @@ class Vectoriser:
         return Vectors({name: sparse_from(under(name, tensors)) for name in self.lexicons}, dense)
 
     def _choose_sets(self, table: Table) -> list[str]:
-        """A CNN or else the user's own backbone, and SigLIP's embedding if the store has it."""
-        if self.config.features:
-            return list(self.config.features)
-        stored = self.resources.picture_sets
-        sets = stored(REGION_SETS, table, or_own=True)[:1] + stored(("siglip", "inception"), table)[:1]
-        return sets or [REGION_SETS[0]]  # reading it then names the remedy
+        return list(self.config.features) or choose_sets(self.resources.pictures, table, favourite="vgg16")
 
     def _add_terms(self, name: str, posts: list[list[str]]) -> None:
         lexicon, counts = self.lexicons[name], Counter(self.rare.get(name))
@@ -131,12 +127,12 @@ class Vectoriser:
         parts = {}
         if self.encoder:
             written = np.flatnonzero([bool(text) for text in texts])
-            encoder = self.resources.encoder(self.encoder)
+            encoder = self.resources.encoders.open(self.encoder)
             parts["meaning"] = written, encoder.encode([texts[row] for row in written], self.config.words)
         pictured = np.flatnonzero([bool(picture) for picture in table.image_hashes])
         for name in self.sets:
             if len(pictured):
-                parts[name] = pictured, _unit(self.resources.pooled(name, table.take(pictured)))
+                parts[name] = pictured, _unit(self.resources.pictures.pooled(name, table.take(pictured)))
             else:
                 parts[name] = pictured, np.zeros((0, len(self.arrays[name])), np.float32)
         return parts

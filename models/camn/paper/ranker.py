@@ -19,9 +19,11 @@ from models.camn.paper.network import CamnNetwork, Memory
 from models.camn.paper.slots import lay_out, plan
 from models.camn.ranker import Attention, Queries, Ranker, State
 from models.camn.scoring import hits
+from models.devices import inference
+from models.pictures.bank import ImageBank
 from models.tensors import prefixed, under
 from models.text.words import STOP_WORDS, Vocabulary
-from models.training.loader import Batch, ImageBank, prefetch, to_device
+from models.training.loader import Batch, prefetch, to_device
 from models.training.loop import Trainer
 from stores.errors import InputError
 from stores.sets import Absent
@@ -107,7 +109,7 @@ class PaperRanker(Ranker):
     def asked(self, queries: Queries, words: np.ndarray | None = None) -> Asked:
         if words is None:
             words = self.vocabulary.encode(self._known(self.history.words(queries.table)), self.config.words)
-        pictures = self.resources.images(self.features, queries.table) if self.features else None
+        pictures = self.resources.pictures.bank(self.features, queries.table) if self.features else None
         posts = np.full(len(queries), -1)
         truth, visible = queries.truth, queries.view.visible
         return Asked(words, pictures, queries.authors, queries.candidates, truth, visible, posts, np.ones_like(truth))
@@ -149,7 +151,7 @@ class PaperRanker(Ranker):
         """`cache` keeps users' memory keys from batch to batch and call to call, while the weights stand."""
         groups = plan(asked.authors, asked.candidates, PREDICTED_AT_ONCE[self.resources.device.type])
         pairs, values = [np.zeros(0, np.int64)], [torch.zeros(0, device=self.resources.device)]
-        with self.resources.inference(self.config.precision):
+        with inference(self.resources.device, self.config.precision):
             for batch in prefetch(self.batches(asked, groups, remembering=False), self.resources.device):
                 if isinstance(self.network, CamnNetwork):
                     batch["readers"] = cache.rows(batch["slots"].users)
@@ -168,7 +170,7 @@ class PaperRanker(Ranker):
     def attention(self, queries: Queries, users: np.ndarray) -> list[Attention]:
         asked, posts = self.asked(queries), self._known(self.history.words(queries.table))
         groups = [list(np.arange(len(queries))[:, None])]
-        with self.resources.inference(self.config.precision):
+        with inference(self.resources.device, self.config.precision):
             (batch,) = prefetch(self.batches(asked, groups, remembering=False), self.resources.device)
             weights = [None if w is None else w.float().tolist() for w in self.network.read(batch)[2:]]
         return [Attention(post[: self.config.words], *(w and w[i] for w in weights)) for i, post in enumerate(posts)]
@@ -182,6 +184,9 @@ class PaperRanker(Ranker):
             f"{silent:,} of {len(mentioned):,} mentioned users wrote no training post. This variant is meant to know a "
             "user by their own posts. Add their posts, or use the default variant."
         ]
+
+    def feature_sets(self) -> list[str]:
+        return [self.features] if self.features else []
 
     def state(self) -> State:
         vocabulary = {"words": self.vocabulary.words, "features": self.features, "memory_pictures": self.memory_hashes}
@@ -215,11 +220,11 @@ class PaperRanker(Ranker):
     def memory_pictures(self) -> ImageBank:
         assert self.features
         try:
-            return self.resources.images(self.features, self.memory_hashes)
+            return self.resources.pictures.bank(self.features, self.memory_hashes)
         except Absent as error:
             raise InputError(
                 f"The {self.config.variant} variant reads its users' earlier pictures from the store, and "
-                f"{self.resources.store_path} lacks some. Use the store that it was trained on, with the new "
+                f"{self.resources.store.path} lacks some. Use the store that it was trained on, with the new "
                 "pictures extracted into it."
             ) from error
 

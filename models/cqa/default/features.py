@@ -13,15 +13,15 @@ from models.cqa.config import CqaConfig
 from models.cqa.default.constants import FORMAT_1, Constants
 from models.cqa.labels import EXPERTS, authors, labels_of
 from models.cqa.text import question_texts, split
+from models.pictures.choice import choose_sets
 from models.resources import Resources
 from models.text.encoder import choose_encoder
 from models.text.tfidf import Tfidf
-from stores.errors import InputError
 from stores.tables import Table
 
 BLOCKS = ("words", "stems", "title")  # of TF-IDF
 MAX_WORDS = 30_000  # in each block
-OTHER_PICTURE_SETS = ("vgg16", "inception")  # read only when the store has no SigLIP, ResNet-50 or own backbone
+
 MIN_PICTURES = 10
 NOBODY = 0
 
@@ -70,15 +70,8 @@ class FeatureReader:
         blocks = {name: Tfidf.fit(block, 2, MAX_WORDS) for name, block in texts.items()}
         sets: list[str] = []
         if config.pictures and sum(map(bool, table.image_hashes)) >= MIN_PICTURES:
-            stored = resources.picture_sets
-            usual = stored(["siglip"], table) + stored(["resnet50"], table, or_own=True)[:1]
-            sets = list(config.features) or usual or stored(OTHER_PICTURE_SETS, table)
-            if not sets:
-                raise InputError(
-                    f"The store {resources.store_path} has no features of these pictures. "
-                    "Add them with `extract --features resnet50,tags`, or train with --set pictures=false."
-                )
-        channels = {name: resources.width(name) for name in sets}
+            sets = list(config.features) or choose_sets(resources.pictures, table)
+        channels = {name: resources.pictures.width(name) for name in sets}
         reader = cls(config, constants, resources, blocks, choose_encoder(config.encoder, wholes), channels)
         return reader, reader._read(table, titles, wholes, texts)
 
@@ -93,7 +86,7 @@ class FeatureReader:
         pictured = np.array([bool(value and self.picture_sets) for value in table.image_hashes])
         picture = [np.zeros((len(table), 0), dtype=np.float32)]
         for name, channels in self.picture_sets.items():
-            pooled = self.resources.pooled(name, table) if pictured.any() else np.zeros((len(table), channels))
+            pooled = self.resources.pictures.pooled(name, table) if pictured.any() else np.zeros((len(table), channels))
             picture.append(pooled / np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-12))
 
         askers, times = np.full(len(table), NOBODY), np.full(len(table), NOW)
@@ -114,7 +107,7 @@ class FeatureReader:
     def embed(self, texts: list[str]) -> np.ndarray:
         if self.encoder is None:
             return np.zeros((len(texts), 0), dtype=np.float32)
-        return self.resources.encoder(self.encoder).encode(texts, self.config.max_tokens)
+        return self.resources.encoders.open(self.encoder).encode(texts, self.config.max_tokens)
 
     def columns(self, block: str, words: list[str]) -> np.ndarray:
         """Where each word is in `Features.words` within one block, or -1."""

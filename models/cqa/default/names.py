@@ -53,7 +53,7 @@ def picture_prompts(labels: Labels, reader: FeatureReader) -> np.ndarray:
     prompts = np.zeros((PROMPTS, sum(reader.picture_sets.values()), len(labels)), dtype=np.float32)
     resources, start = reader.resources, 0
     for name, channels in reader.picture_sets.items():
-        is_siglip = name == manifest.EMBEDDING and resources.recipes[name]["weights"] == hub.SIGLIP
+        is_siglip = name == manifest.EMBEDDING and resources.pictures.recipes[name]["weights"] == hub.SIGLIP
         if is_siglip and labels.task == CATEGORIES and reader.encoder:
             embedded = _embed(frozenset(labels.names), resources.weights)
             prompts[:, start : start + channels] = np.stack([embedded[path] for path in labels.names], axis=2)

@@ -17,6 +17,7 @@ from models.cqa.labels import CATEGORIES, EXPERTS, authors
 from models.cqa.metrics import micro_f1
 from models.cqa.scorer import Scorer, Scores
 from models.cqa.text import question_texts, split
+from models.devices import inference
 from models.tensors import prefixed, under
 from models.training.loader import Batch, in_order, prefetch, shuffled
 from models.training.loop import MIN_STEPS, Trainer
@@ -151,6 +152,9 @@ class DefaultScorer(Scorer):
         known = {"truth": labels.matrix(part), "askers": labels.askers(part)}
         return known | {"evidence": evidence, "pictured": features.pictured[rows]}
 
+    def feature_sets(self) -> list[str]:
+        return list(self.reader.picture_sets)
+
     def _fit_ranker(self, task: str, lessons: Batch, checks: Batch | None, trainer: Trainer) -> None:
         ranker, count, size = self.rankers[task], len(lessons["truth"]), self.config.batch_size
         ranker.initialise(lessons["evidence"], lessons["pictured"], lessons["truth"])
@@ -178,7 +182,7 @@ class DefaultScorer(Scorer):
         return prefetch((_take(whole, rows) for rows in parts), self.resources.device)
 
     def _rank(self, task: str, whole: Batch) -> Scores:
-        with self.resources.inference(self.config.precision):
+        with inference(self.resources.device, self.config.precision):
             logits, weights = map(torch.cat, zip(*map(self.rankers[task], self._chunks(whole)), strict=True))
         return Scores(self.tasks[task].raise_parents(logits.sigmoid().cpu().numpy()), weights.cpu().numpy())
 
@@ -197,7 +201,7 @@ class DefaultScorer(Scorer):
             if (
                 self.rankers[task].picture
                 and features.pictured.any()
-                and len((bank := self.resources.images(name, table)).shape) > 1
+                and len((bank := self.resources.pictures.bank(name, table)).shape) > 1
             ):
                 maps = bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
                 weights = chosen @ evidence.picture_probes[0, start : start + channels].T

@@ -26,7 +26,7 @@ def update(scorer: DefaultScorer, table: Table) -> list[str]:
     for task in scorer.tasks:
         if not len(after.labelled(task)):
             raise InputError(f"These rows would leave no question with the run's {task}. Run a full `train` on them.")
-    lost_pictures = after.drop_pictures(scorer.resources.removed())
+    lost_pictures = after.drop_pictures(scorer.resources.store.removed())
     age.added += after.known_count - len(before)
     age.unlearned += len(table)
 

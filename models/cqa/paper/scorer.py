@@ -15,9 +15,11 @@ from models.cqa.metrics import expert_metrics, micro_f1
 from models.cqa.paper.network import CANDIDATES, MatchingNetwork, TaskNetwork, TextCnn
 from models.cqa.scorer import Scorer, Scores
 from models.cqa.text import question_texts, split
+from models.devices import inference
+from models.pictures.bank import ImageBank
 from models.tensors import prefixed, under
 from models.text.words import PAD, UNKNOWN, Vocabulary
-from models.training.loader import Batch, ImageBank, in_order, prefetch, shuffled, to_device
+from models.training.loader import Batch, in_order, prefetch, shuffled, to_device
 from models.training.loop import Trainer
 from stores.errors import InputError
 from stores.tables import Table
@@ -65,11 +67,11 @@ class PaperScorer(Scorer):
         texts = self._words(train)
         self.vocabulary = Vocabulary.build(texts if variant.text else [], min_count=2, max_size=MAX_VOCABULARY)
         sets = [REGIONS] if variant.pictures and self.config.pictures and train.has_images else []
-        if sets and self.resources.has(MIRRORED):
+        if sets and MIRRORED in self.resources.pictures.recipes:
             sets.append(MIRRORED)
         if not sets and not variant.text:
             raise InputError("There are no pictures to train on, and image-only reads nothing else. Use text-only.")
-        banks = [self.resources.images(name, train) for name in sets]
+        banks = [self.resources.pictures.bank(name, train) for name in sets]
         questions = Questions(self.vocabulary.encode(texts, self.config.length), banks)
         truths = {task: labels.matrix(train) for task, labels in self.tasks.items()}
         self.channels = {task: banks[0].shape[-1] if truths[task][questions.pictured].any() else 0 for task in truths}
@@ -93,7 +95,7 @@ class PaperScorer(Scorer):
 
     def score(self, table: Table, explain: bool = False) -> dict[str, Scores]:
         questions, rows = self._questions(table), np.arange(len(table))
-        with self.resources.inference(self.config.precision):
+        with inference(self.resources.device, self.config.precision):
             return {task: self._score(task, questions, rows, explain) for task in self.tasks}
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -116,6 +118,10 @@ class PaperScorer(Scorer):
                 network.load_state_dict(weights)
             network.to(self.resources.device).eval()
 
+    def feature_sets(self) -> list[str]:
+        """The mirrored maps are read in training only."""
+        return [REGIONS] if any(self.channels.values()) else []
+
     def _build(self) -> None:
         self.networks = {
             task: TaskNetwork(self.config, labels, len(self.vocabulary), self.channels[task])
@@ -126,7 +132,9 @@ class PaperScorer(Scorer):
         return [split(text)[: self.config.length] for text in question_texts(table)[1]]
 
     def _questions(self, table: Table) -> Questions:
-        banks = [self.resources.images(REGIONS, table)] if any(self.channels.values()) and table.has_images else []
+        banks = (
+            [self.resources.pictures.bank(REGIONS, table)] if any(self.channels.values()) and table.has_images else []
+        )
         return Questions(self.vocabulary.encode(self._words(table), self.config.length), banks)
 
     def _fit_stage(

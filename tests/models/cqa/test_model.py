@@ -44,7 +44,7 @@ def test_a_resumed_run_equals_an_unbroken_one(pictured, tmp_path, monkeypatch, p
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("models.training.loop.CHECKPOINT_SHARE", 1)
+        patch.setattr("models.training.checkpoint.CHECKPOINT_SHARE", 1)
         patch.setattr(Trainer, "say", interrupt)
         fit(rows, store, tmp_path / "broken", preset, **settings)
     assert fit(rows, store, tmp_path / "broken", preset, **settings).predict(unseen) == expected
@@ -54,7 +54,7 @@ def test_a_resumed_run_equals_an_unbroken_one(pictured, tmp_path, monkeypatch, p
 def test_pictures_can_be_turned_off_and_a_child_brings_its_parent(pictured, tmp_path, preset):
     store, rows, unseen = pictured
     run = fit(rows, store, tmp_path / "run", preset, pictures=False, tasks="categories", refit=False, epochs=6)
-    assert not run.model.resources.recipes
+    assert not run.description["recipes"]
     children = [row["categories"] for row in run.predict(unseen) if "Pets > Dogs" in row["categories"]]
     assert children
     assert all(names.index("Pets") < names.index("Pets > Dogs") for names in children)

@@ -4,6 +4,7 @@ import pytest
 from models import load, train
 from models.cqa.config import CHANCE, VARIANTS
 from models.cqa.paper.scorer import Questions
+from models.pictures.reader import PictureReader
 from models.resources import Resources
 from models.training.loop import Trainer
 from stores.errors import InputError
@@ -115,19 +116,22 @@ def test_each_matching_task_is_learned(tmp_path, variant):
     assert max(epoch["validation"] for epoch in run.metrics["curves"]["matching"]) > 0.3  # chance is 0.2
 
 
-def test_mirrored_pictures_are_used_in_training_only(pictured, tmp_path):
+def test_mirrored_pictures_are_used_in_training_only(pictured, tmp_path, monkeypatch):
+    read, bank = set(), PictureReader.bank
+    monkeypatch.setattr(PictureReader, "bank", lambda reader, name, rows: read.add(name) or bank(reader, name, rows))
     store, _, unseen = pictured
     rows = forum(tmp_path / "both", sets=("resnet50", "resnet50-flip"))
     run = fit(tmp_path / "both", rows[:100], tmp_path / "run", epochs=1, tasks="categories")
-    assert set(run.model.resources.recipes) == {"resnet50", "resnet50-flip"}
+    assert read == {"resnet50", "resnet50-flip"}
+    assert set(run.description["recipes"]) == {"resnet50"}
     assert load(run.folder, store, device="cpu").predict(unseen) == run.predict(unseen)
 
 
 def test_a_mirrored_picture_stays_with_its_question(tmp_path):
     forum(tmp_path, 40, sets=("resnet50", "resnet50-flip"))
     resources = Resources(tmp_path, "cpu")
-    hashes = [None, *resources.store.catalog()["content_hash"].to_pylist()]
-    banks = [resources.images(name, hashes) for name in ("resnet50", "resnet50-flip")]
+    hashes = [None, *resources.store.opened.catalog()["content_hash"].to_pylist()]
+    banks = [resources.pictures.bank(name, hashes) for name in ("resnet50", "resnet50-flip")]
     rng = np.random.default_rng(0)
     order = rng.permutation(41)
     (batch,) = Questions(np.ones((41, 3), int), banks).batches([order], rng)

@@ -23,11 +23,11 @@ def test_their_features_are_averaged_and_a_removed_one_drops_out(tmp_path, dtype
     build_store(tmp_path, NAMES, {"vgg16": maps}, dtype=dtype)
     table, resources = table_of(tmp_path, NAMES[:2], None, NAMES[2]), Resources(tmp_path, "cpu")
     expected = np.stack([maps[:2].mean(0), np.zeros_like(maps[0]), maps[2]])
-    bank = resources.images("vgg16", table)
+    bank = resources.pictures.bank("vgg16", table)
     np.testing.assert_allclose(bank.gather(bank.rows), expected, atol=0.005)
-    np.testing.assert_allclose(resources.pooled("vgg16", table), expected.mean((1, 2)), atol=0.005)
+    np.testing.assert_allclose(resources.pictures.pooled("vgg16", table), expected.mean((1, 2)), atol=0.005)
     remove(NAMES[:1], tmp_path)
-    np.testing.assert_allclose(resources.pooled("vgg16", table)[0], maps[1].mean((0, 1)), atol=0.005)
+    np.testing.assert_allclose(resources.pictures.pooled("vgg16", table)[0], maps[1].mean((0, 1)), atol=0.005)
 
 
 def test_posts_that_share_one_of_them_stay_in_the_same_split(tmp_path):
@@ -38,5 +38,5 @@ def test_posts_that_share_one_of_them_stay_in_the_same_split(tmp_path):
 
 def test_their_best_tags_are_kept(tmp_path):
     build_store(tmp_path, NAMES[:2], tags=[["dog", "cat", "sky"], ["cat", "sofa", "lamp"]])
-    both, none = Resources(tmp_path, "cpu").tags(table_of(tmp_path, NAMES[:2], None))
+    both, none = Resources(tmp_path, "cpu").pictures.tags(table_of(tmp_path, NAMES[:2], None))
     assert [(tag.label, tag.score) for tag in both] == [("cat", 1), ("dog", 1), ("sofa", 0.5)] and none == []

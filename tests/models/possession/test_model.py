@@ -84,7 +84,7 @@ def test_a_variant_reads_only_its_own_features_and_loads_again(fit, constructed,
     read = {"text-inception": {"inception"}, "text-resnet": {"resnet50"}, "text-tags": {"tags"}}
     read |= {"text-both": {"inception", "tags"}, "image-only": {"inception", "tags"}, "text-one-hot-tags": {"tags"}}
     sets = read.get(variant, set())
-    assert set(run.model.resources.recipes) == sets | ({"siglip"} if "tags" in sets else set())
+    assert set(run.description["recipes"]) == sets | ({"siglip"} if "tags" in sets else set())
     rows, store = constructed
     assert load(run.folder, store, device="cpu").predict(rows[:9]) == run.predict(rows[:9])
 

@@ -1,8 +1,8 @@
 """Write tiny trained runs with their store and encoder as FOLDER/runs.zip, and their predictions as FOLDER/scores.json.
 
-    cd CHECKOUT && PYTHONPATH=. python PATH/golden.py FOLDER [RUN ...]
+    PYTHONPATH=. python tests/models/runs/golden.py FOLDER [RUN ...]
 
-The runs are written by the checkout in the working directory, so an old release can write its own format.
+The runs are in the format of this checkout. Those of a released format are never written again.
 """
 
 import json
@@ -87,7 +87,7 @@ def rows_for(model, rows):
 
 def in_float32():
     """The text encoder would otherwise use bfloat16 on the CPUs that have it."""
-    return patch(f"{sys.modules['models.resources'].SentenceEncoder.__module__}.has_bfloat16", return_value=False)
+    return patch("models.text.embedding.has_bfloat16", return_value=False)
 
 
 def write_inputs(rows, maps):

@@ -10,7 +10,7 @@ from scipy.special import expit, logit, softmax
 from models import load, train
 from models.runs.calibration import Calibration
 from models.runs.predictions import UNLISTED, Predictions, reliability
-from models.training.held_out import HeldOut
+from models.training.calibrate import HeldOutPredictions
 from stores.errors import Pool5Error
 from stores.tables import import_table, write_rows
 from tests.models.cqa.builders import SMALL, without
@@ -77,7 +77,7 @@ def test_reliability_by_hand():
 def test_no_test_row_calibrates_its_own_score(validated):
     def stated(first_is_true):
         parts = [ranking(np.full((50, 1), 0.9), np.full((50, 1), true)) for true in (first_is_true, False, False)]
-        held_out = HeldOut([parts[2:] * validated] * 2, [parts[:1], parts[1:2]])
+        held_out = HeldOutPredictions([parts[2:] * validated] * 2, [parts[:1], parts[1:2]], by_time=False)
         return held_out.calibrated_tests()[0][0].scores[0, 0]
 
     assert stated(True) == stated(False) < 0.1

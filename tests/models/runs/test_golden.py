@@ -13,7 +13,7 @@ from models import load
 from models.camn.default import constants as camn_constants
 from models.cqa.default import constants as cqa_constants
 from models.runs.folder import held_out
-from models.training.checkpoint import load_tensors, save_tensors
+from models.tensors import load_tensors, save_tensors
 from stores.errors import InputError
 from tests.models.runs.golden import in_float32
 

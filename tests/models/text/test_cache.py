@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from models.text.cache import Memo
+from models.text.cache import EmbeddingCache
 
 KEYS = [bytes([number]) for number in range(60)]
 
@@ -12,7 +12,7 @@ def vectors(keys):
 
 def embedded():
     """The keys that a new process has to embed. What it gets must be right either way."""
-    memo, asked = Memo(), []
+    memo, asked = EmbeddingCache(), []
     memo.fill(KEYS, lambda keys: asked.extend(keys) or vectors(keys))
     assert (memo.stack(KEYS) == vectors(KEYS)).all()
     return asked

@@ -6,7 +6,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from tokenizers import Tokenizer
 
 from models.devices import has_bfloat16
-from models.text.encoder import TOKENS_PER_BATCH, SentenceEncoder
+from models.text.embedding import TOKENS_PER_BATCH, Embedder
+from models.text.encoder import SentenceEncoder
 from models.text.tfidf import Tfidf
 from models.text.words import PAD, UNKNOWN, Vocabulary, words
 from tests.models.builders import tiny_encoder
@@ -18,7 +19,7 @@ TEXTS = ["a cat", "", "the longer text of the three"]
 def encoder(tmp_path, monkeypatch):
     monkeypatch.delenv("POOL5_TEXT_CACHE", raising=False)
     tiny_encoder(tmp_path)
-    return SentenceEncoder(tmp_path, torch.device("cpu"))
+    return SentenceEncoder.open(tmp_path, torch.device("cpu"))
 
 
 def test_words():
@@ -42,19 +43,19 @@ def test_tfidf_is_scikit_learns():
 def test_the_encoder_is_transformers_bert(encoder, dtype, tolerance):
     from transformers import BertConfig, BertModel
 
-    if dtype == torch.bfloat16 and not has_bfloat16(encoder.device):
+    if dtype == torch.bfloat16 and not has_bfloat16(encoder.embedder.device):
         pytest.skip("this CPU has no bfloat16")
-    model = BertModel(BertConfig(**encoder.config), add_pooling_layer=False).eval()
-    model.load_state_dict(load_file(encoder.folder / "model.safetensors"))
-    tokenizer = Tokenizer.from_file(str(encoder.folder / "tokenizer.json"))
+    model = BertModel(BertConfig(**encoder.embedder.config), add_pooling_layer=False).eval()
+    model.load_state_dict(load_file(encoder.embedder.folder / "model.safetensors"))
+    tokenizer = Tokenizer.from_file(str(encoder.embedder.folder / "tokenizer.json"))
     means = torch.cat([model(torch.tensor([tokenizer.encode(text).ids]))[0].mean(1) for text in TEXTS]).detach()
-    encoder.dtype = dtype
+    encoder.embedder.dtype = dtype
     np.testing.assert_allclose(encoder.encode(TEXTS), torch.nn.functional.normalize(means), atol=tolerance)
 
 
 @pytest.mark.gpu
 def test_the_encoder_on_a_gpu(encoder):
-    on_gpu = SentenceEncoder(encoder.folder, torch.device("cuda"))
+    on_gpu = SentenceEncoder.open(encoder.embedder.folder, torch.device("cuda"))
     np.testing.assert_allclose(on_gpu.encode(TEXTS), encoder.encode(TEXTS), atol=0.02)
 
 
@@ -68,8 +69,10 @@ def test_a_span_beyond_the_token_limit_is_read(encoder):
 def test_a_text_is_embedded_once(encoder, tmp_path, monkeypatch):
     monkeypatch.setenv("POOL5_TEXT_CACHE", str(tmp_path / "cache"))
     first = encoder.encode(TEXTS)
-    monkeypatch.setattr(SentenceEncoder, "_embed", None)
-    assert (SentenceEncoder(encoder.folder, encoder.device).encode(TEXTS[::-1]) == first[::-1]).all()
+    monkeypatch.setattr(Embedder, "embed", None)
+    assert (
+        SentenceEncoder.open(encoder.embedder.folder, encoder.embedder.device).encode(TEXTS[::-1]) == first[::-1]
+    ).all()
     monkeypatch.delenv("POOL5_TEXT_CACHE")
     assert (encoder.encode(TEXTS[:1]) == first[:1]).all()
 
@@ -79,5 +82,7 @@ def test_batches_embedded_side_by_side_keep_their_rows(encoder, monkeypatch):
     together = encoder.encode(texts)
     monkeypatch.setitem(TOKENS_PER_BATCH, "cpu", 16)
     threads = torch.get_num_threads()
-    np.testing.assert_allclose(SentenceEncoder(encoder.folder, encoder.device).encode(texts), together, atol=0.01)
+    np.testing.assert_allclose(
+        SentenceEncoder.open(encoder.embedder.folder, encoder.embedder.device).encode(texts), together, atol=0.01
+    )
     assert torch.get_num_threads() == threads

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from models.pictures.bank import ImageBank
 from models.training import loader
-from models.training.loader import ImageBank, prefetch, shuffled
+from models.training.loader import prefetch, shuffled
 from tests.builders import build_store
 
 ON_GPU = pytest.mark.gpu
@@ -14,8 +15,8 @@ ON_GPU = pytest.mark.gpu
     ("device", "share"), [("cpu", 0), pytest.param("cuda", 0, marks=ON_GPU), pytest.param("cuda", 0.4, marks=ON_GPU)]
 )
 def test_batches_hold_the_stored_features(tmp_path, monkeypatch, dtype, device, share):
-    monkeypatch.setattr(loader, "RESIDENT_SHARE", share)
-    monkeypatch.setattr(loader, "CHUNK_BYTES", 200)
+    monkeypatch.setattr("models.pictures.bank.RESIDENT_SHARE", share)
+    monkeypatch.setattr("models.pictures.bank.CHUNK_BYTES", 200)
     paths = [f"{i}.jpg" for i in range(20)]
     values = np.random.default_rng(0).random((20, 2, 2, 8))
     store = build_store(tmp_path, paths, {"vgg16": values}, shard_rows=6, dtype=dtype)

@@ -15,14 +15,14 @@ from models import load, train
 from models.camn.config import CamnConfig
 from models.camn.model import Camn
 from models.config import Config, read_settings, with_settings
+from models.pictures.bank import ImageBank
 from models.runs.folder import held_out
 from models.runs.results import Evaluation, mean_over_folds
 from models.text import cache
-from models.text.encoder import ENGLISH, SentenceEncoder
-from models.training import loop
-from models.training.adam import Adam
-from models.training.loader import ImageBank
-from models.training.loop import Trainer
+from models.text.embedding import Embedder
+from models.text.encoder import ENGLISH
+from models.training import checkpoint
+from models.training.loop import Trainer, median_best_epochs
 from models.training.splits import fold_splits
 from models.training.train import configure
 from stores import catalog, manifest
@@ -46,7 +46,7 @@ def quick(out, posts=POSTS, store="store", **settings):
 
 def interrupt(monkeypatch, label):
     """Stop the next run at the start of this epoch. Gives the list of the epochs that any run starts."""
-    monkeypatch.setattr(loop, "CHECKPOINT_SHARE", float("inf"))
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SHARE", float("inf"))
     started, pending, epoch = [], [label], Trainer._epoch
 
     def watched(self, stage, batches, loss, rate, name, steps):
@@ -119,9 +119,12 @@ def test_the_loop_stops_early_keeps_the_best_and_refits_for_as_long():
 
     fit(validate)
     assert (len(weights), network.weight.item(), network.bias.item()) == (4, weights[1], bias)
-    trainer.begin("refit")
+    planned = median_best_epochs([trainer])
     fit(None)
-    assert len(trainer.curves["refit stage"]) == 2
+    assert len(trainer.curves["stage"]) == Config().epochs  # an earlier call changes nothing
+    trainer = Trainer(Config(), torch.device("cpu"), "refit", planned)
+    fit(None)
+    assert len(trainer.curves["stage"]) == 2
     with pytest.raises(Pool5Error, match="diverged"):
         fit(None, np.nan)
 
@@ -294,27 +297,13 @@ def test_a_checkpoint_of_another_encoder_is_not_resumed(tmp_path, monkeypatch):
 def test_folds_and_the_refit_embed_each_text_and_pool_each_picture_once(tmp_path, monkeypatch):
     monkeypatch.delenv("POOL5_TEXT_CACHE", raising=False)
     monkeypatch.setattr(cache, "LIMIT", 1)
-    texts, pictures, embed, pool = [], [], SentenceEncoder._embed, ImageBank.pooled
-    monkeypatch.setattr(
-        SentenceEncoder, "_embed", lambda s, items, *rest: texts.extend(items) or embed(s, items, *rest)
-    )
+    texts, pictures, embed, pool = [], [], Embedder.embed, ImageBank.pooled
+    monkeypatch.setattr(Embedder, "embed", lambda s, items, *rest: texts.extend(items) or embed(s, items, *rest))
     monkeypatch.setattr(ImageBank, "pooled", lambda bank: pictures.append(len(bank.selection)) or pool(bank))
     posts = pictured(tmp_path / "store")
     quick(tmp_path / "run", posts, tmp_path / "store", encoder=tiny_encoder(tmp_path / "encoder"), epochs=1, folds=2)
     assert len(texts) == len(set(texts))
     assert sum(pictures) == len({post["image"] for post in posts if post.get("image")})
-
-
-def test_adam_is_pytorchs():
-    ours, theirs = (nn.Parameter(torch.arange(4.0)) for _ in range(2))
-    adam = Adam([ours, nn.Parameter(torch.ones(1))], 0.1)
-    reference = torch.optim.Adam([theirs], 0.05, weight_decay=0.1, fused=True)
-    for _ in range(3):
-        (ours.sin().sum() + theirs.sin().sum()).backward()
-        adam.step(0.05)
-        reference.step()
-        reference.zero_grad()
-    assert ours.tolist() == theirs.tolist()
 
 
 def test_a_note_that_holds_for_some_folds_names_them():
