@@ -28,9 +28,24 @@ device_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
+COMMAND_GROUPS = {
+    "Build a store": ("extract", "tag", "download"),
+    "Look into a store": ("status", "report", "search", "duplicates", "export"),
+    "Maintain a store": ("verify", "compact", "merge", "forget", "remove"),
+    "Train and use a model": ("import", "train", "evaluate", "predict", "update", "compare"),
+    "Label pairs for the possession model": ("candidates", "labels"),
+}
+
 
 class Commands(click.Group):
-    """Prints the user's mistakes and the machine's faults as one message, with no traceback."""
+    """Lists the commands by job, and prints a user's mistake or a machine's fault as one message, with no traceback."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))  # so that all the groups line up
+        for title, names in COMMAND_GROUPS.items():
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(sys.maxsize)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -43,10 +58,15 @@ class Commands(click.Group):
 
 
 class LogLines(logging.Formatter):
-    """Adds the time where standard error is a file."""
+    """Puts the time before each line if standard error is a file."""
 
     def format(self, record: logging.LogRecord) -> str:
         return log_line(super().format(record))
+
+
+def show(result: Any, as_json: bool) -> None:
+    """Print a dataclass as JSON, or as its own text."""
+    click.echo(json.dumps(asdict(result)) if as_json else result)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -106,13 +126,10 @@ def extract(as_json: bool, **options: Any) -> None:
         )
     import pipeline
 
-    def show(summary: Any) -> None:
-        click.echo(json.dumps(asdict(summary)) if as_json else summary)
-
     try:
-        show(pipeline.extract(**options))
+        show(pipeline.extract(**options), as_json)
     except (pipeline.TooManySetAside, pipeline.Interrupted) as error:
-        show(error.summary)
+        show(error.summary, as_json)
         raise
 
 
@@ -120,7 +137,7 @@ def extract(as_json: bool, **options: Any) -> None:
 @click.argument("folder")
 @click.option("--features", metavar="NAMES", help="Only what these feature sets need.  [default: all that is usual]")
 def download(folder: str, features: str | None) -> None:
-    """Fill a --weights folder, for a machine with no network."""
+    """Download the weights for a machine with no network."""
     from pipeline.specs import download
 
     for repo in download(folder, features):
@@ -165,14 +182,13 @@ def compact(store: str) -> None:
 @store_option
 @json_option
 def remove(as_json: bool, **options: Any) -> None:
-    """Erase images' features and tags, for good.
+    """Erase images from the store, and keep them out for good.
 
     An IMAGE is the end of a path in the store, a URL of the crawl, a picture on disk, or a content hash.
     """
     from pipeline.remove import remove
 
-    result = remove(**options)
-    click.echo(json.dumps(asdict(result)) if as_json else result)
+    show(remove(**options), as_json)
 
 
 @main.command()
@@ -183,14 +199,13 @@ def remove(as_json: bool, **options: Any) -> None:
 @store_option
 @json_option
 def forget(as_json: bool, **options: Any) -> None:
-    """Drop old rows, and free the features that nothing else names.
+    """Drop old files from the catalog, and free their space.
 
-    A row must meet every option that is given. Nothing is banned: see `remove` for that.
+    A file must meet every option that is given. A later `extract` may add it again; `remove` prevents that.
     """
     from pipeline.forget import forget
 
-    result = forget(**options)
-    click.echo(json.dumps(asdict(result)) if as_json else result)
+    show(forget(**options), as_json)
 
 
 @main.command()
@@ -198,11 +213,10 @@ def forget(as_json: bool, **options: Any) -> None:
 @store_option
 @json_option
 def merge(others: tuple[str, ...], store: str, as_json: bool) -> None:
-    """Bring other stores into this one, leaving them as they are."""
+    """Copy the contents of other stores into this one."""
     from pipeline.merge import merge
 
-    result = merge(others, store)
-    click.echo(json.dumps(asdict(result)) if as_json else result)
+    show(merge(others, store), as_json)
 
 
 @main.command()
@@ -216,8 +230,7 @@ def export(as_json: bool, **options: Any) -> None:
     """Write paths, metadata, vectors and tags as Parquet."""
     from stores.upkeep.export import export
 
-    result = export(**options)
-    click.echo(json.dumps(asdict(result)) if as_json else result)
+    show(export(**options), as_json)
 
 
 @main.command()
@@ -235,7 +248,7 @@ def report(store: str, out: str) -> None:
 @click.option("--threshold", type=float, metavar="COSINE", help="Higher joins fewer pictures.  [default: 0.8]")
 @store_option
 def duplicates(out: str, threshold: float | None, store: str) -> None:
-    """Cluster resized, recompressed and lightly cropped copies, from the stored embeddings."""
+    """Find resized, recompressed and lightly cropped copies."""
     from pipeline.duplicates import describe, duplicates
 
     click.echo(f"{describe(duplicates(store, out, threshold))}\nWrote {out}")
@@ -252,7 +265,10 @@ def duplicates(out: str, threshold: float | None, store: str) -> None:
 @store_option
 @weights_option
 def tag(vocabulary: str, store: str, weights: str | None) -> None:
-    """Add a tag set with your own labels, or move the default tags to pool5's current vocabulary."""
+    """Tag the stored images with your own labels.
+
+    Without --vocabulary, it moves the default tags to pool5's current vocabulary.
+    """
     from pipeline.retag import retag
 
     click.echo(retag(store, vocabulary, weights).describe())
@@ -280,7 +296,7 @@ def reading_options(command: Command) -> Command:
         "columns",
         multiple=True,
         metavar="OURS=THEIRS",
-        callback=lambda *arguments: pairs(*arguments) or None,
+        callback=lambda *arguments: key_values(*arguments) or None,
         help="Read the table's column THEIRS as OURS; OURS= reads none for it. Repeatable.",
     )
     encoding = click.option("--encoding", metavar="NAME", help="Of a text file, such as cp1252.  [default: UTF-8]")
@@ -300,7 +316,7 @@ def picture_options(command: Command) -> Command:
 
 def training_options(command: Command) -> Command:
     for option in (
-        click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", callback=pairs, help="Change a setting."),
+        click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", callback=key_values, help="Any setting."),
         click.option("--config", "config_file", metavar="FILE", help="Settings, as TOML or JSON."),
         click.option("--folds", type=click.IntRange(2), help="Measure by k-fold cross-validation."),
         click.option("--vectors", multiple=True, metavar="FILE", help="A GloVe file, for possession. Repeatable."),
@@ -315,9 +331,10 @@ def training_options(command: Command) -> Command:
     return command
 
 
-def pairs(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
-    if bad := [value for value in values if "=" not in value]:
-        raise click.BadParameter(f"{bad[0]!r} is not of the form key=value.")
+def key_values(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    for value in values:
+        if "=" not in value:
+            raise click.BadParameter(f"{value!r} is not of the form key=value.")
     return dict(value.split("=", 1) for value in values)
 
 
@@ -355,7 +372,7 @@ def tune_process() -> None:
 @picture_options
 @click.option("--replace", is_flag=True, help="Drop all the rows imported before, not just those with the same id.")
 def import_(**options: Any) -> None:
-    """Add posts, questions or pairs to the store, bound to their pictures."""
+    """Add a table of posts, questions or pairs to the store."""
     from stores.tables import import_table
 
     click.echo(import_table(**options))
@@ -460,7 +477,7 @@ def predict(
 @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Keep the runs here.")
 @json_option
 def compare(as_json: bool, out: Path | None, **options: Any) -> None:
-    """Train variants or settings over several seeds, and print the table."""
+    """Compare variants or settings over several seeds."""
     tune_process()
     from models.compare import compare
 
@@ -474,7 +491,7 @@ def compare(as_json: bool, out: Path | None, **options: Any) -> None:
 @click.option("--root", "roots", multiple=True, metavar="SYNSET", help="A WordNet root for possessees. Repeatable.")
 @reading_options
 def candidates(data: str, out: str, roots: tuple[str, ...], **reading: Any) -> None:
-    """Write the (post, possessee) pairs found in posts as a sheet to label."""
+    """Write a sheet to label, of the objects that posts name."""
     from models.possession.labelling import write_candidates
 
     click.echo(f"Wrote {write_candidates(data, out, roots, **reading):,} pairs to {out}")
@@ -489,14 +506,14 @@ def candidates(data: str, out: str, roots: tuple[str, ...], **reading: Any) -> N
 @reading_options
 @json_option
 def labels(sheets: tuple[str, ...], data: str, out: str | None, as_json: bool, **options: Any) -> None:
-    """Join filled-in `candidates` sheets to their posts, and print the labels' distribution and agreement.
+    """Turn labelled sheets into a pairs table.
 
-    With no sheet, it prints the distribution of the labels in --data.
+    It prints the labels' distribution and agreement. With no sheet, it prints the distribution of those in --data.
     """
     from models.possession.labelling import join_labels
 
     summary = join_labels(sheets, data, out, **options)
-    click.echo(json.dumps(asdict(summary)) if as_json else summary)
+    show(summary, as_json)
     if out and not as_json:
         click.echo(f"Wrote {summary.pairs:,} labelled pairs to {out}")
 

@@ -19,6 +19,8 @@ BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "
 
 @dataclass(kw_only=True)
 class Config:
+    """The settings that every model has. Each model adds its own in a subclass."""
+
     preset: str = "default"
     variant: str = ""
     seed: int = 0  # initial weights, batch order and dropout
@@ -62,7 +64,8 @@ class Config:
 
     def require_at_least(self, least: float, *names: str) -> None:
         for name in names:
-            if (value := getattr(self, name)) is not None and value < least:
+            value = getattr(self, name)
+            if value is not None and value < least:
                 raise InputError(f"{name} is {value}. Set it to {least} or more.")
 
 
@@ -88,7 +91,7 @@ def with_settings(config: C, settings: Mapping[str, Any]) -> C:
 
 
 def recorded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a run's config.json. Release 0.1.0 wrote an empty `vectors` for models that have no such setting."""
+    """The settings in a run's config.json. Format 1 has an empty `vectors` even if the model has no such setting."""
     return {name: value for name, value in settings.items() if (name, value) != ("vectors", [])}
 
 
@@ -104,18 +107,25 @@ def read_settings(path: Path | str, configure: Callable[[str, str | None], Confi
             f"Cannot read settings from {path}: {error}. "
             "Give a TOML file of `key = value` lines, or a .json file with one object."
         ) from None
-    if not settings.keys() >= {field.name for field in dataclasses.fields(Config)}:
-        return settings
-    settings = recorded_settings(settings)
-    # A run records every setting. Those that its preset and variant gave it would undo another --variant.
-    given = configure(settings["preset"], settings["variant"] or None)
-    defaults = json.loads(json.dumps(dataclasses.asdict(given))) | {"refit": given.refit and given.preset != "paper"}
-    kept = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
-    is_usual = configure(given.preset, None).variant == given.variant
-    return kept | {"preset": given.preset} | ({} if is_usual else {"variant": given.variant})
+    is_from_a_run = settings.keys() >= {field.name for field in dataclasses.fields(Config)}
+    return _chosen_by_user(recorded_settings(settings), configure) if is_from_a_run else settings
+
+
+def _chosen_by_user(settings: dict[str, Any], configure: Callable[[str, str | None], Config]) -> dict[str, Any]:
+    """A run records every setting. Those that came from its preset and variant would undo another --variant."""
+    base = configure(settings["preset"], settings["variant"] or None)
+    defaults = json.loads(json.dumps(dataclasses.asdict(base)))  # tuples become lists, as in config.json
+    if base.preset == "paper":
+        defaults["refit"] = False
+    chosen = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
+    chosen["preset"] = base.preset
+    if base.variant != configure(base.preset, None).variant:
+        chosen["variant"] = base.variant
+    return chosen
 
 
 def _convert(value: Any, hint: Any) -> Any:
+    """The value as the type that a field's annotation names."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):
         is_none = value is None or str(value).lower() in ("none", "null", "")

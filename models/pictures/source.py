@@ -1,4 +1,4 @@
-"""One picture row for each table row, whether its pictures are stored or new, and one or several."""
+"""One row of features for each table row, whether its pictures are stored or new, and one or several."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,32 +21,32 @@ class PictureSource:
     recipe: Recipe
     new: list[NewPictures]
 
-    def select(self, name: str, hashes: list[str]) -> "Selection | Means":
+    def select(self, name: str, hashes: list[str]) -> "Selection | MeanSelection":
         """As the store's `select`, but for a table's `image_hashes`."""
-        new, stored = self._divided(hashes)
+        new, stored = self._new_and_stored(hashes)
         selection = self.store.select(name, stored) if self.store else None
         if selection is not None and stored == hashes:
             return selection
         rows = {content: holder.features(name, content) for content, holder in new.items()}
         numbers = {content: number for number, content in enumerate(stored)}
-        return Means(hashes, tuple(self.recipe["shape"]), rows, selection, numbers)
+        return MeanSelection(hashes, tuple(self.recipe["shape"]), rows, selection, numbers)
 
     def tags(self, hashes: Sequence[str | None]) -> list[list[Tag]]:
-        new, stored = self._divided(hashes)
+        new, stored = self._new_and_stored(hashes)
         tags = {content: holder.tags(content) for content, holder in new.items()}
         if self.store:
             tags.update(zip(stored, self.store.tags(stored), strict=True))
         return [_best_tags([tags[content] for content in pictures.split(joined)]) for joined in hashes]
 
-    def _divided(self, hashes: Sequence[str | None]) -> tuple[dict[str, NewPictures], list[str]]:
-        """The new contents, each with what holds it, and the others."""
+    def _new_and_stored(self, hashes: Sequence[str | None]) -> tuple[dict[str, NewPictures], list[str]]:
+        """The new contents, each with the NewPictures that has it, and the contents that must come from the store."""
         contents = pictures.distinct(hashes)
         new = {content: holder for holder in self.new for content in contents if content in holder}
         return new, [content for content in contents if content not in new]
 
 
 @dataclass
-class Means:
+class MeanSelection:
     """Stands in for a Selection. Each row is the mean of its pictures' features, region by region."""
 
     hashes: list[str]

@@ -16,16 +16,18 @@ from scipy.special import log_softmax
 from models.runs.predictions import UNLISTED, Predictions
 from stores.errors import Pool5Error
 
-SMALLEST = 1e-6  # score; float32 can hardly tell one that is nearer to 1
+SCORE, ORDER = 0, 1  # the first two terms
+TRUE = 0  # the first of the two outcomes of a place in a ranking
+SMALLEST = 1e-6  # a lower score is raised to this, as float32 can hardly tell 1 - 1e-6 from 1
 LEAST_SLOPE = 0.01
-PENALTY = 2.0  # on the squared distance from changing nothing, which is where a few rows leave the scores
+PENALTY = 2.0  # pulls the weights towards those that change no score, so that a few rows change little
 
 
 @dataclass
 class Calibration:
-    """By task, a row of weights for each term of `Outcomes`. A task that has none keeps its scores."""
+    """Turns scores into probabilities. A task that has no weights keeps its scores."""
 
-    weights: dict[str, list[list[float]]] = field(default_factory=dict)
+    weights: dict[str, list[list[float]]] = field(default_factory=dict)  # by task: (terms, outcomes)
 
     @classmethod
     def fit(cls, parts: Iterable[Predictions]) -> "Calibration":
@@ -38,12 +40,15 @@ class Calibration:
     def probabilities(
         self, task: str, scores: np.ndarray, cues: np.ndarray | None = None, exclusive: bool = False
     ) -> np.ndarray:
-        """For (rows, labels) scores from 0 to 1. Those that are UNLISTED stay so."""
+        """Calibrate (rows, labels) scores from 0 to 1. Those that are UNLISTED stay so."""
         require_numbers(scores)
         if task not in self.weights or not scores.size:
             return scores
-        found = np.exp(_outcomes(scores, cues, exclusive).log_probabilities(np.array(self.weights[task])))
-        return found if exclusive else np.where(scores == UNLISTED, UNLISTED, found[..., 0])
+        outcomes = _outcomes(scores, cues, exclusive)
+        probabilities = np.exp(outcomes.log_probabilities(np.array(self.weights[task])))
+        if exclusive:
+            return probabilities
+        return np.where(scores == UNLISTED, UNLISTED, probabilities[..., TRUE])
 
     def applied(self, parts: Iterable[Predictions]) -> list[Predictions]:
         return [
@@ -64,7 +69,7 @@ class Outcomes(NamedTuple):
     """What calibration reads. The leading axes are the rows, and for a ranking its places."""
 
     terms: np.ndarray  # (..., terms, outcomes): the log score, the order, a one for the bias, then the row's cues
-    possible: np.ndarray  # (..., outcomes): a label that training never saw is not
+    possible: np.ndarray  # (..., outcomes): false for a label that training never saw
 
     def log_probabilities(self, weights: np.ndarray) -> np.ndarray:
         logits = np.einsum("...to,to->...o", self.terms, weights)
@@ -74,7 +79,8 @@ class Outcomes(NamedTuple):
 def _outcomes(scores: np.ndarray, cues: np.ndarray | None, exclusive: bool) -> Outcomes:
     scores = scores.astype(float)
     if exclusive:
-        order, possible = np.zeros(scores.shape, bool), scores > 0
+        order = np.zeros(scores.shape, bool)
+        possible = scores > 0
     else:
         # A weak network's order can be right while its scores hardly differ.
         is_first = np.arange(scores.shape[1]) == scores.argmax(axis=1, keepdims=True)
@@ -90,22 +96,25 @@ def _fit(parts: Sequence[Predictions]) -> np.ndarray:
     """The weights that make the true outcomes likeliest."""
     from scipy.optimize import Bounds, minimize  # slow to import, and not needed to predict
 
-    happened, *arrays = map(np.concatenate, zip(*map(_observations, parts), strict=True))
-    outcomes = Outcomes(*arrays)
+    observations = [_observations(part) for part in parts]
+    happened, terms, possible = (np.concatenate(arrays) for arrays in zip(*observations, strict=True))
+    outcomes = Outcomes(terms, possible)
     unchanged = np.zeros(outcomes.terms.shape[1:])
-    unchanged[0] = 1
+    unchanged[SCORE] = 1
     least = np.full(unchanged.shape, -np.inf)
-    least[:2] = [[LEAST_SLOPE], [0]]
+    least[SCORE] = LEAST_SLOPE
+    least[ORDER] = 0
 
     def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
         weights = flat.reshape(unchanged.shape)
-        found = outcomes.log_probabilities(weights)
-        errors = np.exp(found) - happened
-        value = -found[happened].sum() + PENALTY / 2 * np.square(weights - unchanged).sum()
+        log_probabilities = outcomes.log_probabilities(weights)
+        errors = np.exp(log_probabilities) - happened
+        value = -log_probabilities[happened].sum() + PENALTY / 2 * np.square(weights - unchanged).sum()
         gradient = np.einsum("nto,no->to", outcomes.terms, errors)
         return value, (gradient + PENALTY * (weights - unchanged)).ravel()
 
-    return minimize(loss, unchanged.ravel(), jac=True, bounds=Bounds(least.ravel())).x.reshape(unchanged.shape)
+    best = minimize(loss, unchanged.ravel(), jac=True, bounds=Bounds(least.ravel()))
+    return best.x.reshape(unchanged.shape)
 
 
 def _observations(part: Predictions) -> list[np.ndarray]:

@@ -19,8 +19,8 @@ VOCABULARY = "vocabulary.json"
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.json"
 PREDICTIONS = "test_predictions.parquet"
-ROWS = "rows.parquet"  # of a model that can only be trained again
-TAG_VOCABULARY = "tags.safetensors"  # unless it ships with pool5
+ROWS = "rows.parquet"  # the training rows, kept if `update` will have to train the model again
+TAG_VOCABULARY = "tags.safetensors"  # kept unless it ships with pool5
 REPORT = "report.html"
 CHECKPOINTS = "checkpoint"
 LOCK = ".lock"
@@ -30,10 +30,13 @@ FORMAT = 2
 
 @contextmanager
 def claim(out: Path | str | None, description: dict[str, Any]) -> Iterator[Path]:
-    """The folder to train in: a new one, or an unfinished one with the same description."""
-    folder = Path(out) if out else _unfinished_twin(description) or _dated(description["model"])
+    """Lock the folder to train in: a new one, or an unfinished one with the same description.
+
+    A failure removes a folder that pool5 made, unless it has a checkpoint to resume from.
+    """
+    folder = Path(out) if out else _default_folder(description)
     _check_free(folder, description)
-    created = not folder.exists()
+    is_ours = not out or not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder / LOCK, "--out"):
         _check_free(folder, description)  # another process may have finished meanwhile
@@ -46,21 +49,21 @@ def claim(out: Path | str | None, description: dict[str, Any]) -> Iterator[Path]
             if (folder / METRICS).exists():
                 shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
                 (folder / LOCK).unlink(missing_ok=True)
-            elif (created or not out) and not _has_checkpoint(folder):
+            elif is_ours and not _has_checkpoint(folder):
                 shutil.rmtree(folder)
 
 
 def finish(folder: Path, metrics: dict[str, Any]) -> None:
     """Write the checksums, and then metrics.json, which marks the run as finished."""
     optional = [name for name in (ROWS, TAG_VOCABULARY) if (folder / name).exists()]
-    found = {name: checksums.of_file(folder / name) for name in (CONFIG, VOCABULARY, WEIGHTS, *optional)}
-    found[METRICS] = checksums.of_bytes(_json_bytes(metrics))
-    write_json(folder / checksums.CHECKSUMS, found)
+    digests = {name: checksums.of_file(folder / name) for name in (CONFIG, VOCABULARY, WEIGHTS, *optional)}
+    digests[METRICS] = checksums.of_bytes(_json_bytes(metrics))
+    write_json(folder / checksums.CHECKSUMS, digests)
     write_json(folder / METRICS, metrics)
 
 
 def checked_path(folder: Path, name: str) -> Path:
-    """One file of a finished run, once it has passed its checksum."""
+    """The path of one file of a finished run, after checking its checksum."""
     description = _description(folder)
     if description and description["pool5_run"] > FORMAT:
         raise InputError(f"The run {folder} was written by a later release, or its {CONFIG} is damaged. Upgrade pool5.")
@@ -96,13 +99,17 @@ def _json_bytes(value: Any, indent: int | None = 2) -> bytes:
 
 
 def _check_free(folder: Path, description: dict[str, Any]) -> None:
-    if not folder.exists() or (folder.is_dir() and {p.name for p in folder.iterdir()} <= {LOCK}):
+    """Refuse a folder in which training would overwrite something."""
+    is_empty = folder.is_dir() and all(path.name == LOCK for path in folder.iterdir())
+    if is_empty or not folder.exists():
         return
-    if not (found := _description(folder)):
+    found = _description(folder)
+    if not found:
         raise InputError(f"{folder} exists and is not a run folder. Give another --out.")
     if (folder / METRICS).exists():
         raise InputError(f"{folder} holds a finished run. Give another --out, or delete it.")
-    if _has_checkpoint(folder) and (changed := differences(found, description)):
+    changed = differences(found, description) if _has_checkpoint(folder) else []
+    if changed:
         raise InputError(
             f"{folder} holds an unfinished run that differs in {', '.join(changed)}, so it cannot "
             "be resumed. Repeat its own command, give another --out, or delete it."
@@ -110,11 +117,12 @@ def _check_free(folder: Path, description: dict[str, Any]) -> None:
 
 
 def differences(found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """What keeps the run that a config.json describes from standing in for the wanted one."""
-    old, new = found["settings"], json.loads(json.dumps(wanted["settings"]))
+    """The names of the things in which two runs' descriptions differ."""
     changed = [name for name in ("model", "data", "inputs") if found[name] != wanted[name]]
-    changed += ["format"] if found["pool5_run"] != wanted["pool5_run"] else []
-    return changed + [name for name in new if old.get(name) != new[name]]
+    if found["pool5_run"] != wanted["pool5_run"]:
+        changed.append("format")
+    wanted_settings = json.loads(json.dumps(wanted["settings"]))  # tuples become lists, as in config.json
+    return changed + [name for name, value in wanted_settings.items() if found["settings"].get(name) != value]
 
 
 def _description(folder: Path) -> dict[str, Any] | None:
@@ -129,21 +137,24 @@ def _has_checkpoint(folder: Path) -> bool:
     return any((folder / CHECKPOINTS).glob("*.safetensors"))
 
 
-def _unfinished_twin(description: dict[str, Any]) -> Path | None:
+def _default_folder(description: dict[str, Any]) -> Path:
+    """The latest unfinished run under runs/ that has this description, or else a new dated folder."""
     for folder in sorted(RUNS.glob(f"{description['model']}-*"), reverse=True):
-        found = None if (folder / METRICS).exists() else _description(folder)
-        if found and _has_checkpoint(folder) and not differences(found, description):
+        if (folder / METRICS).exists() or not _has_checkpoint(folder):
+            continue
+        found = _description(folder)
+        if found and not differences(found, description):
             return folder
-    return None
+    return _new_dated_folder(description["model"])
 
 
-def _dated(model: str) -> Path:
+def _new_dated_folder(model: str) -> Path:
     name = f"{model}-{datetime.now():%Y-%m-%d-%H%M%S}"
-    for number in count(1):
-        folder = RUNS / (name if number == 1 else f"{name}-{number}")
+    folder = RUNS / name
+    for number in count(2):
         try:
             folder.mkdir(parents=True)
+            break
         except FileExistsError:
-            continue
-        break
+            folder = RUNS / f"{name}-{number}"
     return folder

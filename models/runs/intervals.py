@@ -45,11 +45,17 @@ def _resample(fold: dict[str, Ratios], rng: np.random.Generator) -> Samples:
     step = max(1, CELLS_AT_ONCE // rows)
     for start in range(0, SAMPLES, step):
         count = min(step, SAMPLES - start)
-        drawn = rng.integers(rows, size=(count, rows)) + rows * np.arange(count)[:, None]
-        weights = np.bincount(drawn.ravel(), minlength=count * rows).reshape(count, rows).astype(float)
+        weights = _times_drawn(count, rows, rng)
         for key, ratio in ratios.items():
             found[key][start : start + count] = ratio.weighted(weights)
     return found
+
+
+def _times_drawn(samples: int, rows: int, rng: np.random.Generator) -> np.ndarray:
+    """(samples, rows): how often each row is drawn when a sample takes `rows` rows with replacement."""
+    drawn = rng.integers(rows, size=(samples, rows))
+    cells = drawn + rows * np.arange(samples)[:, None]  # so that one bincount serves all the samples
+    return np.bincount(cells.ravel(), minlength=samples * rows).reshape(samples, rows).astype(float)
 
 
 def _interval(samples: np.ndarray) -> list[float]:

@@ -1,5 +1,6 @@
 """Predictions beside the truth, in one form for all models: what calibration learns from, and what a run saves."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 
 from stores.files import atomic_path
 
-PLACES = 10  # of a ranking, that are kept
+PLACES = 10  # how much of each ranking is kept
 BINS = 10  # of equal width, in the reliability plot
 UNLISTED = -np.inf  # the score of a place that a short ranking leaves empty
 
@@ -41,7 +42,7 @@ class Predictions:
         return self._among(self.truth)
 
     def series(self) -> dict[str, np.ndarray]:
-        """Groups of scores that a user would read alike, as (rows, places) marks."""
+        """The groups of scores that each get a line in the reliability plot, as (rows, places) masks."""
         if self.exclusive:
             names = self.labels[0] if self.labels.shape[1] > 2 else self.labels[0, :1]  # the other mirrors it
             return {name: self.labels == name for name in names}
@@ -49,23 +50,27 @@ class Predictions:
         return {"best": self.listed & is_first, "all predicted": self._among(self.predicted)}
 
     def _among(self, names: list[list[str]]) -> np.ndarray:
+        """(rows, places): whether the label at each place is among that row's `names`."""
         marks = [[label in wanted for label in row] for row, wanted in zip(self.labels.tolist(), names, strict=True)]
         return np.array(marks, bool).reshape(self.scores.shape) & self.listed
 
 
 def reliability(parts: Sequence[Predictions]) -> dict[str, dict[str, Any]]:
     """By task and series: the mean stated probability and the true rate, overall and in bins of the stated one."""
-    pairs: dict[tuple[str, str], list[np.ndarray]] = {}
+    blocks = defaultdict(list)  # by task and series: rows of a stated probability and whether it came true
     for part in parts:
         for name, marks in part.series().items():
-            pairs.setdefault((part.task, name), []).append(np.stack([part.scores[marks], part.is_true[marks]], axis=1))
-    found: dict[str, dict[str, Any]] = {}
-    for (task, name), blocks in pairs.items():
-        if len(whole := np.concatenate(blocks)):
-            bins = np.minimum(np.floor(whole[:, 0] * BINS), BINS - 1)
-            binned = [_rates(whole[bins == number]) for number in np.unique(bins)]
-            found.setdefault(task, {})[name] = _rates(whole) | {"bins": binned}
-    return found
+            blocks[part.task, name].append(np.stack([part.scores[marks], part.is_true[marks]], axis=1))
+    by_task: dict[str, dict[str, Any]] = {}
+    for (task, name), own_blocks in blocks.items():
+        pairs = np.concatenate(own_blocks)
+        if not len(pairs):
+            continue
+        stated, _ = pairs.T
+        bins = np.minimum(np.floor(stated * BINS), BINS - 1)
+        binned = [_rates(pairs[bins == number]) for number in np.unique(bins)]
+        by_task.setdefault(task, {})[name] = _rates(pairs) | {"bins": binned}
+    return by_task
 
 
 def write_predictions(path: Path, folds: Sequence[Sequence[Predictions]]) -> None:

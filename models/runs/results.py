@@ -1,4 +1,4 @@
-"""What a model reports about a table: the material of metrics.json, the terminal and the report."""
+"""A model's results on a table. metrics.json, the terminal's table and the report are all made from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -72,11 +72,12 @@ class Evaluation:
     @property
     def verdict(self) -> str:
         """One sentence on whether the model beats its baselines, by the intervals of the differences."""
-        by_outcome = _collect([{self._outcome(metric): metric} for metric in self._judged])
         clauses: list[str] = []
-        for outcome in filter(by_outcome.get, (BEATS, LOSES, TIES, UNKNOWN)):
-            baseline = "it" if clauses else "its best baseline"
-            clauses.append(f"{outcome} {baseline} on {_listed(by_outcome[outcome])}")
+        for outcome in (BEATS, LOSES, TIES, UNKNOWN):
+            metrics = [metric for metric in self._judged if self._outcome(metric) == outcome]
+            if metrics:
+                baseline = "it" if clauses else "its best baseline"
+                clauses.append(f"{outcome} {baseline} on {_listed(metrics)}")
         if not clauses:
             return ""
         *others, last = clauses
@@ -98,17 +99,17 @@ class Evaluation:
         rows = [["metric", "model", *self.baselines]]
         for name, value in self.metrics.items():
             spread = f" ± {self.spread[name]:.3f}" if name in self.spread else ""
-            others = [f"{b[name]:.3f}" if name in b else "" for b in self.baselines.values()]
+            others = [_figure(baseline.get(name)) for baseline in self.baselines.values()]
             rows.append([name, f"{value:.3f}{spread}", *others])
         return rows
 
     def category_rows(self) -> list[list[str]]:
         """The header, then a row for each category. Empty if there are none."""
-        rows = [
-            [name, f"{found['true']:,}", f"{found['assigned']:,}"]
-            + [f"{found[measure]:.3f}" if measure in found else "" for measure in ("precision", "recall", "f1")]
-            for name, found in self.categories.items()
-        ]
+        rows = []
+        for name, results in self.categories.items():
+            counts = [f"{results[count]:,}" for count in ("true", "assigned")]
+            figures = [_figure(results.get(metric)) for metric in ("precision", "recall", "f1")]
+            rows.append([name, *counts, *figures])
         return [["category", "true", "assigned", "precision", "recall", "f1"], *rows] if rows else []
 
     def summary(self) -> str:
@@ -124,13 +125,16 @@ class Evaluation:
 
     @property
     def _judged(self) -> list[str]:
+        """The headline metrics that have a baseline to be compared with."""
         return [metric for metric in self.headlines if metric in self.differences]
 
     def _outcome(self, metric: str) -> str:
         if self.counts[self.headlines[metric]] < LEAST_ROWS:
             return UNKNOWN
         low, high = (round(end, 3) for end in self.differences[metric]["interval"])  # as they are shown
-        return BEATS if low > 0 else LOSES if high < 0 else TIES
+        if low > 0:
+            return BEATS
+        return LOSES if high < 0 else TIES
 
     def _stated_and_true(self) -> str:
         parts = []
@@ -170,16 +174,24 @@ def mean_over_folds(folds: Sequence[Evaluation]) -> Evaluation:
 
 def _fold_notes(folds: Sequence[Evaluation]) -> list[str]:
     """Each note once, with its folds unless it holds for all."""
-    found = _collect([dict.fromkeys(fold.notes, str(number)) for number, fold in enumerate(folds, 1)])
-    return [note if len(at) == len(folds) else f"Fold {', '.join(at)}: {note}" for note, at in found.items()]
+    folds_by_note = _collect([dict.fromkeys(fold.notes, str(number)) for number, fold in enumerate(folds, 1)])
+    return [
+        note if len(numbers) == len(folds) else f"Fold {', '.join(numbers)}: {note}"
+        for note, numbers in folds_by_note.items()
+    ]
 
 
 def _collect(mappings: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Each key, with its values in all the mappings that have it."""
     collected: dict[str, list[Any]] = {}
     for mapping in mappings:
         for name, value in mapping.items():
             collected.setdefault(name, []).append(value)
     return collected
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -19,12 +19,13 @@ def keep_rows(folder: Path, table: Table) -> None:
 
 
 def earlier_rows(folder: Path, seen: np.ndarray, new: Table, store: Path) -> Table | None:
-    """Those that the run kept, or else the store's table if that has them. None if `new` has them all itself."""
+    """The rows that a run was trained on: its own copy, or else the store's table. None if `new` has them all."""
     if (folder / ROWS).exists():
         return Table(new.kind, parquet.read(checked_path(folder, ROWS)))
     if not _count_missing(seen, new):
         return None
-    if has_table(new.kind, store) and not _count_missing(seen, imported := imported_table(new.kind, store), new):
+    imported = imported_table(new.kind, store) if has_table(new.kind, store) else None
+    if imported is not None and not _count_missing(seen, imported, new):
         log.info(f"{folder} has not kept its rows, so they are taken from the store's {new.kind} table.")
         return imported
     raise InputError(
@@ -34,7 +35,7 @@ def earlier_rows(folder: Path, seen: np.ndarray, new: Table, store: Path) -> Tab
 
 
 def check_earlier(folder: Path, seen: np.ndarray, earlier: Table, new: Table) -> None:
-    """A table that the user names may lack some rows, as after a deletion request."""
+    """Check the table given as --earlier. It may lack some of the run's rows, as after a deletion request."""
     if _count_missing(seen, earlier) == len(seen):
         raise InputError(f"{earlier.places.name} has none of the rows of {folder}. Give the table it was trained on.")
     if missing := _count_missing(seen, earlier, new):
@@ -42,4 +43,5 @@ def check_earlier(folder: Path, seen: np.ndarray, earlier: Table, new: Table) ->
 
 
 def _count_missing(seen: np.ndarray, *tables: Table) -> int:
-    return int(np.count_nonzero(~np.isin(seen, np.concatenate([table.row_numbers() for table in tables]))))
+    present = np.concatenate([table.row_numbers() for table in tables])
+    return int(np.count_nonzero(~np.isin(seen, present)))

@@ -47,7 +47,7 @@ log = logging.getLogger("pool5")
 
 @dataclasses.dataclass
 class Run:
-    """What `train` and `load` return."""
+    """A trained model and its folder. `train`, `update` and `load` return one."""
 
     folder: Path
     model: Model[Any]
@@ -87,8 +87,13 @@ class Run:
         from models.training.update import update  # which imports this module
 
         resources = self.model.resources
-        own = {"device": resources.device, "weights": resources.weights, "progress": resources.progress}
-        return update(self.folder, data, out=out, **{"store": resources.store.path, **own, **options})
+        defaults: dict[str, Any] = {
+            "store": resources.store.path,
+            "device": resources.device,
+            "weights": resources.weights,
+            "progress": resources.progress,
+        }
+        return update(self.folder, data, out=out, **(defaults | options))
 
     def evaluate(
         self,
@@ -105,7 +110,8 @@ class Run:
             evaluation = self.model.evaluate(table)
         evaluation.predictions = self.model.calibration.applied(evaluation.predictions)
         evaluation.reliability = reliability(evaluation.predictions)
-        if seen := int(np.isin(table.row_numbers(), self.seen).sum()):
+        seen = int(np.isin(table.row_numbers(), self.seen).sum())
+        if seen:
             evaluation.counts["rows seen in training"] = seen
             evaluation.notes.append(
                 f"{seen:,} of these {len(table):,} rows were trained on, so the figures flatter "
@@ -118,32 +124,33 @@ class Run:
         vocabulary, tensors = self.model.state()
         write_json(self.folder / VOCABULARY, vocabulary, indent=None)
         save_tensors({**tensors, SEEN: self.seen}, self.folder / WEIGHTS)
-        resources = self.model.resources
         self.description = self.description | {
-            "encoders": resources.encoders.hashes,
+            "encoders": self.model.resources.encoders.hashes,
             "calibration": self.model.calibration.weights,
         }
         write_json(self.folder / CONFIG, self.description)
-        tags, vocabulary_file = (
-            self.description["recipes"].get(manifest.DEFAULT_TAGS),
-            tag_vocabularies / TAG_VOCABULARY,
-        )
-        if tags and not shipped_name(tags["vocabulary_hash"]) and vocabulary_file.exists():
-            with atomic_path(self.folder / TAG_VOCABULARY) as temporary:
-                temporary.write_bytes(vocabulary_file.read_bytes())
+        self._copy_tag_vocabulary(tag_vocabularies / TAG_VOCABULARY)
         finish(self.folder, self.metrics)
+
+    def _copy_tag_vocabulary(self, source: Path) -> None:
+        """The run needs a copy to tag new pictures, unless the vocabulary ships with pool5."""
+        recipe = self.description["recipes"].get(manifest.DEFAULT_TAGS)
+        if recipe and not shipped_name(recipe["vocabulary_hash"]) and source.exists():
+            with atomic_path(self.folder / TAG_VOCABULARY) as temporary:
+                temporary.write_bytes(source.read_bytes())
 
     @property
     def tag_vocabularies(self) -> Path:
-        """The run's own folder, or the store's if the run has no copy."""
+        """The folder with the tag vocabulary: the run's own, or the store's if the run has no copy."""
         if (self.folder / TAG_VOCABULARY).exists():
             return self.folder
         return manifest.vocabulary_path(self.model.resources.store.path, manifest.DEFAULT_TAGS).parent
 
     @contextmanager
     def bound(self, table: Table, data: TableSource, root: Path | str | None, missing: str) -> Iterator[Table]:
-        """The table that was read from `data`, with its pictures. New ones can be read until the block ends."""
-        resources, recipes = self.model.resources, self.description["recipes"]
+        """Bind the table that was read from `data` to its pictures. New ones can be read until the block ends."""
+        resources = self.model.resources
+        recipes = self.description["recipes"]
         if not recipes:  # the model reads no pictures
             yield table
             return
@@ -157,9 +164,11 @@ class Run:
 
 
 def _user_names(users: Iterable[str]) -> frozenset[str]:
-    """As a table's names are read. A string is one name."""
+    """The names, normalised as those in a table are. A plain string counts as one name."""
+    if isinstance(users, str):
+        users = [users]
     try:
-        return frozenset(filter(None, map(cells.user, [users] if isinstance(users, str) else users)))
+        return frozenset(filter(None, map(cells.user, users)))
     except ValueError as error:
         raise InputError(f"A user to exclude cannot be read: {error}.") from None
 
@@ -175,8 +184,9 @@ def load(
     """Open a finished run. Pictures that `store` does not hold are embedded as they come, so there need be none."""
     folder = Path(folder)
     description = read_finished(folder, CONFIG)
-    kind, settings = model_class(description["model"]), recorded_settings(description["settings"])
-    config = with_settings(kind.configure(settings["preset"], None), settings)
+    model_type = model_class(description["model"])
+    settings = recorded_settings(description["settings"])
+    config = with_settings(model_type.configure(settings["preset"], None), settings)
     resources = Resources(
         store, device, weights, progress, recipes=description["recipes"], encoder_hashes=description.get("encoders")
     )
@@ -185,7 +195,7 @@ def load(
     if is_format_1 and not all(tensor.isfinite().all() for tensor in tensors.values()):  # it has no checksums
         raise damaged(folder / WEIGHTS, "some of its weights are not numbers")
     seen = tensors.pop(SEEN).numpy()
-    model = kind(config, resources)
+    model = model_type(config, resources)
     model.restore(read_finished(folder, VOCABULARY), tensors)
     model.calibration = Calibration(description.get("calibration", {}))
     model.is_format_1 = is_format_1

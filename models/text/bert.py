@@ -21,10 +21,14 @@ PARTS = ("query", "key", "value")
 
 
 class Bert:
+    """A BERT encoder for inference, built from its published tensors."""
+
     def __init__(self, config: dict[str, Any], weights: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self.config, self.device, self.dtype = config, device, dtype
+        self.config = config
+        self.device = device
+        self.dtype = dtype
         self.tensors = {name.removeprefix("bert."): value for name, value in load_file(weights).items()}
-        # There, packed weights and attention as two plain products are faster than PyTorch's usual kernels.
+        # In bfloat16 on a CPU, packed weights and attention as two plain products beat torch's usual kernels.
         self.is_cpu_bfloat16 = device.type == "cpu" and dtype == torch.bfloat16 and has_bfloat16(device)
         self.tables = {
             name: self.tensors[f"embeddings.{name}_embeddings.weight"].to(device)
@@ -43,14 +47,17 @@ class Bert:
 
     def _layer(self, name: str) -> Callable[[Tensor, Tensor | None], Tensor]:
         project = self._linear(*(f"{name}.attention.self.{part}" for part in PARTS))
-        mix, widen, narrow = (
-            self._linear(f"{name}.{part}.dense") for part in ("attention.output", "intermediate", "output")
-        )
-        first_norm, second_norm = self._norm(f"{name}.attention.output"), self._norm(f"{name}.output")
+        attention_output = self._linear(f"{name}.attention.output.dense")
+        attention_norm = self._norm(f"{name}.attention.output")
+        intermediate = self._linear(f"{name}.intermediate.dense")
+        output = self._linear(f"{name}.output.dense")
+        output_norm = self._norm(f"{name}.output")
 
         def layer(x: Tensor, mask: Tensor | None) -> Tensor:
-            x = first_norm(mix(self._attend(project(x), mask)).add_(x))
-            return second_norm(narrow(F.gelu(widen(x))).add_(x))
+            attended = self._attend(project(x), mask)
+            x = attention_norm(attention_output(attended).add_(x))
+            hidden = F.gelu(intermediate(x))
+            return output_norm(output(hidden).add_(x))
 
         return layer
 
@@ -68,7 +75,8 @@ class Bert:
 
     def _linear(self, *names: str) -> Layer:
         """These layers side by side, as one product."""
-        weight, bias = (torch.cat([self._get(f"{name}.{part}") for name in names]) for part in ("weight", "bias"))
+        weight = torch.cat([self._get(f"{name}.weight") for name in names])
+        bias = torch.cat([self._get(f"{name}.bias") for name in names])
         if not self.is_cpu_bfloat16:
             return partial(F.linear, weight=weight, bias=bias)
         packed = torch.ops.mkldnn._reorder_linear_weight(weight)

@@ -12,6 +12,8 @@ from scipy import sparse
 
 
 class Tfidf:
+    """A list of words, each with its inverse document frequency."""
+
     def __init__(self, words: Sequence[str], idf: np.ndarray) -> None:
         self.words = list(words)
         self.idf = np.asarray(idf, dtype=np.float32)
@@ -22,10 +24,10 @@ class Tfidf:
         """Keep the words that are in at least `min_count` texts, the commonest first."""
         counts = Counter(chain.from_iterable(map(dict.fromkeys, texts))).most_common(max_size)
         kept = {word: count for word, count in counts if count >= min_count}
-        return cls(list(kept), inverse_frequency(np.array([*kept.values()]), len(texts)))
+        return cls(list(kept), inverse_frequency(np.array(list(kept.values())), len(texts)))
 
     def add(self, words: Sequence[str]) -> None:
-        """Take more words, with a weight of 1."""
+        """Append these words, each with a weight of 1."""
         self.numbers.update((word, number) for number, word in enumerate(words, len(self.words)))
         self.words += words
         self.idf = np.append(self.idf, np.ones(len(words), np.float32))
@@ -47,12 +49,12 @@ class Tfidf:
 
 
 def inverse_frequency(counts: np.ndarray, texts: int) -> np.ndarray:
-    """The weight of words that are in `counts` of so many texts."""
+    """The IDF of each word, from the number of texts that have it and the number of texts in all."""
     return np.log((1 + texts) / (1 + counts)) + 1
 
 
 def unit_rows(matrix: sparse.csr_matrix) -> sparse.csr_matrix:
-    """Scaled in place."""
+    """Scale each row to unit length, in place."""
     lengths = np.sqrt(np.asarray(matrix.power(2).sum(axis=1)).ravel())
     matrix.data /= np.repeat(lengths, np.diff(matrix.indptr))
     return matrix

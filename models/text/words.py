@@ -24,7 +24,11 @@ WORD = re.compile(
     r"|[\u2600-\u27bf\U0001f300-\U0001faff]"
 )
 LONGEST_NAME = 60
-FOREIGN_SHARE = 0.1  # of texts, from which a table needs the multilingual encoder
+FOREIGN_SHARE = 0.1  # a table with this share of foreign texts needs the multilingual encoder
+LANGUAGE_SAMPLE = 2000  # texts that are looked at to tell a table's language
+LANGUAGE_CHARACTERS = 400  # of each text
+NON_ASCII_SHARE = 0.2  # a text with more such letters is foreign
+WORDS_TO_JUDGE = 12  # so is one with this many words, none of them common English
 _COMMON_ENGLISH = frozenset(
     ["the", "and", "to", "of", "is", "it", "this", "that", "with", "for", "how", "what", "my", "you"]
 )
@@ -81,6 +85,7 @@ def _straight_quotes(text: str) -> str:
 
 
 def _without_name(after_sign: str, names: Collection[str]) -> str:
+    """Drop the longest of these names from the start of the text after an @. If there is none, the @ comes back."""
     for end in range(min(len(after_sign), LONGEST_NAME), 0, -1):
         if unicodedata.normalize("NFKC", after_sign[:end]).lower() in names:
             return " " + after_sign[end:]
@@ -89,16 +94,17 @@ def _without_name(after_sign: str, names: Collection[str]) -> str:
 
 def is_english(texts: Sequence[str]) -> bool:
     """Whether an encoder that knows only English will do for these texts."""
-    sample = texts[:: max(1, len(texts) // 2000)]
+    sample = texts[:: max(1, len(texts) // LANGUAGE_SAMPLE)]
     return sum(map(_is_foreign, sample)) < FOREIGN_SHARE * len(sample)
 
 
 def _is_foreign(text: str) -> bool:
-    letters = [character for character in text[:400] if character.isalpha()]
-    if sum(not letter.isascii() for letter in letters) > 0.2 * len(letters):
+    text = text[:LANGUAGE_CHARACTERS]
+    letters = [character for character in text if character.isalpha()]
+    if sum(not letter.isascii() for letter in letters) > NON_ASCII_SHARE * len(letters):
         return True
-    found = words(text[:400])
-    return len(found) >= 12 and _COMMON_ENGLISH.isdisjoint(found)
+    found = words(text)
+    return len(found) >= WORDS_TO_JUDGE and _COMMON_ENGLISH.isdisjoint(found)
 
 
 class Vocabulary:

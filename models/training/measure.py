@@ -27,8 +27,8 @@ class Measurement:
     metrics: dict[str, Any]  # for metrics.json
 
 
-def measure(model_class: type[Model[Any]], table: Table, splits: list[Split], phases: Phases) -> Measurement:
-    models = model_class.for_folds(phases.config, phases.resources, table)
+def measure(model_type: type[Model[Any]], table: Table, splits: list[Split], phases: Phases) -> Measurement:
+    models = model_type.for_folds(phases.config, phases.resources, table)
     validations: list[Evaluation | None] = []
     tests: list[Evaluation | None] = []
     for number, split in enumerate(splits, 1):
@@ -44,13 +44,13 @@ def measure(model_class: type[Model[Any]], table: Table, splits: list[Split], ph
     test_predictions = held_out.calibrated_tests()
 
     record = split_record(table, splits)
-    test = with_intervals(_combined(model_class, tests))
+    test = with_intervals(_combined(model_type, tests))
     test.reliability = reliability(list(chain(*test_predictions)))
     test.notes = [describe_split(record), *held_out.notes(model.calibration), *test.notes]
     metrics: dict[str, Any] = {
         "split": record,
         "test": test.to_json(),
-        "validation": _combined(model_class, validations).to_json(),
+        "validation": _combined(model_type, validations).to_json(),
     }
     if len(splits) > 1:
         metrics["folds"] = [fold.to_json() for fold in tests if fold]
@@ -61,8 +61,8 @@ def _predictions(evaluations: list[Evaluation | None]) -> list[list[Predictions]
     return [evaluation.predictions if evaluation else [] for evaluation in evaluations]
 
 
-def _combined(model_class: type[Model[Any]], evaluations: list[Evaluation | None]) -> Evaluation:
+def _combined(model_type: type[Model[Any]], evaluations: list[Evaluation | None]) -> Evaluation:
     folds = [evaluation for evaluation in evaluations if evaluation]
     if not folds:
         return Evaluation({}, notes=["No rows were held out for this."])
-    return model_class.combine(folds) if len(folds) > 1 else folds[0]
+    return model_type.combine(folds) if len(folds) > 1 else folds[0]

@@ -22,7 +22,7 @@ MANNERS = {
 
 @dataclass
 class Split:
-    """Row numbers. The validation and test parts may be empty."""
+    """The row numbers of a table's three parts. The validation and test parts may be empty."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -40,10 +40,11 @@ def time_folds(times: np.ndarray, folds: int, validation_share: float, seed: int
     if folds >= len(times):
         raise InputError(f"{len(times)} rows cannot make {folds} folds by time. Lower --folds.")
     periods = np.array_split(_oldest_first(times, seed), folds + 1)
-    return [
-        replace(_cut(np.concatenate(periods[:fold]), validation_share, 0, "time"), test=np.sort(periods[fold]))
-        for fold in range(1, folds + 1)
-    ]
+    splits = []
+    for fold in range(1, folds + 1):
+        earlier = _cut(np.concatenate(periods[:fold]), validation_share, 0, "time")
+        splits.append(replace(earlier, test=np.sort(periods[fold])))
+    return splits
 
 
 def random_split(count: int, validation_share: float, test_share: float, seed: int) -> Split:
@@ -73,18 +74,16 @@ def split_record(table: Table, splits: Sequence[Split]) -> dict[str, Any]:
     if "created_at" in KINDS[table.kind].columns:
         record["undated"] = len(table) - table.filled("created_at")
     if split.kind == "time":
-        for name in PARTS[1:]:
-            if first := min(filter(None, table.take(parts[name])["created_at"]), default=None):
-                record[f"{name} from"] = first.strftime("%Y-%m-%dT%H:%M:%SZ")
+        for name in ("validation", "test"):
+            times = [time for time in table.take(parts[name])["created_at"] if time]
+            if times:
+                record[f"{name} from"] = min(times).strftime("%Y-%m-%dT%H:%M:%SZ")
     return record
 
 
 def describe_split(record: dict[str, Any]) -> str:
     """The record as one or two sentences."""
-    sizes = ", ".join(
-        f"{record[name]:,} {name}" + (f" from {record[key]}" if (key := f"{name} from") in record else "")
-        for name in PARTS
-    )
+    sizes = ", ".join(_describe_part(record, name) for name in PARTS)
     folds = f", into {record['folds']} folds; in the last" if record["folds"] else ""
     text = f"Split {MANNERS[record['kind']]}{folds}: {sizes}."
     if record["folds"] and record["kind"] == "time":
@@ -92,20 +91,32 @@ def describe_split(record: dict[str, Any]) -> str:
     if undated := record.get("undated"):
         if undated == sum(record[name] for name in PARTS):
             return f"{text} No row has a created_at."
-        fate = " and count as the oldest" if record["kind"] == "time" else ""
-        return f"{text} {undated:,} rows have no created_at{fate}."
+        placed = " and count as the oldest" if record["kind"] == "time" else ""
+        return f"{text} {undated:,} rows have no created_at{placed}."
     return text
 
 
+def _describe_part(record: dict[str, Any], name: str) -> str:
+    size = f"{record[name]:,} {name}"
+    start = record.get(f"{name} from")
+    return f"{size} from {start}" if start else size
+
+
 def _oldest_first(times: np.ndarray, seed: int) -> np.ndarray:
-    """Ties fall at random, as a file is often sorted by label."""
+    """Rows with the same time are shuffled, because a file is often sorted by label."""
     return np.lexsort((np.random.default_rng(seed).permutation(len(times)), times))
 
 
 def _cut(order: np.ndarray, validation_share: float, test_share: float, kind: Kind) -> Split:
-    validation, test = (max(1, round(share * len(order))) if share else 0 for share in (validation_share, test_share))
+    """The first rows of `order` train, the next validate, and the last test."""
+    validation = _part_size(validation_share, len(order))
+    test = _part_size(test_share, len(order))
     train = len(order) - validation - test
     if train < 1:
         raise InputError(f"{len(order)} rows are too few to hold out validation and test parts. Add more rows.")
-    first, second, third = map(np.sort, np.split(order, [train, train + validation]))
-    return Split(first, second, third, kind)
+    train_rows, validation_rows, test_rows = map(np.sort, np.split(order, [train, train + validation]))
+    return Split(train_rows, validation_rows, test_rows, kind)
+
+
+def _part_size(share: float, rows: int) -> int:
+    return max(1, round(share * rows)) if share else 0

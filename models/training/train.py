@@ -48,11 +48,11 @@ def train(
 ) -> Run:
     """Train camn, cqa or possession on `data`, or on the table imported into the store."""
     started = time.perf_counter()
-    kind = model_class(model)
+    model_type = model_class(model)
     named = {"preset": preset, "variant": variant, "seed": seed, "refit": refit}
-    config = configure(kind, merge_settings(kind, config_file, settings, named))
+    config = configure(model_type, merge_settings(model_type, config_file, settings, named))
     resources = Resources(store, device, weights, progress)
-    table = load_table(kind.kind, data, store, images_root, missing_images, columns, encoding)
+    table = load_table(model_type.kind, data, store, images_root, missing_images, columns, encoding)
     return train_on(model, config, table, resources, out, started)
 
 
@@ -97,18 +97,19 @@ def train_on(
 
 
 def merge_settings(
-    kind: type[Model[Any]],
+    model_type: type[Model[Any]],
     config_file: Path | str | None,
     settings: Mapping[str, Any] | None,
     named: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The file's settings, overridden by `settings`, and those by the options in `named` that were given."""
-    from_file = read_settings(config_file, kind.configure) if config_file else {}
-    return from_file | dict(settings or {}) | {name: value for name, value in named.items() if value is not None}
+    from_file = read_settings(config_file, model_type.configure) if config_file else {}
+    from_options = {name: value for name, value in named.items() if value is not None}
+    return from_file | dict(settings or {}) | from_options
 
 
 def describe_run(model: str, config: Config, table: Table, resources: Resources) -> dict[str, Any]:
-    """All that is known before training of what a run is made from."""
+    """What a run is made from, as far as that is known before training. It becomes config.json."""
     return {
         "pool5_run": FORMAT,
         "model": model,
@@ -122,17 +123,18 @@ def describe_run(model: str, config: Config, table: Table, resources: Resources)
     }
 
 
-def configure(kind: type[Model[Any]], settings: Mapping[str, Any]) -> Config:
+def configure(model_type: type[Model[Any]], settings: Mapping[str, Any]) -> Config:
     """The preset and variant that `settings` names, with the rest of them applied."""
     rest = dict(settings)
     preset = str(rest.pop("preset", None) or "default").lower()
     variant = str(rest.pop("variant", None) or "").lower()
     if preset not in PRESETS:
         raise InputError(f"There is no preset named {preset!r}. Use {' or '.join(PRESETS)}.")
-    config = kind.configure(preset, variant or None)
+    config = model_type.configure(preset, variant or None)
     if preset == "paper":
         config = dataclasses.replace(config, refit=False)
-    if isinstance(encoder := rest.get("encoder"), str | Path) and encoder and Path(encoder, "config.json").exists():
+    encoder = rest.get("encoder")
+    if isinstance(encoder, str | Path) and encoder and Path(encoder, "config.json").exists():
         rest["encoder"] = Path(encoder).absolute()  # the run may be used from another folder
     return with_settings(config, rest)
 
@@ -146,6 +148,7 @@ def load_table(
     columns: ColumnMapping | None = None,
     encoding: str | None = None,
 ) -> Table:
+    """The table in `data`, or without it the one imported into the store, bound to its pictures."""
     if data is None:
         if images_root or missing_images != "error":
             raise InputError(
@@ -155,4 +158,5 @@ def load_table(
         if columns or encoding:
             raise InputError("--column and --encoding apply to --data. Leave them out, or give them to `pool5 import`.")
         return imported_table(kind, store)
-    return bind_images(read_table(kind, data, columns=columns, encoding=encoding), store, images_root, missing_images)
+    table = read_table(kind, data, columns=columns, encoding=encoding)
+    return bind_images(table, store, images_root, missing_images)

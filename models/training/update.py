@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from models.pictures.store import OptionalStore
 from models.resources import Resources
 from models.runs.folder import REPORT, claim, held_out
 from models.runs.report import write_report
@@ -50,11 +51,12 @@ def update(
     old = load(run, store, device=device, weights=weights, progress=progress)
     kind = old.model.kind
     new = old.columns.read(kind, data, columns, encoding, labelled=True)
-    if old.model.can_update and not old.model.is_format_1:  # saved in today's format, that would score differently
+    # A run of format 1 is trained again, because it would score differently once saved in today's format.
+    if old.model.can_update and not old.model.is_format_1:
         if earlier is not None:
             raise InputError(f"{run} takes new rows in without its earlier ones. Leave out --earlier.")
         with old.bound(new, data, images_root, missing_images) as new:
-            return _fold_in(old, new, out, started)
+            return _add_rows(old, new, out, started)
 
     resources = Resources(store, device, weights, progress)
     needs_store = bool(old.description["recipes"]) or resources.store.exists
@@ -73,14 +75,15 @@ def update(
     if known is not None and not _folds(new) <= _folds(known):
         log.info("The new rows are not in the earlier rows' folds, so the fold column is not used.")
         table = table.without_column("fold")
-    table = _without_gone_pictures(table, resources, missing_images)
-    updates = _updates(old, new, trained_again=True, train_due=[])
+    table = _without_absent_pictures(table, resources.store, missing_images)
+    updates = _update_history(old, new, trained_again=True, train_due=[])
     return train_on(old.description["model"], old.model.config, table, resources, out, started, {"updates": updates})
 
 
 def describe(run: Run) -> str:
     """What the last update did, for the terminal."""
-    last, kind = run.metrics["updates"][-1], run.model.kind
+    last = run.metrics["updates"][-1]
+    kind = run.model.kind
     if last["trained_again"]:
         lines = [
             f"This model cannot take rows in, so it was trained again on {run.metrics['rows']['all']:,} {kind}, "
@@ -94,12 +97,13 @@ def describe(run: Run) -> str:
     return "\n".join([*lines, f"Saved {run.folder}"])
 
 
-def _fold_in(old: Run, new: Table, out: Path | str | None, started: float) -> Run:
-    """The new run takes over `old`'s model."""
+def _add_rows(old: Run, new: Table, out: Path | str | None, started: float) -> Run:
+    """Update `old`'s model in place, and save it as a new run."""
     model = old.model
     if old.description["recipes"] and not model.resources.store.exists:
         log.warning(f"There is no store at {model.resources.store.path}, so no picture is dropped as removed.")
-    description = old.description | {"data": content_hash(f"{old.description['data']} {new.fingerprint()}".encode())}
+    fingerprint = content_hash(f"{old.description['data']} {new.fingerprint()}".encode())
+    description = old.description | {"data": fingerprint}
     with claim(out, description) as folder:
         train_due = model.update(new) or old.train_due  # a cause lasts until the next `train`
         seen = np.union1d(old.seen, model.learned_rows(new))
@@ -109,7 +113,7 @@ def _fold_in(old: Run, new: Table, out: Path | str | None, started: float) -> Ru
         metrics = old.metrics | {
             "test": test.to_json(),
             "rows": old.metrics["rows"] | {"in the saved model": len(seen), "added by updates": added},
-            "updates": _updates(old, new, trained_again=False, train_due=train_due),
+            "updates": _update_history(old, new, trained_again=False, train_due=train_due),
             "seconds": round(time.perf_counter() - started, 1),
         }
         # Without the examples, whose pictures may have been removed since.
@@ -119,7 +123,7 @@ def _fold_in(old: Run, new: Table, out: Path | str | None, started: float) -> Ru
     return run
 
 
-def _updates(old: Run, new: Table, trained_again: bool, train_due: list[str]) -> list[dict[str, Any]]:
+def _update_history(old: Run, new: Table, trained_again: bool, train_due: list[str]) -> list[dict[str, Any]]:
     """For metrics.json: each update since `train`, this one last."""
     at = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     this = {"at": at, "rows": len(new), "trained_again": trained_again, "train_due": train_due}
@@ -130,14 +134,14 @@ def _folds(table: Table) -> set[str | None]:
     return set(table["fold"]) if "fold" in table else {None}
 
 
-def _without_gone_pictures(table: Table, resources: Resources, missing_images: str) -> Table:
-    """Those that were removed are masked. Those that the store lacks for another reason are missing."""
-    table = table.without_pictures(resources.store.removed())
+def _without_absent_pictures(table: Table, store: OptionalStore, missing_images: str) -> Table:
+    """Removed pictures are always masked. Others that the store lacks are an error, unless they are to be masked."""
+    table = table.without_pictures(store.removed())
     contents = pictures.distinct(table.image_hashes)
-    missing = set(contents).difference(resources.store.opened.holding(contents)) if contents else set()
+    missing = set(contents).difference(store.opened.holding(contents)) if contents else set()
     if missing and missing_images == "error":
         raise InputError(
-            f"The run must be trained again, and the store {resources.store.path} lacks {len(missing):,} of its "
+            f"The run must be trained again, and the store {store.path} lacks {len(missing):,} of its "
             f"{len(contents):,} pictures. Name the --store that it was trained from, extract them again, or pass "
             "--missing-images mask to go without them."
         )

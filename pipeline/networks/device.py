@@ -12,7 +12,7 @@ _FIRST_DRIVER = {12: 525, 13: 580}  # by CUDA version
 
 
 def choose_device(asked: str | None) -> tuple[torch.device, str]:
-    """The device, and words that say which it is and why."""
+    """The device, and a phrase for the user that says which it is and why."""
     if asked == "cpu":
         return torch.device("cpu"), "CPU (as asked)"
     if usable_gpus():
@@ -33,11 +33,11 @@ def usable_gpus() -> int:
         if not torch.cuda.is_available():  # device_count() asks NVML, which also counts GPUs behind an old driver
             return 0
         usable = [_has_kernels(number) for number in range(torch.cuda.device_count())]
-    return [*usable, False].index(False)
+    return len(usable) if all(usable) else usable.index(False)
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware has it: emulated, it is slower than float32."""
+    """Whether the hardware has native bfloat16. Where it is emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
@@ -65,7 +65,7 @@ def _has_kernels(gpu: int) -> bool:
 
 
 def _why_no_gpu() -> str:
-    """The cause and the remedy."""
+    """Why no GPU can be used, and the remedy."""
     if not torch.version.cuda:
         return "this build of torch has no CUDA; to use a GPU, install one that has"
     cuda = int(torch.version.cuda.partition(".")[0])

@@ -27,14 +27,14 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Largest:
+class LargestClusters:
     """The largest clusters, and the size of the sample that they were found in, if it was not the whole store."""
 
     clusters: list[Cluster]
     sample: int | None
 
 
-def largest_clusters(store: FeatureStore, rows_of: Callable[[list[str]], pa.Table]) -> Largest | None:
+def largest_clusters(store: FeatureStore, rows_of: Callable[[list[str]], pa.Table]) -> LargestClusters | None:
     """None for a store without embeddings. `rows_of` gives the catalog rows of some contents, with their `depth`."""
     if not has_embeddings(store):
         return None
@@ -46,16 +46,17 @@ def largest_clusters(store: FeatureStore, rows_of: Callable[[list[str]], pa.Tabl
     if sampled and members:
         members = _in_whole_store(store, members)
     members = sorted(members, key=len, reverse=True)[:CLUSTERS]
-    return Largest([_cluster(hashes, rows_of(hashes)) for hashes in members], SAMPLE if sampled else None)
+    return LargestClusters([_cluster(hashes, rows_of(hashes)) for hashes in members], SAMPLE if sampled else None)
 
 
 def _in_whole_store(store: FeatureStore, members: list[list[str]]) -> list[list[str]]:
-    queries = [(number, key) for number, hashes in enumerate(members) for key in hashes[:QUERIES]]
-    embeddings = store.select(manifest.EMBEDDING, [key for _, key in queries]).read()
-    numbers = {key: queries[query][0] for key, query in close_to(store, embeddings).items()}
-    numbers |= {key: number for number, hashes in enumerate(members) for key in hashes}
+    """The sample's clusters, each with the images from outside the sample that are close to its first members."""
+    cluster_in_sample = {key: number for number, hashes in enumerate(members) for key in hashes}
+    queries = [key for hashes in members for key in hashes[:QUERIES]]
+    embeddings = store.select(manifest.EMBEDDING, queries).read()
+    cluster_of = {key: cluster_in_sample[queries[query]] for key, query in close_to(store, embeddings).items()}
     whole: list[list[str]] = [[] for _ in members]
-    for key, number in numbers.items():
+    for key, number in (cluster_of | cluster_in_sample).items():
         whole[number].append(key)
     return whole
 

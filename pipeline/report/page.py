@@ -11,12 +11,14 @@ import jinja2
 import numpy as np
 import pyarrow.compute as pc
 
+from pipeline.networks.spec import by_preference
 from pipeline.report.cards import make_cards
 from pipeline.report.clusters import largest_clusters
 from pipeline.report.counts import BYTES, SIDES, Counts
 from stores import FeatureStore, catalog, manifest, parquet
 from stores.errors import InputError
 from stores.files import StrPath, atomic_path, human_bytes
+from stores.index import Index
 from stores.names import full_path
 from stores.sets import FeatureSet
 from stores.upkeep.status import status
@@ -24,18 +26,18 @@ from stores.upkeep.status import status
 TEMPLATE = Path(__file__).with_name("page.html")
 COMMON_TAGS = 20
 TOP_TAGS = 5
-MAP_SETS = ("resnet50", "vgg16")  # preferred, in this order, to other sets with a map
 
 
 def report(store: StrPath = "store", out: StrPath = "report.html") -> Path:
     """Write the page. It reads a few dozen images for thumbnails, and does without those that have gone."""
-    out, reader = Path(out), FeatureStore(store)
+    out = Path(out)
+    reader = FeatureStore(store)
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"--out is {out}. Name an HTML file, such as report.html.")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"count": "{:,}".format, "share": _share, "bytes": human_bytes}
     environment.globals["full_path"] = full_path
-    facts = reader.current_catalog().retrying(lambda now: _facts(reader, Counts(now)))
+    facts = reader.current_catalog().retrying(lambda current: _facts(reader, Counts(current)))
     page = environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(facts)
     try:
         with atomic_path(out) as temporary:
@@ -46,17 +48,18 @@ def report(store: StrPath = "store", out: StrPath = "report.html") -> Path:
 
 
 def _facts(store: FeatureStore, counts: Counts) -> dict[str, Any]:
+    """The template's variables."""
     # A user's vocabulary may be so short that every image's first few tags are all of it.
     tag_sets = {
         name: TOP_TAGS if name == manifest.DEFAULT_TAGS else 1
         for name, recipe in store.recipes.items()
         if recipe["kind"] == "tags"
     }
-    maps = [name for name, recipe in store.recipes.items() if len(recipe.get("shape", ())) == 3]
-    map_set = next((name for name in (*MAP_SETS, *maps) if name in maps and not name.endswith("-flip")), None)
+    maps = [name for name in by_preference(store.recipes) if len(store.recipes[name]["shape"]) == 3]
+    map_set = maps[0] if maps else None
     largest = largest_clusters(store, counts.rows_of)
-    alike = [key for cluster in largest.clusters for key in cluster.shown] if largest else []
-    shown = list(dict.fromkeys([*counts.repeats, *alike, *counts.samples]))
+    near_duplicates = [key for cluster in largest.clusters for key in cluster.shown] if largest else []
+    shown = list(dict.fromkeys([*counts.repeats, *near_duplicates, *counts.samples]))
     cards = make_cards(store, counts.rows_of(shown), shown, tag_sets, map_set)
     return {
         "state": status(store.root),
@@ -85,23 +88,22 @@ def _share(part: int, whole: int) -> str:
 
 
 def _labelled(counts: np.ndarray, edges: tuple[int, ...], spell: Callable[[int], str]) -> dict[str, int]:
+    """A histogram's counts, by the words for each range."""
     middle = [f"{spell(low)} to {spell(high)}" for low, high in pairwise(edges)]
-    return dict(zip([f"under {spell(edges[0])}", *middle, f"{spell(edges[-1])} or more"], counts.tolist(), strict=True))
+    labels = [f"under {spell(edges[0])}", *middle, f"{spell(edges[-1])} or more"]
+    return dict(zip(labels, counts.tolist(), strict=True))
 
 
 def _common_tags(tags: FeatureSet, top: int) -> dict[str, Any]:
     """The labels that are most often among an image's first `top`, counted a shard at a time."""
-    names: dict[str, int] = {}
 
-    def count(path: Path) -> tuple[int, np.ndarray, np.ndarray]:
-        labels = parquet.read(path, ["labels"])["labels"]
-        tally = catalog.tally(pc.list_flatten(pc.list_slice(labels, 0, top)))
-        numbers = [names.setdefault(label, len(names)) for label in tally]
-        return len(labels), np.array(numbers, np.int32), np.array(list(tally.values()), np.int32)
+    def count(index: Index) -> dict[str, Any]:
+        images = 0
+        totals = Counter[str]()
+        for shard in index.files:
+            labels = parquet.read(tags.folder / shard, ["labels"])["labels"]
+            images += len(labels)
+            totals.update(catalog.tally(pc.list_flatten(pc.list_slice(labels, 0, top))))
+        return {"images": images, "top": top, "counts": dict(totals.most_common(COMMON_TAGS))}
 
-    shards = tags.retrying(lambda index: [count(tags.folder / name) for name in index.files])
-    totals = np.zeros(len(names), np.int64)
-    for _, numbers, counts in shards:
-        totals[numbers] += counts
-    common = Counter(dict(zip(names, totals.tolist(), strict=True))).most_common(COMMON_TAGS)
-    return {"images": sum(images for images, _, _ in shards), "top": top, "counts": dict(common)}
+    return tags.retrying(count)

@@ -2,8 +2,8 @@ import statistics
 
 import pytest
 
-from models import compare as module
 from models import load, train
+from models.compare import command as module
 from models.compare import compare
 from stores.errors import InputError
 from tests.builders import build_store
