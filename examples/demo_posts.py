@@ -1,11 +1,11 @@
-"""Construct posts in which only the picture tells whom to mention.
+"""Make up posts in which only the picture tells whom to mention.
 
     python examples/demo_posts.py PHOTOS OUT
 
-PHOTOS is a folder with one subfolder of photos per subject, or a CSV with the columns image and subject.
-Each subject gets an account, which posts a few of its photos. Everyone else posts the rest under
-captions that say nothing, and mentions the account of the photo's subject. OUT gets posts.csv to train
-on and new_posts.csv, whose photos are in no other post.
+PHOTOS is a folder with one subfolder of photos for each subject, or a CSV with the columns image and subject.
+Each subject gets a fan account, which posts a few of the subject's photos. Other users post the rest, with a caption
+that gives no hint, and mention that account. OUT gets posts.csv to train on, and new_posts.csv, whose posts are later
+and whose photos are in no other post.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import re
 from collections import defaultdict
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 CAPTIONS = [
     "Look what I came across today",
@@ -24,12 +25,22 @@ CAPTIONS = [
     "This made my morning",
     "Worth a closer look",
 ]
+FIRST_POST_TIME = datetime(2024, 1, 1)
 POSTS_PER_AUTHOR = 40
-OWN_POSTS = 5  # of each subject's account, at most
-NEW_SHARE = 0.2
+MAX_OWN_POSTS = 5  # by each fan account
+NEW_SHARE = 0.2  # of each subject's photos, kept for new_posts.csv
 
 
-def subjects(source: Path) -> dict[str, list[str]]:
+class Post(NamedTuple):
+    """Who posts which photo, and which account the post mentions, if any."""
+
+    author: str
+    photo: str
+    mentioned: str | None
+
+
+def photos_by_account(source: Path) -> dict[str, list[str]]:
+    """Group the photos by subject, under the name of the subject's fan account."""
     if source.is_dir():
         photos = [path.relative_to(source) for path in sorted(source.glob("*/*")) if path.is_file()]
         rows = [{"image": path.as_posix(), "subject": path.parent.name} for path in photos]
@@ -37,38 +48,56 @@ def subjects(source: Path) -> dict[str, list[str]]:
         rows = list(csv.DictReader(source.read_text("utf-8-sig").splitlines()))
     grouped = defaultdict(list)
     for row in rows:
-        grouped[re.sub(r"\W", "", row["subject"]).lower() + "_fans"].append(row["image"])
+        account = re.sub(r"\W", "", row["subject"]).lower() + "_fans"
+        grouped[account].append(row["image"])
     return grouped
 
 
 def construct(grouped: dict[str, list[str]], seed: int = 0) -> tuple[list[dict], list[dict]]:
+    """Return the rows of posts.csv and of new_posts.csv, for photos that are grouped by account."""
     rng = random.Random(seed)
-    own, known, new = [], [], []
+    own_posts = []
+    training_photos = []
+    new_photos = []
     for account, photos in grouped.items():
-        photos = rng.sample(photos, len(photos))
-        first, second = min(OWN_POSTS, len(photos) // 5), max(1, round(NEW_SHARE * len(photos)))
-        own += [(account, photo, "") for photo in photos[:first]]
-        new += [(photo, account) for photo in photos[first : first + second]]
-        known += [(photo, account) for photo in photos[first + second :]]
-    authors = [f"reader{number}" for number in range(1 + len(known) // POSTS_PER_AUTHOR)]
-    mentions = [(rng.choice(authors), *post) for part in (known, new) for post in rng.sample(part, len(part))]
-    posts = [
-        {
-            "post_id": f"p{number}",
-            "author": author,
-            "created_at": (datetime(2024, 1, 1) + timedelta(hours=number)).isoformat(),
-            "text": rng.choice(CAPTIONS) + (f" @{account}" if account else ""),
-            "image": photo,
-        }
-        for number, (author, photo, account) in enumerate(own + mentions)
-    ]
-    return posts[: -len(new)], posts[-len(new) :]
+        shuffled = rng.sample(photos, len(photos))
+        own_end = min(MAX_OWN_POSTS, len(photos) // 5)
+        new_end = own_end + max(1, round(NEW_SHARE * len(photos)))
+        own_posts += [Post(account, photo, None) for photo in shuffled[:own_end]]
+        new_photos += [(photo, account) for photo in shuffled[own_end:new_end]]
+        training_photos += [(photo, account) for photo in shuffled[new_end:]]
+
+    authors = [f"reader{number}" for number in range(1 + len(training_photos) // POSTS_PER_AUTHOR)]
+    training_posts = own_posts + mentioning_posts(training_photos, authors, rng)
+    new_posts = mentioning_posts(new_photos, authors, rng)
+    rows = [post_row(number, post, rng) for number, post in enumerate(training_posts + new_posts)]
+    return rows[: len(training_posts)], rows[len(training_posts) :]
 
 
-def write(grouped: dict[str, list[str]], out: Path) -> None:
+def mentioning_posts(photos: list[tuple[str, str]], authors: list[str], rng: random.Random) -> list[Post]:
+    """One post by a random author for each (photo, account), in random order."""
+    shuffled = rng.sample(photos, len(photos))
+    return [Post(rng.choice(authors), photo, account) for photo, account in shuffled]
+
+
+def post_row(number: int, post: Post, rng: random.Random) -> dict:
+    text = rng.choice(CAPTIONS)
+    if post.mentioned:
+        text += f" @{post.mentioned}"
+    return {
+        "post_id": f"p{number}",
+        "author": post.author,
+        "created_at": (FIRST_POST_TIME + timedelta(hours=number)).isoformat(),
+        "text": text,
+        "image": post.photo,
+    }
+
+
+def write_posts(grouped: dict[str, list[str]], out: Path) -> None:
+    posts, new_posts = construct(grouped)
     out.mkdir(parents=True, exist_ok=True)
-    for name, posts in zip(("posts.csv", "new_posts.csv"), construct(grouped), strict=True):
-        write_csv(posts, out / name)
+    write_csv(posts, out / "posts.csv")
+    write_csv(new_posts, out / "new_posts.csv")
 
 
 def write_csv(rows: list[dict], path: Path) -> None:
@@ -83,9 +112,10 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    if len(grouped := subjects(arguments.photos)) < 2:
+    grouped = photos_by_account(arguments.photos)
+    if len(grouped) < 2:
         parser.error(f"{arguments.photos} needs photos of two subjects or more, each in a subfolder of its own")
-    write(grouped, arguments.out)
+    write_posts(grouped, arguments.out)
     print(f"Wrote posts.csv and new_posts.csv to {arguments.out}")
 
 
