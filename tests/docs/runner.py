@@ -1,7 +1,7 @@
 """Runs the sh and python blocks of one page in order, as a reader would.
 
-These functions change the working folder, the environment and pool5's caches of loaded networks, so call them in a
-process of their own.
+These functions change the working folder and fill pool5's caches with tiny networks, so call them in a process of
+their own.
 """
 
 import glob
@@ -34,16 +34,15 @@ RUN_IN_BASH = r"(cat|cp|echo|head|ls|mkdir|mv|printf|tail|python \S*examples/\w+
 SOURCE_LISTING = r"# \S+\.py\b"  # a python block that starts with a file's name is a part of that file
 
 
-def set_up_process(hub_cache: Path) -> None:
-    """Take all pretrained models from `hub_cache`. This must run before huggingface_hub is imported."""
-    os.environ |= SHELL_VARIABLES | {
+def environment(hub_cache: Path) -> dict[str, str]:
+    """The variables to start that process with. It takes all pretrained models from `hub_cache`."""
+    return SHELL_VARIABLES | {
         "HF_HUB_CACHE": str(hub_cache),
         "HF_HUB_OFFLINE": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
-    os.environ.pop("POOL5_TEXT_CACHE", None)
 
 
 def make_template(folder: Path, template: Path) -> None:

@@ -1,8 +1,10 @@
 """Every sh and python block of the manual runs, on tiny data with tiny networks. runner.py has the rules."""
 
 import multiprocessing
+import os
 import re
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -18,9 +20,9 @@ def failure_of(tmp_path_factory):
     folder = root / "work"
     template = root / "template"
     write_tiny_hub(root / "hub")
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, runner.set_up_process, [root / "hub"]) as process:
-        process.submit(runner.make_template, folder, template).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, runner.environment(root / "hub")):  # the first job starts the process
+            process.submit(runner.make_template, folder, template).result()
         yield lambda page: process.submit(runner.failure_of_page, page, folder, template).result()
 
 

@@ -81,7 +81,7 @@ def stack_exchange_dump(questions: list[dict]) -> str:
 
 
 def fill_in_sheets(folder: Path) -> None:
-    """Do by hand what the possession page asks for between its commands: label each new sheet of pairs.
+    """Label each sheet of pairs, as the possession page asks its reader to do between two commands.
 
     ann.csv and bob.csv are two people's copies of sheet.csv, which disagree on one pair.
     """
