@@ -26,11 +26,12 @@ NOT_RUN = {
     "is a benchmark, or rebuilds a file of the package": r"\bpython -m (benchmarks|pipeline|models)\.",
     "needs another machine or a GPU": r"s3://|\bdask |--scheduler|--workers|--device cuda|^(rsync|sbatch|srun)\b",
     "needs a full-size network": r'--preset paper|preset="paper"|--vectors|\bcqa .*--variant|\binception\b',
+    "runs a clone whose code the reader has changed": r"^python cli\.py ",
     "has a placeholder, such as RUN": r"^pool5 .* ([A-Z]+(?=[ /]|$)|\[--)",
 }
 PAGES_OF_MEASUREMENTS = ("performance.md", "results.md")  # their commands need the data sets that they describe
 PAGES_THAT_START_EMPTY = ("README.md", "tutorial.md")  # they get only examples/, as in a fresh clone
-RUN_IN_BASH = r"(cat|cp|echo|head|ls|mkdir|mv|printf|tail|python \S*examples/\w+\.py)\b"
+RUN_IN_BASH = r"(cat|cp|echo|head|ls|mkdir|mv|printf|tail|python -|python \S*examples/\w+\.py)\s"
 SOURCE_LISTING = r"# \S+\.py\b"  # a python block that starts with a file's name is a part of that file
 
 
@@ -90,8 +91,8 @@ def run_python(page: Path, block: Block, variables: dict) -> None:
 
 def run_command(page: Path, command: str) -> None:
     if not is_runnable(page, command):
-        if command.startswith("pool5 "):
-            check_options(command)
+        if command.startswith(("pool5 ", "python cli.py ")):
+            check_options(command.removeprefix("python "))
     elif command.startswith("pool5 "):
         run_pool5(expand(command)[1:])
         fill_in_sheets(Path.cwd())

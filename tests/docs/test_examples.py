@@ -56,9 +56,9 @@ def test_a_block_is_split_into_whole_commands():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_no_example_escapes_the_test_or_imports_from_it(page):
+def test_every_example_is_marked_and_none_imports_from_tests(page):
     for block in code_blocks(page):
         where = f"{page.name}:{block.line}"
-        if block.language not in ("sh", "python"):
+        if block.language not in ("sh", "python", "text"):
             assert not re.search(r"(?m)^(\$ )?pool5 |^from \S+ import ", block.code), f"Mark {where} as sh or python"
         assert not re.search(r"(?m)^(from|import) tests\b", block.code), f"{where} imports from tests/"

@@ -17,7 +17,8 @@ USERS = ["ann", "bob", "cy"]
 
 def write_user_files(folder: Path) -> None:
     pictures = {f"crawl/{name}": jpeg(seed) for seed, name in enumerate(PHOTOS)}
-    write(folder, pictures | {"crawl/b/2.png": encode(scene(20), "PNG"), "holiday.jpg": jpeg(1)})
+    pictures["crawl/b/2.png"] = encode(scene(20), "PNG")
+    write(folder, pictures | {"holiday.jpg": jpeg(1), "a.jpg": jpeg(30), "b.jpg": jpeg(31)})
     write_night(folder / "crawl/night1", "webdataset", [Download("https://example.org/7.jpg", "A caption", 21)])
 
     posts = [post(number) for number in range(90)]
