@@ -1,1 +1,4 @@
-"""From what `--images` names to each file's bytes: folders, lists, archives and object stores."""
+"""Listing the files that `--images` names (`find.py`) and reading their bytes (`read.py`).
+
+Archives are read in `archives/`, and object stores in `remote/`. Nothing here decodes a picture.
+"""

@@ -1,6 +1,7 @@
-"""The files that `--images` names. They are sorted on disk, and come back in batches, each file once."""
+"""The list of files that `--images` names. It is sorted on disk, and read back in batches with each file once."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,14 +25,15 @@ SCHEMA = pa.schema(
         ("problem", pa.string()),
     ]
 )
-BATCH_FILES = 131_072
-PIECE_FILES = 2048  # of a sorted batch, on disk
+BATCH_FILES = 131_072  # sorted in memory at once
+PIECE_FILES = 2048  # a sorted batch is kept on disk in pieces of this many
 ORDER = [("group", "ascending"), ("file", "ascending")]
-_NUMBERED = re.compile(r"(?s)(.*?)([0-9]{0,18})([^0-9/]*)")
+_PART = re.compile(r" *(?P<number>[0-9]{1,6}) */ *(?P<of>[0-9]{1,6}) *")
+_NUMBERED_NAME = re.compile(r"(?s)(?P<prefix>.*?)(?P<digits>[0-9]{1,18})[^0-9/]*")
 
 
 class Part(NamedTuple):
-    """`--shard I/N`."""
+    """The share of the input that `--shard I/N` selects."""
 
     number: int
     of: int
@@ -39,22 +41,30 @@ class Part(NamedTuple):
     @classmethod
     def parse(cls, given: str | tuple[int, int]) -> "Part":
         text = given if isinstance(given, str) else "/".join(map(str, given))
-        if not (match := re.fullmatch(r" *([0-9]{1,6}) */ *([0-9]{1,6}) *", text)) or int(match[1]) >= int(match[2]):
+        match = _PART.fullmatch(text)
+        if not match or int(match["number"]) >= int(match["of"]):
             raise InputError(f"--shard is {text!r}. Give I/N, where I counts from 0 to N - 1, as in 0/8 to 7/8.")
-        return cls(int(match[1]), int(match[2]))
+        return cls(int(match["number"]), int(match["of"]))
 
     def __str__(self) -> str:
         return f"{self.number}/{self.of}"
 
-    def takes(self, paths: pa.ChunkedArray) -> np.ndarray:
-        """It depends on the path under the source alone. Numbered archives are dealt out in turn, being few."""
-        stems = metadata.stems(paths).cast(pa.binary()).to_pylist()
-        numbers = np.fromiter(map(xxhash.xxh32_intdigest, stems), np.int64, len(stems))
+    def selects(self, paths: pa.ChunkedArray) -> np.ndarray:
+        """Whether each path is in this part. It depends on the path under the source alone."""
+        stems = metadata.stems(paths).cast(pa.binary()).to_pylist()  # so a picture stays with its sidecars
+        hashes = np.fromiter(map(xxhash.xxh32_intdigest, stems), np.int64, len(stems))
         for row in np.flatnonzero(_is_archive(paths).to_numpy()):
-            name = re.sub(formats.ARCHIVE_NAME, "", paths[row].as_py())
-            start, digits, _ = _NUMBERED.fullmatch(re.sub(r"-of-[0-9]+$", "", name)).groups()  # type: ignore[union-attr]
-            numbers[row] = xxhash.xxh32_intdigest(name.encode() if not digits else start.encode()) + int(digits or 0)
-        return numbers % self.of == self.number
+            hashes[row] = _hash_of_archive(paths[row].as_py())
+        return hashes % self.of == self.number
+
+
+def _hash_of_archive(path: str) -> int:
+    """Numbered archives get consecutive values. They are too few for a plain hash to spread them evenly."""
+    name = re.sub(formats.ARCHIVE_NAME, "", path)
+    numbered = _NUMBERED_NAME.fullmatch(re.sub(r"-of-[0-9]+$", "", name))
+    if not numbered:
+        return xxhash.xxh32_intdigest(name.encode())
+    return xxhash.xxh32_intdigest(numbered["prefix"].encode()) + int(numbered["digits"])
 
 
 def _is_archive(paths: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -62,56 +72,71 @@ def _is_archive(paths: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 class Listing:
-    """Beside SCHEMA, each batch has `file`, the full path, and `group`, which a picture shares with its sidecars.
+    """A list of files too long for memory: `add` the files, `flush` once, and iterate over it as often as needed.
 
-    A group is never cut between two batches.
+    Each batch has the columns of SCHEMA, `file` (the full path), and `group`, which a picture shares with its
+    sidecars. A group is never split between two batches.
     """
 
     def __init__(self, part: Part | None = None) -> None:
         self.sources: dict[str, None] = {}  # in the order of their first files
-        self.asked_for: set[str] = set()  # full paths in system folders that `--images` spelled out
+        self.wanted_system_paths: set[str] = set()  # full paths in system folders that `--images` names
         self._part = part
-        self._rows: list[tuple] = []
+        self._rows: list[tuple] = []  # not yet on disk
         self._pieces = Spool()
         self._first_groups: list[str] = []  # of each piece
 
-    def add(self, row: tuple) -> None:
-        """Of two rows with the same full path, the first counts."""
-        self._rows.append(row)
+    def add(
+        self, source: str, path: str, size: int = 0, mtime: int = 0, stamp: int = 0, problem: str | None = None
+    ) -> None:
+        """Of two files with the same full path, the first counts."""
+        self._rows.append((source, path, size, mtime, stamp, problem))
         if len(self._rows) == BATCH_FILES:
-            self.finish()
+            self.flush()
 
-    def finish(self) -> "Listing":
-        if self._rows:
-            files = pa.table([*zip(*self._rows, strict=True)], SCHEMA)
-            self._rows = []
-            self.sources |= dict.fromkeys(files["source"].unique().to_pylist())
-            if self._part:
-                files = files.filter(self._part.takes(files["path"]))
-            files = _with_groups(files).sort_by(ORDER)
-            for start in range(0, len(files), PIECE_FILES):
-                self._pieces.append(files[start : start + PIECE_FILES])
-                self._first_groups.append(files["group"][start].as_py())
-        return self
+    def flush(self) -> None:
+        """Sort the files that are still in memory, and move them to disk."""
+        if not self._rows:
+            return
+        columns = list(zip(*self._rows, strict=True))
+        files = pa.table(columns, SCHEMA)
+        self._rows = []
+        self.sources |= dict.fromkeys(files["source"].unique().to_pylist())
+        if self._part:
+            files = files.filter(self._part.selects(files["path"]))
+        files = _with_groups(files).sort_by(ORDER)
+        for start in range(0, len(files), PIECE_FILES):
+            self._pieces.append(files[start : start + PIECE_FILES])
+            self._first_groups.append(files["group"][start].as_py())
 
     def __iter__(self) -> Iterator[pa.Table]:
-        """Merges the sorted batches. A group is whole once every unread piece starts with a later one."""
-        order = sorted(range(len(self._pieces)), key=self._first_groups.__getitem__)
-        waiting: list[pa.Table] = []
-        enough = BATCH_FILES
-        count = 0
-        for number, following in zip(order, [*order[1:], None], strict=False):
+        for files in self._merged_batches():
+            yield system_folders.mark(_without_repeats(files), self.wanted_system_paths)
+
+    def _merged_batches(self) -> Iterator[pa.Table]:
+        """Merge the sorted pieces. A group is complete once every unread piece starts with a later group."""
+        unread = deque(sorted(range(len(self._pieces)), key=lambda number: self._first_groups[number]))
+        loaded: list[pa.Table] = []
+        loaded_files = 0
+        merge_at = BATCH_FILES
+        while unread:
+            number = unread.popleft()
             piece = self._pieces[number]
-            waiting.append(piece.append_column("piece", pa.repeat(number, len(piece))))
-            count += len(piece)
-            if count >= enough or following is None:
-                files = pa.concat_tables(waiting).sort_by([*ORDER, ("piece", "ascending")])
-                whole = count if following is None else pc.sum(pc.less(files["group"], self._first_groups[following]))
-                whole = int(whole)
-                if whole:
-                    yield system_folders.mark(_each_once(files[:whole].drop_columns("piece")), self.asked_for)
-                waiting, count = [files[whole:]], count - whole
-                enough = count + max(BATCH_FILES, count // 2)
+            loaded.append(piece.append_column("piece", pa.repeat(number, len(piece))))
+            loaded_files += len(piece)
+            if unread and loaded_files < merge_at:
+                continue
+
+            files = pa.concat_tables(loaded).sort_by([*ORDER, ("piece", "ascending")])
+            complete = len(files)
+            if unread:
+                next_group = self._first_groups[unread[0]]
+                complete = pc.sum(pc.less(files["group"], next_group)).as_py()
+            if complete:
+                yield files[:complete].drop_columns("piece")
+            loaded = [files[complete:]]
+            loaded_files -= complete
+            merge_at = loaded_files + max(BATCH_FILES, loaded_files // 2)  # so leftovers are not sorted too often
 
 
 def _with_groups(files: pa.Table) -> pa.Table:
@@ -121,10 +146,12 @@ def _with_groups(files: pa.Table) -> pa.Table:
 
 
 def starts(values: pa.ChunkedArray) -> np.ndarray:
-    """Which values differ from the one before."""
-    return np.append(True, pc.not_equal(values[1:], values[:-1]).to_numpy().astype(bool))[: len(values)]
+    """Whether each value starts a run of equal values."""
+    is_start = np.ones(len(values), bool)
+    is_start[1:] = pc.not_equal(values[1:], values[:-1]).to_numpy()
+    return is_start
 
 
-def _each_once(files: pa.Table) -> pa.Table:
+def _without_repeats(files: pa.Table) -> pa.Table:
     is_first = starts(files["file"])
     return files if is_first.all() else files.filter(is_first)

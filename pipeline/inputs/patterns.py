@@ -1,7 +1,9 @@
-"""Wildcards and braces in what `--images` names, alike on a disk and in an object store."""
+"""Expanding the wildcards and braces in `--images`. `remote/objects.py` does so for object stores."""
 
+import glob
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import bracex
 
@@ -21,17 +23,46 @@ def is_pattern(text: str) -> bool:
 
 
 def split(pattern: str, is_folder: Callable[[str], bool]) -> tuple[str, list[str]]:
-    """The folder before the first wildcard or brace, and what follows it, once for each choice in braces.
+    """The folder before the first wildcard or brace, and the rest of the pattern, once for each choice in braces.
 
-    A folder that exists, such as `crawl [2024]`, stands for itself.
+    A folder that exists, such as `crawl [2024]`, is no pattern.
     """
-    folder, rest = "", pattern
+    folder = ""
+    rest = pattern
     while "/" in rest:
         name, _, after = rest.partition("/")
-        if (has_wildcard(name) or "{" in name) and not is_folder(folder + name):
+        looks_like_a_pattern = has_wildcard(name) or "{" in name
+        if looks_like_a_pattern and not is_folder(folder + name):
             break
-        folder, rest = f"{folder}{name}/", after
+        folder += f"{name}/"
+        rest = after
     try:
         return folder, bracex.expand(rest, keep_escapes=True, limit=MAX_NAMES)
     except bracex.ExpansionLimitException:
         raise InputError(f"The braces in {pattern} make over {MAX_NAMES:,} names. Use a * instead.") from None
+
+
+def expand_on_disk(given: str) -> tuple[str, Iterable[str]]:
+    """The folder that a file name or a pattern starts from, and the paths that it matches there."""
+    if os.path.lexists(given):
+        return os.path.dirname(given), [os.path.basename(given)]
+    if not is_pattern(given):
+        raise InputError(f"{given} does not exist. Check --images, and that its disk is mounted.")
+    folder, choices = split(given, os.path.isdir)
+    return folder, _matches(given, folder, choices)
+
+
+def _matches(pattern: str, folder: str, choices: Iterable[str]) -> Iterator[str]:
+    has_matched = False
+    for choice in choices:
+        if os.path.lexists(folder + choice):
+            names: Iterable[str] = [choice]
+        elif has_wildcard(choice):
+            names = glob.iglob(choice.lstrip("/"), root_dir=folder or ".", recursive=True)
+        else:
+            raise InputError(f"{folder}{choice} does not exist, and {pattern} names it.")
+        for name in names:
+            has_matched = True
+            yield name
+    if not has_matched:
+        raise InputError(f"No file matches {pattern}.")

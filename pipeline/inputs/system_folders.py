@@ -1,4 +1,4 @@
-"""Folders in which other programs keep thumbnails, old versions and deleted files."""
+"""Ignoring system folders, in which other programs keep thumbnails, old versions and deleted files."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-REASON = "system file"
+from pipeline.inputs.formats import SYSTEM_FILE
 
 # No plain word is among them: `trash` and `thumbnails` can be a data set's own folders.
 _NAMES = [
@@ -20,43 +20,46 @@ _NAMES = [
     r"\.ipynb_checkpoints|\.git|\.hg|\.svn",
     r"\.stversions|\.dropbox\.cache|\.dtrash|\.picasaoriginals",  # Syncthing, Dropbox, digiKam, Picasa
 ]
-_ANY = "|".join(_NAMES)
-_IN_PYTHON = re.compile(rf"(?i)(?:^|/)(?:{_ANY})(?=/|$)")
-_IN_ARROW = rf"(?i)(^|/)({_ANY})(/|$)"  # it cannot look ahead
+_ANY_NAME = "|".join(_NAMES)
+_PYTHON_PATTERN = re.compile(rf"(?i)(?:^|/)(?:{_ANY_NAME})(?=/|$)")
+_ARROW_PATTERN = rf"(?i)(^|/)({_ANY_NAME})(/|$)"  # Arrow's patterns cannot look ahead
 
 
-def holds(path: str) -> bool:
-    """Whether the path leads through one of these folders."""
-    return bool(_IN_PYTHON.search(path))
+def is_inside_one(path: str) -> bool:
+    """Whether the path is a system folder, or leads through one."""
+    return bool(_PYTHON_PATTERN.search(path))
 
 
-def spelled_out(given: str, paths: Iterable[str]) -> list[str]:
-    """Those of the paths that `given` led to which are in such folders, and only in ones that it names."""
-    if not (named := _names_in(given)):
+def wanted_paths(given: str, matches: Iterable[str]) -> list[str]:
+    """The matches of one `--images` that are read after all, because it names every system folder in their paths."""
+    named = _system_folders_in(given)
+    if not named:
         return []
-    return [path for path in paths if _names_in(path) <= named]
+    return [path for path in matches if _system_folders_in(path) <= named]
 
 
-def _names_in(path: str) -> set[str]:
-    return {match[0].lstrip("/") for match in _IN_PYTHON.finditer(path)}
+def _system_folders_in(path: str) -> set[str]:
+    return {match[0].lstrip("/") for match in _PYTHON_PATTERN.finditer(path)}
 
 
-def mark(files: pa.Table, asked_for: Collection[str]) -> pa.Table:
-    """A listing, with a problem for each file in such a folder, unless a full path in `asked_for` leads into it."""
-    ignored = pc.match_substring_regex(files["path"], _IN_ARROW).to_numpy().copy()
-    if not ignored.any():
+def mark(files: pa.Table, wanted: Collection[str]) -> pa.Table:
+    """Give each listed file in a system folder a `problem`, unless a full path in `wanted` leads into that folder."""
+    is_ignored = pc.match_substring_regex(files["path"], _ARROW_PATTERN).to_numpy().copy()
+    if not is_ignored.any():
         return files
-    if asked_for:
-        paths = files["file"].filter(ignored).to_pylist()
-        ignored[ignored.nonzero()] = [not _is_asked_for(path, asked_for) for path in paths]
+    if wanted:
+        rows = is_ignored.nonzero()
+        paths = files["file"].filter(is_ignored).to_pylist()
+        is_ignored[rows] = [not _is_wanted(path, wanted) for path in paths]
     # The stamp differs from the file's own, so this row replaces one that says "stored", and the reverse.
-    for name, value in {"size": 0, "stamp": 0, "problem": REASON}.items():
-        files = files.set_column(files.column_names.index(name), name, pc.if_else(ignored, value, files[name]))
+    for name, value in {"size": 0, "stamp": 0, "problem": SYSTEM_FILE}.items():
+        files = files.set_column(files.column_names.index(name), name, pc.if_else(is_ignored, value, files[name]))
     return files
 
 
-def _is_asked_for(path: str, asked_for: Collection[str]) -> bool:
-    start = path
-    while start and start not in asked_for:
-        start = start.rpartition("/")[0]
-    return bool(start) and not holds(path[len(start) :])
+def _is_wanted(path: str, wanted: Collection[str]) -> bool:
+    """Whether the path or a folder above it is wanted, with no further system folder between the two."""
+    ancestor = path
+    while ancestor and ancestor not in wanted:
+        ancestor, _, _ = ancestor.rpartition("/")
+    return bool(ancestor) and not is_inside_one(path.removeprefix(ancestor))

@@ -1,1 +1,4 @@
-"""Files that hold many pictures, streamed and never unpacked to disk. `reader.py` picks the module for each format."""
+"""Readers for files that hold many pictures. They stream the members, and never unpack them to disk.
+
+`registry.py` lists the formats, and `reader.py` calls the module for each.
+"""

@@ -1,7 +1,7 @@
-"""HDF5 and npz files. They are never extracted: their headers only tell a set of pictures from a sidecar."""
+"""Telling whether an HDF5 or npz file holds pictures or is a sidecar. Pictures are never extracted from these files."""
 
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,49 +11,57 @@ from pipeline.items import File, Item, Refusal
 from stores.catalog import IGNORED
 
 MOST_ARRAYS = 1000  # that are looked at in one file
+BYTES_KINDS = "OSV"  # NumPy's kinds for objects, byte strings and raw data
 
 
-def members(why_not: Callable[[BinaryIO], Refusal], file: File, stream: BinaryIO) -> Iterator[Item]:
-    yield Item(file, file.path, file.size).refuse(why_not(stream))
+def npz_items(file: File, stream: BinaryIO) -> Iterator[Item]:
+    yield Item(file, file.path, file.size).refuse(refusal_for_npz(stream))
 
 
-def why_not_npz(stream: BinaryIO) -> Refusal:
+def hdf5_items(file: File, stream: BinaryIO) -> Iterator[Item]:
+    yield Item(file, file.path, file.size).refuse(_refusal_for_hdf5(stream))
+
+
+def refusal_for_npz(stream: BinaryIO) -> Refusal:
     with zipfile.ZipFile(stream) as archive:
         for info in archive.infolist()[:MOST_ARRAYS]:
             with archive.open(info) as array:
                 start = array.read(formats.PEEK_BYTES)
-            if pixels.in_npy(start) or formats.has_picture_inside(start):
+            if pixels.npy_may_hold_pictures(start) or formats.has_picture_inside(start):
                 return formats.must_be_unpacked(f"an npz file with pictures in {info.filename!r}")
-    return Refusal("sidecar", IGNORED)
+    return Refusal(formats.SIDECAR, IGNORED)
 
 
-def why_not_hdf5(stream: BinaryIO) -> Refusal:
+def _refusal_for_hdf5(stream: BinaryIO) -> Refusal:
     import h5py
 
     names: list[str] = []
 
-    def note(name: str) -> bool | None:  # anything but None ends the visit
+    def collect(name: str) -> bool | None:  # anything but None ends the visit
         names.append(name)
         return True if len(names) == MOST_ARRAYS else None
 
     with h5py.File(stream) as file:
-        file.visit(note)
+        file.visit(collect)
         for name in names:
-            if isinstance(array := file[name], h5py.Dataset) and _holds_pictures(array):
+            entry = file[name]
+            if isinstance(entry, h5py.Dataset) and _holds_pictures(entry):
                 return formats.must_be_unpacked(f"an HDF5 file with pictures in {name!r}")
-    return Refusal("sidecar", IGNORED)
+    return Refusal(formats.SIDECAR, IGNORED)
 
 
-def _holds_pictures(array: Any) -> bool:
-    """As pixels, or as the bytes of picture files."""
-    if not array.size or array.external or array.is_virtual:
+def _holds_pictures(dataset: Any) -> bool:
+    """Whether an HDF5 dataset holds pixels, or the bytes of picture files."""
+    if not dataset.size or dataset.external or dataset.is_virtual:
         return False
-    if pixels.could_be(array.dtype.str, array.shape):
+    if pixels.may_hold_pictures(dataset.dtype.str, dataset.shape):
         return True
-    if array.dtype == np.uint8 and array.ndim:
-        start = array[(0,) * (array.ndim - 1) + (slice(formats.HEAD_BYTES),)]
-    elif array.dtype.kind in "OSV":
-        start = array[(0,) * array.ndim]
+    first_element = (0,) * dataset.ndim
+    if dataset.dtype == np.uint8 and dataset.ndim:
+        start_of_first_row = (*first_element[:-1], slice(formats.HEAD_BYTES))
+        start = dataset[start_of_first_row]
+    elif dataset.dtype.kind in BYTES_KINDS:
+        start = dataset[first_element]
     else:
         return False
-    return formats.has_picture_inside(np.asarray(start).tobytes()[: formats.PEEK_BYTES])
+    return formats.has_picture_inside(np.asarray(start).tobytes())

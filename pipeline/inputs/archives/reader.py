@@ -1,17 +1,32 @@
-"""The members of an archive of any format, and the places where it may be cut into spans."""
+"""Reading an archive of any format, by calling the module that `registry.py` names for it."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, Protocol, TypeVar
 
 from pipeline.inputs import formats
-from pipeline.inputs.archives import arrays, rows, tables, tars, zips
-from pipeline.inputs.archives.member import DAMAGE, refusal_for, whole_archive
+from pipeline.inputs.archives import arrays, compressed_tars
+from pipeline.inputs.archives.compressed import COMPRESSIONS
+from pipeline.inputs.archives.damage import PARSER_ERRORS, refusal_for
+from pipeline.inputs.archives.member import whole_archive
+from pipeline.inputs.archives.registry import ARCHIVE_FORMATS
 from pipeline.items import WHOLE, File, Item, Refusal
 from stores.catalog import IGNORED
 
 T = TypeVar("T")
+
+_MODULES = {name: importlib.import_module(f"{__package__}.{entry.module}") for name, entry in ARCHIVE_FORMATS.items()}
+_MEMBERS: dict[str, Callable[[File, BinaryIO], Iterator[Item]]] = {
+    "npz": arrays.npz_items,
+    "hdf5": arrays.hdf5_items,
+    **{name: module.members for name, module in _MODULES.items()},
+}
+# Each yields the points at which a span may begin, with the bytes since the point before.
+_CUT_POINTS: dict[str, Callable[[BinaryIO], Iterator[tuple[int, int]]]] = {
+    name: module.cut_points for name, module in _MODULES.items() if hasattr(module, "cut_points")
+}
 
 
 class Guard(Protocol):
@@ -24,56 +39,53 @@ def unguarded(file: File, parse: Callable[[], Iterator[T]]) -> Iterator[T]:
     return parse()
 
 
-_READERS: dict[str, Callable[[File, BinaryIO], Iterator[Item]]] = {
-    "zip": zips.members,
-    "parquet": partial(rows.members, tables.open_parquet),
-    "arrow": partial(rows.members, tables.open_arrow),
-    "npz": partial(arrays.members, arrays.why_not_npz),
-    "hdf5": partial(arrays.members, arrays.why_not_hdf5),
-}
-# Each gives the places where a span may begin, with the bytes since the place before.
-_PLACES: dict[str, Callable[[BinaryIO], Iterator[tuple[int, int]]]] = {
-    "zip": zips.places,
-    "parquet": tables.parquet_places,
-}
-
-
-def members(file: File, stream: BinaryIO, guard: Guard, check_first: bool) -> Iterator[Item]:
-    """Whole members count even if the archive is damaged. The damage is one more item, named as the archive is."""
+def members(file: File, stream: BinaryIO, guard: Guard, verify_first: bool) -> Iterator[Item]:
+    """Yield an item for each member. Damage is one more item, with the archive's own path, after the whole members."""
     try:
-        kind = _kind(file, stream)
-        if kind == "tar":  # our own parser, whose memory is bounded, needs no guard
-            items = tars.members(file, stream)
-        elif kind in _READERS:
-            items = guard(file, partial(_READERS[kind], file, stream))
-        else:
-            items = tars.compressed_members(file, stream, kind, check_first)
         is_empty = file.span == WHOLE
-        for item in items:
+        for item in _parse(file, stream, guard, verify_first):
             is_empty = False
             yield item
         if is_empty:
             raise Refusal("empty archive", IGNORED)
-    except DAMAGE as error:
+    except PARSER_ERRORS as error:
         yield whole_archive(file, refusal_for(error))
 
 
 def cuts(file: File, stream: BinaryIO, part_bytes: int, guard: Guard) -> Iterator[int]:
-    """Where spans of about this size begin. Some formats have none, and damage is for the spans to report."""
-    with suppress(*DAMAGE):
-        kind = _kind(file, stream)
-        if kind != "tar" and kind not in _PLACES:
+    """Yield the points at which spans of about this size begin. Some formats have none."""
+    with suppress(*PARSER_ERRORS):  # reading the spans will report the damage
+        name = _detect_format(file, stream)
+        if name not in _CUT_POINTS:
             return
-        total = 0
-        for place, size in tars.places(stream) if kind == "tar" else guard(file, partial(_PLACES[kind], stream)):
-            total += size
-            if total >= part_bytes:
-                yield place
-                total = 0
+        span_bytes = 0
+        for point, size in _guarded(name, file, stream, _CUT_POINTS[name], guard):
+            span_bytes += size
+            if span_bytes >= part_bytes:
+                yield point
+                span_bytes = 0
 
 
-def _kind(file: File, stream: BinaryIO) -> str:
+def _parse(file: File, stream: BinaryIO, guard: Guard, verify_first: bool) -> Iterator[Item]:
+    name = _detect_format(file, stream)
+    if name in COMPRESSIONS:
+        return compressed_tars.members(file, stream, name, verify_first)
+    return _guarded(name, file, stream, partial(_MEMBERS[name], file), guard)
+
+
+def _guarded(
+    name: str, file: File, stream: BinaryIO, parse: Callable[[BinaryIO], Iterator[T]], guard: Guard
+) -> Iterator[T]:
+    def from_the_start() -> Iterator[T]:
+        stream.seek(0)
+        return parse(stream)
+
+    if name == "tar":  # our own parser, whose memory is bounded, needs no guard
+        return from_the_start()
+    return guard(file, from_the_start)
+
+
+def _detect_format(file: File, stream: BinaryIO) -> str:
     stream.seek(0)
-    kind = formats.archive_format(stream.read(formats.HEAD_BYTES), file.path) or "tar"
-    stream.seek(0)
-    return kind
+    head = stream.read(formats.HEAD_BYTES)
+    return formats.archive_format(head, file.path) or "tar"  # if it has just changed, that reader reports damage

@@ -1,100 +1,68 @@
-"""The members of a tar, plain or compressed."""
+"""Reading the members of an uncompressed tar. A span counts bytes."""
 
 import io
-import math
 import os
 import posixpath
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from pipeline.inputs.archives import tar_headers
-from pipeline.inputs.archives.compressed import CHUNK_BYTES, Decompressed
-from pipeline.inputs.archives.member import CUT_OFF, member, path_of, refused, whole_archive
-from pipeline.inputs.archives.tar_headers import Headers, Member
+from pipeline.inputs.archives.member import member_path, read_member, refused_member, whole_archive
+from pipeline.inputs.archives.tar_headers import HeaderReader, TarHeader
 from pipeline.items import File, Item, Refusal
 from stores.catalog import IGNORED
 
-
-class Verdict(NamedTuple):
-    """What a first pass learned about a compressed tar. Places count the bytes of the tar itself."""
-
-    damage: Refusal | None = None
-    trusted: float = math.inf  # up to here
-    fails_after: float = math.inf
+BUFFER_BYTES = 256 << 10
 
 
 def members(file: File, stream: BinaryIO) -> Iterator[Item]:
-    stream = _buffered(stream)
-    for header in Headers(stream, file.span):
+    stream = buffered(stream)
+    for header in HeaderReader(stream, file.span):
         if header.kind not in tar_headers.FOLDER_AND_LABEL_KINDS:
-            yield _item(file, header, stream)
+            yield item_for(file, header, stream)
 
 
-def places(stream: BinaryIO) -> Iterator[tuple[int, int]]:
-    start = 0
-    for header in Headers(_buffered(stream)):
-        if header.kind != tar_headers.HOLE:
-            yield header.end, header.end - start
-            start = header.end
+def cut_points(stream: BinaryIO) -> Iterator[tuple[int, int]]:
+    """Yield the end of each member, with the bytes since the end of the one before."""
+    previous_end = 0
+    for header in HeaderReader(buffered(stream)):
+        if header.kind != tar_headers.ZEROS:
+            yield header.end, header.end - previous_end
+            previous_end = header.end
 
 
-def compressed_members(file: File, source: BinaryIO, kind: str, check_first: bool) -> Iterator[Item]:
-    """A checksum comes after the members that it covers. So the file is read twice, and no wrong member gets out."""
-    damage, trusted, fails_after = _check(source, kind) if check_first else Verdict()
-    stream = _buffered(Decompressed(source, kind, fails_after))
-    try:
-        for header in Headers(stream, can_seek_back=False):
-            if header.kind not in tar_headers.FOLDER_AND_LABEL_KINDS:
-                item = _item(file, header, stream)
-                if item.data and stream.tell() > trusted:
-                    item.refuse(Refusal(f"corrupt: its archive fails the {kind} check"))
-                yield item
-    except Refusal as refusal:
-        damage = damage or refusal
-    if damage:
-        raise damage
+def item_for(file: File, header: TarHeader, stream: BinaryIO) -> Item:
+    """The item for a header. The stream must be at the start of the member's data."""
+    name = os.fsdecode(header.name)
+    if header.kind in tar_headers.FILE_KINDS:
+        return read_member(file, name, header.size, stream.read)
+    if header.kind in tar_headers.LINK_KINDS:
+        return _link_item(file, name, header)
+    if header.kind == tar_headers.ZEROS:
+        zeros = f"{header.size:,} zeros at byte {header.end - header.size:,}"
+        return whole_archive(file, Refusal(f"truncated: the archive has {zeros}, in place of members"))
+    if header.kind == tar_headers.GNU_SPARSE_FILE:
+        return refused_member(file, name, 0, Refusal("unsupported format: sparse member"))
+    return refused_member(file, name, 0, Refusal("not a regular file", IGNORED))
 
 
-def _check(source: BinaryIO, kind: str) -> Verdict:
-    content = Decompressed(source, kind)
-    stream = _buffered(content)
-    try:
-        is_sound = all(header.kind != tar_headers.HOLE for header in Headers(stream, can_seek_back=False))
-    except Refusal as refusal:
-        is_sound = str(refusal) == CUT_OFF
-    while stream.read(CHUNK_BYTES):
-        pass
-    if content.is_cut and is_sound:
-        return Verdict(Refusal(CUT_OFF))
-    if content.is_cut or content.error:  # damage can also hide the stream's end, and then it garbles the headers
-        damage = Refusal(f"corrupt: it fails the {kind} check ({content.error or 'it has no end'})")
-        return Verdict(damage, content.verified, content.total if content.error else math.inf)
-    return Verdict()
+def _link_item(file: File, name: str, header: TarHeader) -> Item:
+    """A link stays refused unless its target turns up once all the archive's rows are together."""
+    item = refused_member(file, name, 0, Refusal("link to nothing in its archive", IGNORED))
+    target = os.fsdecode(header.link_target)
+    if header.kind == tar_headers.SYMBOLIC_LINK:  # a hard link's target starts from the archive's root
+        target = posixpath.join(posixpath.dirname(name), target)
+    item.link = member_path(file, target)
+    return item
 
 
-class _Buffered(io.BufferedReader):
+def buffered(stream: Any) -> io.BufferedReader:
+    """The stream with a buffer, which `HeaderReader` needs in order to look ahead."""
+    return stream if isinstance(stream, io.BufferedReader) else _NonClosingBuffer(stream, BUFFER_BYTES)
+
+
+class _NonClosingBuffer(io.BufferedReader):
     """A buffer that leaves its stream open when it is dropped."""
 
     def close(self) -> None:
         pass
-
-
-def _buffered(stream: Any) -> io.BufferedReader:
-    return stream if isinstance(stream, io.BufferedReader) else _Buffered(stream, CHUNK_BYTES)
-
-
-def _item(file: File, header: Member, stream: BinaryIO) -> Item:
-    name = os.fsdecode(header.name)
-    if header.kind in tar_headers.REGULAR_KINDS:
-        return member(file, name, header.size, stream.read)
-    if header.kind == tar_headers.HOLE:
-        where = f"{header.size:,} zeros at byte {header.end - header.size:,}"
-        return whole_archive(file, Refusal(f"truncated: the archive has {where}, in place of members"))
-    if header.kind == tar_headers.SPARSE:
-        return refused(file, name, 0, Refusal("unsupported format: sparse member"))
-    if header.kind not in (tar_headers.HARD_LINK, tar_headers.SYMBOLIC_LINK):
-        return refused(file, name, 0, Refusal("not a regular file", IGNORED))
-    item = refused(file, name, 0, Refusal("link to nothing in its archive", IGNORED))  # until the target is found
-    folder = posixpath.dirname(name) if header.kind == tar_headers.SYMBOLIC_LINK else ""
-    item.link = path_of(file, posixpath.join(folder, os.fsdecode(header.link)))
-    return item

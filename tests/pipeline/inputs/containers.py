@@ -10,6 +10,7 @@ import zlib
 
 import inflate64
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from pipeline.execution.plan import plan
 from pipeline.inputs import read
@@ -34,6 +35,32 @@ def outcomes(folder, name, data):
     """By path below the file, which is itself "": a picture's bytes, or the whole reason."""
     found = read.read([listed(folder, name, data)])
     return {item.path[len(name) + 1 :]: item.data or item.reason for item in found}
+
+
+def tar(files, mode="w", links=(), **options):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode, **options) as archive:
+        for name, data in files.items():
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(data), 1.5  # a fraction of a second takes a PAX header
+            archive.addfile(info, io.BytesIO(data))
+        for name, kind, target in links:
+            info = tarfile.TarInfo(name)
+            info.type, info.linkname = kind, target
+            archive.addfile(info)
+    return buffer.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def parquet(row_group_size=2, **columns):
+    pq.write_table(pa.table(columns), buffer := io.BytesIO(), row_group_size=row_group_size)
+    return buffer.getvalue()
 
 
 def plain_tar(files, blocking_factor=20):

@@ -12,9 +12,8 @@ import pytest
 from pipeline.execution.guard import HUGE_PIXELS, ParserGuard
 from pipeline.items import File
 from stores import FeatureStore
-from tests.pipeline.inputs.containers import COMPRESSORS, arrow, deflate64_zip, plain_tar
+from tests.pipeline.inputs.containers import COMPRESSORS, arrow, deflate64_zip, parquet, plain_tar, tar, zipped
 from tests.pipeline.inputs.test_formats import HOLDERS
-from tests.pipeline.inputs.test_inputs import parquet, tar, zipped
 from tests.pipeline.pictures import encode, jpeg, scene, write
 
 pytestmark = pytest.mark.timeout(120)
@@ -43,12 +42,12 @@ guard.SECONDS, guard.PARSER_BYTES, guard.LARGE_PARSER_BYTES = 2, 50_000_000, 200
 """
 # What pyarrow does when it meets the second row group of a file that has a column `poison`.
 MEETS_POISON = """
-from pipeline.inputs.archives import tables
-def read_group(file, number, columns, real=tables._read_group):
+from pipeline.inputs.archives import parquet
+def read_group(file, number, columns, real=parquet._read_group):
     if number == 1 and "poison" in file.schema_arrow.names and "jpg" in columns:
         {}
     return real(file, number, columns)
-tables._read_group = read_group
+parquet._read_group = read_group
 """
 
 

@@ -11,7 +11,8 @@ from pipeline.inputs.find import find
 from stores import FeatureStore, InputError
 from stores.upkeep.remove import remove
 from stores.upkeep.verify import verify
-from tests.pipeline.inputs.test_inputs import items, tar, zipped
+from tests.pipeline.inputs.containers import tar, zipped
+from tests.pipeline.inputs.test_inputs import items
 from tests.pipeline.pictures import jpeg, write
 
 PHOTO = jpeg(0)
@@ -67,7 +68,7 @@ def test_a_system_folder_that_is_named_is_read(tmp_path, monkeypatch):
 def test_rows_stored_from_a_system_folder_become_ignored_and_can_be_removed(extract, tmp_path, monkeypatch):
     crawl = write(tmp_path / "crawl", {"a.jpg": PHOTO, ".Trash-1000/deleted.jpg": jpeg(1)})
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(system_folders, "mark", lambda files, asked_for: files)
+        earlier_release.setattr(system_folders, "mark", lambda files, wanted: files)
         assert extract(crawl).stored == 2
     summary = extract(crawl)
     assert (summary.stored, summary.ignored, extract(crawl).unchanged) == (1, 1, 2)

@@ -12,8 +12,15 @@ import pytest
 from pipeline.inputs import read
 from stores import InputError
 from stores.tables.reader import read_table
-from tests.pipeline.inputs.containers import arrow, deflate64_zip, found_files, outcomes, plain_tar, zip_by_method
-from tests.pipeline.inputs.test_inputs import zipped
+from tests.pipeline.inputs.containers import (
+    arrow,
+    deflate64_zip,
+    found_files,
+    outcomes,
+    plain_tar,
+    zip_by_method,
+    zipped,
+)
 from tests.pipeline.pictures import jpeg, write
 
 PIXELS, EMBEDDINGS = np.zeros((2, 32, 32, 3), np.uint8), np.zeros((40, 512), np.float16)

@@ -1,49 +1,19 @@
 """The same photos, however they are stored, give the same rows."""
 
-import io
 import os
 import random
 import tarfile
-import zipfile
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from pipeline.execution.worker import Worker
 from pipeline.inputs import formats, read
 from stores import AmbiguousReference, FeatureStore, InputError
-from tests.pipeline.inputs.containers import found_files
+from tests.pipeline.inputs.containers import found_files, parquet, tar, zipped
 from tests.pipeline.pictures import jpeg, write
 
 PHOTOS = {f"{number:09d}.jpg": jpeg(number) for number in range(5)}
-
-
-def tar(files, mode="w", links=(), **options):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode=mode, **options) as archive:
-        for name, data in files.items():
-            info = tarfile.TarInfo(name)
-            info.size, info.mtime = len(data), 1.5  # a fraction of a second takes a PAX header
-            archive.addfile(info, io.BytesIO(data))
-        for name, kind, target in links:
-            info = tarfile.TarInfo(name)
-            info.type, info.linkname = kind, target
-            archive.addfile(info)
-    return buffer.getvalue()
-
-
-def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
-
-
-def parquet(row_group_size=2, **columns):
-    pq.write_table(pa.table(columns), buffer := io.BytesIO(), row_group_size=row_group_size)
-    return buffer.getvalue()
 
 
 ARCHIVES = {

@@ -14,8 +14,9 @@ from stores.keys import content_hash
 def listing_of(paths, part=None):
     found = Listing(part)
     for number, path in enumerate(paths):
-        found.add(("/crawl", path, number, 0, 0, None))
-    return found.finish()
+        found.add("/crawl", path, size=number)
+    found.flush()
+    return found
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,8 +8,7 @@ from pipeline.items import to_table
 from pipeline.remove import remove
 from stores import AmbiguousReference, FeatureStore, InputError
 from stores.tables import import_table, imported_table
-from tests.pipeline.inputs.containers import found_files, plain_tar
-from tests.pipeline.inputs.test_inputs import parquet
+from tests.pipeline.inputs.containers import found_files, parquet, plain_tar
 from tests.pipeline.nights import LAYOUTS, Download, write_night
 from tests.pipeline.pictures import jpeg, write
 

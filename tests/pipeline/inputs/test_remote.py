@@ -10,8 +10,9 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from benchmarks.s3_server import CUT, DROP, S3Server
-from pipeline.inputs import read, remote, retries
+from pipeline.inputs import read
 from pipeline.inputs.find import find
+from pipeline.inputs.remote import fetch, file_systems, objects, retries
 from pipeline.items import File
 from stores import FeatureStore, InputError, Pool5Error
 from stores.upkeep.verify import verify
@@ -24,12 +25,12 @@ PHOTO = jpeg(0)
 @pytest.fixture
 def s3(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_PAUSE", 1e-5)
-    remote._file_system.cache_clear()
+    file_systems._file_system.cache_clear()
     with S3Server() as server:
         for name, value in server.environment.items():
             monkeypatch.setenv(name, value)
         yield server
-    remote._file_system.cache_clear()
+    file_systems._file_system.cache_clear()
 
 
 def put(s3, files):
@@ -46,12 +47,12 @@ def test_each_object_takes_one_request_and_many_are_made_at_once(s3):
     s3.latency = 0.3
     assert [(item.path, item.data) for item in read.read(files)] == list(photos.items())
     assert s3.requests == {"GET": 300}
-    assert 32 < s3.most_at_once <= remote.REQUESTS_AT_ONCE
+    assert 32 < s3.most_at_once <= file_systems.REQUESTS_AT_ONCE
 
 
 def test_the_bytes_fetched_ahead_are_bounded(s3, monkeypatch):
     files = put(s3, dict.fromkeys(numbered(30), PHOTO))
-    monkeypatch.setattr(remote, "AHEAD_BYTES", 4 * len(PHOTO))
+    monkeypatch.setattr(fetch, "AHEAD_BYTES", 4 * len(PHOTO))
     s3.latency = 0.01
     ahead = [s3.requests["GET"] - done for done, _ in enumerate(read.read(files))]
     assert len(ahead) == 30 and max(ahead) <= 4
@@ -83,7 +84,7 @@ def test_credentials_and_the_endpoint_can_come_from_a_profile(s3, tmp_path, monk
         monkeypatch.delenv(f"AWS_{name}")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_PROFILE", "night")
-    assert remote._locate("s3://crawls")[0].s3.meta.endpoint_url == s3.environment["AWS_ENDPOINT_URL"]
+    assert file_systems.locate("s3://crawls")[0].s3.meta.endpoint_url == s3.environment["AWS_ENDPOINT_URL"]
     assert items("s3://crawls") == {"a.jpg": PHOTO}
     assert "Credential=mine/" in s3.last_request.headers["Authorization"]
 
@@ -99,7 +100,7 @@ def test_passing_failures_lose_no_object(s3, failures):
 
 def test_seven_503s_lose_nothing_in_a_listing_a_look_up_or_a_large_archive(s3, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.s3_server.PAGE", 2)
-    monkeypatch.setattr(remote, "WHOLE_BYTES", 10_000)
+    monkeypatch.setattr(fetch, "WHOLE_BYTES", 10_000)
     put(s3, {f"jan/{name}": data for name, data in PHOTOS.items()} | {"a.tar": ARCHIVES["a.tar"]})
     for url in ("s3://crawls/jan", "s3://crawls/jan/*.jpg"):
         s3.failures["LIST"].extend([None, *[503] * 7])
@@ -204,19 +205,19 @@ def bucket(monkeypatch):
     settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
     for name, value in (settings | {"ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    remote._file_system.cache_clear()
+    file_systems._file_system.cache_clear()
     system = fsspec.filesystem("s3")
     system.mkdir("crawls")
     yield system
     system.rm("crawls", recursive=True)
     type(system).clear_instance_cache()
-    remote._file_system.cache_clear()
+    file_systems._file_system.cache_clear()
     server.stop()
 
 
 @pytest.mark.parametrize("workers", [None, 2])
 def test_s3_mixed_with_local_files(workers, bucket, extract, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "WHOLE_BYTES", 10_000)  # so that archives are read in blocks
+    monkeypatch.setattr(fetch, "WHOLE_BYTES", 10_000)  # so that archives are read in blocks
     loose = FeatureStore(extract(write(tmp_path / "loose", PHOTOS), store=tmp_path / "loose store").store)
     holders = ["a.tar", "a.zip", "a.parquet", "files"]
     for name, data in (ARCHIVES | {f"files/{name}": data for name, data in PHOTOS.items()}).items():
@@ -247,6 +248,6 @@ def test_without_an_etag_a_change_within_one_second_is_seen(tmp_path):
     stamps = set()
     for fraction in (0.25, 0.5):
         os.utime(write(tmp_path, {"a.jpg": b"same size"}) / "a.jpg", (1e9 + fraction, 1e9 + fraction))
-        ((_, *row),) = remote.listing(f"file://{tmp_path}")
-        stamps.add(row[3])
+        (file,) = objects.list_url(f"file://{tmp_path}")
+        stamps.add(file.stamp)
     assert len(stamps) == 2

@@ -8,11 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.inputs import read
-from pipeline.inputs.archives import tables
-from pipeline.inputs.archives.member import CUT_OFF
+from pipeline.inputs.archives.damage import CUT_OFF
 from stores import FeatureStore
-from tests.pipeline.inputs.containers import arrow, listed, outcomes, plain_tar
-from tests.pipeline.inputs.test_inputs import parquet
+from tests.pipeline.inputs.containers import arrow, listed, outcomes, parquet, plain_tar
 from tests.pipeline.pictures import jpeg, write
 
 A, B, C = jpeg(0), jpeg(1), jpeg(2)
@@ -97,7 +95,7 @@ def test_a_damaged_row_group_costs_only_its_rows(tmp_path):
 
 
 def test_large_rows_are_read_one_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "BATCH_BYTES", 100_000)
+    monkeypatch.setattr("pipeline.inputs.archives.parquet.BATCH_BYTES", 100_000)
     rows = [jpeg(number) + bytes(100_000) for number in range(32)]
     pq.write_table(pa.table({"jpg": rows}), buffer := io.BytesIO(), use_dictionary=False, write_batch_size=1)
     file = listed(tmp_path, "a.parquet", buffer.getvalue())

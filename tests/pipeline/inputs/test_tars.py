@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.inputs import read
 from pipeline.inputs.archives import tars
-from pipeline.inputs.archives.member import CUT_OFF
+from pipeline.inputs.archives.damage import CUT_OFF
 from pipeline.items import File, Span
 from tests.pipeline.inputs.containers import COMPRESSORS, listed, outcomes, plain_tar
 from tests.pipeline.pictures import jpeg

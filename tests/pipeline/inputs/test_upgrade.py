@@ -5,8 +5,7 @@ import pyarrow.compute as pc
 from pipeline import items
 from stores import FeatureStore, catalog
 from tests.pipeline.decoding.test_formats import RAW
-from tests.pipeline.inputs.containers import arrow, deflate64_zip, plain_tar
-from tests.pipeline.inputs.test_inputs import parquet
+from tests.pipeline.inputs.containers import arrow, deflate64_zip, parquet, plain_tar
 from tests.pipeline.pictures import jpeg, write
 
 EARLIER_READER = """
@@ -17,7 +16,7 @@ from pipeline.inputs.archives.member import whole_archive
 items.READER_VERSION = 0
 zips.DEFLATE64 = None
 screen._refuse_raw = lambda data: None
-reader._READERS["arrow"] = lambda file, stream: [whole_archive(file, items.Refusal("sidecar", "ignored"))]
+reader._MEMBERS["arrow"] = lambda file, stream: [whole_archive(file, items.Refusal("sidecar", "ignored"))]
 rows.Row._item = lambda self, cell, is_main, real=rows.Row._item: real(self, cell._replace(file_name=None), is_main)
 """
 

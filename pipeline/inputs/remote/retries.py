@@ -1,4 +1,4 @@
-"""How long to keep asking an object store, and when to decide that it is down."""
+"""The retry policy for an object store: how long to repeat a request, and when to decide that the store is down."""
 
 import random
 import time
@@ -22,14 +22,14 @@ class RequestLost(Exception):
 
 
 class Retries:
-    """What all the requests to one store have learned about its health."""
+    """Counts the failed requests to one store, and says how long each should pause before its next attempt."""
 
     def __init__(self) -> None:
         self._lost_in_a_row = 0
         self._down_until = 0.0
         self._why_down = ""
 
-    def check(self) -> None:
+    def raise_if_down(self) -> None:
         if time.monotonic() < self._down_until:
             raise StoreDown(
                 f"The object store is not answering: {self._why_down}. Check the network and AWS_ENDPOINT_URL, "
@@ -37,22 +37,22 @@ class Retries:
             )
 
     def deadline(self) -> float:
-        """For a request that starts now."""
-        self.check()
+        """The time after which a request that starts now gets no further attempt."""
+        self.raise_if_down()
         return time.monotonic() + REQUEST_SECONDS
 
-    def answered(self) -> None:
+    def record_answer(self) -> None:
         self._lost_in_a_row = 0
 
-    def pause(self, attempts: int, deadline: float, why: str, unreachable: bool = False) -> float:
+    def pause(self, attempts: int, deadline: float, cause: str, unreachable: bool = False) -> float:
         """The seconds to wait after a failed attempt. Raises when it was the last."""
-        self.check()
+        self.raise_if_down()
         if attempts < ATTEMPTS and time.monotonic() < deadline:
             longest = min(FIRST_PAUSE * 2 ** (attempts - 1), LONGEST_PAUSE)
             return random.uniform(longest / 2, longest)  # so that throttled requests do not all return at once
         self._lost_in_a_row += 1
         if unreachable or self._lost_in_a_row >= LOST_IN_A_ROW:
             self._down_until = time.monotonic() + DOWN_SECONDS
-            self._why_down = why
-            self.check()
-        raise RequestLost(f"{why}, after {attempts} attempts")
+            self._why_down = cause
+            self.raise_if_down()
+        raise RequestLost(f"{cause}, after {attempts} attempts")

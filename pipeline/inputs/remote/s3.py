@@ -1,4 +1,4 @@
-"""s3fs, with one request for each object, our own retries, and less work for each request."""
+"""The file system for s3:// URLs: s3fs with one request an object, our own retries, and less CPU time a request."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,23 +10,23 @@ from aiobotocore.session import AioSession
 from aiohttp import ClientError
 from botocore import exceptions
 
-from pipeline.inputs.retries import Retries, StoreDown
+from pipeline.inputs.remote.retries import Retries, StoreDown
 
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _NO_CONNECTION = (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError, exceptions.ProxyConnectionError)
 
 
-class Example(NamedTuple):
-    """A request for a whole object that worked. It holds the bucket's address and region, and how to sign for it."""
+class RequestTemplate(NamedTuple):
+    """A successful request for a whole object. It holds the bucket's address and region, and how to sign for it."""
 
     endpoint: Any
     operation: Any
     request: dict[str, Any]
     bucket_url: str
 
-    async def repeat(self, key: str) -> bytes | None:
+    async def fetch(self, key: str) -> bytes | None:
         """Sign and send the same request for another key. None if anything goes wrong."""
         request = self.request | {"url": self.bucket_url + quote(key)}
         try:
@@ -39,14 +39,14 @@ class Example(NamedTuple):
 
 
 class S3(s3fs.S3FileSystem):
-    """The file system behind s3:// URLs. botocore finds the credentials, the region and the endpoint."""
+    """An s3fs file system that retries by our policy. botocore finds the credentials, the region and the endpoint."""
 
     cachable = False
 
     def __init__(self, connections: int, **options: Any) -> None:
         self._retries = Retries()
-        self._examples: dict[str, Example] = {}  # by bucket
-        self._turns = asyncio.Semaphore(connections)
+        self._templates: dict[str, RequestTemplate] = {}  # by bucket
+        self._connections = asyncio.Semaphore(connections)
         session = AioSession(profile=options.pop("profile", None))
         session.register("before-parameter-build.s3", self._before_call)
         session.register("needs-retry.s3", self._after_attempt)
@@ -57,14 +57,17 @@ class S3(s3fs.S3FileSystem):
         super().__init__(session=session, **options)
 
     async def _cat_file(self, path: str, *arguments: Any, **options: Any) -> bytes:
-        """Most of botocore's time goes on building a request and parsing its answer, so repeat one where possible."""
+        """Most of botocore's time goes on building a request and parsing its answer, so reuse one where possible."""
         bucket, key, _ = self.split_path(path)
-        async with self._turns:
-            self._retries.check()
-            example = self._examples.get(bucket)
-            if example and not arguments and not options and (body := await example.repeat(key)) is not None:
-                self._retries.answered()
-                return body
+        async with self._connections:
+            self._retries.raise_if_down()
+            template = self._templates.get(bucket)
+            is_whole_object = not arguments and not options
+            if template and is_whole_object:
+                body = await template.fetch(key)
+                if body is not None:
+                    self._retries.record_answer()
+                    return body
             return await super()._cat_file(path, *arguments, **options)
 
     def pages(self, path: str) -> Iterator[dict[str, dict[str, Any]]]:
@@ -73,13 +76,17 @@ class S3(s3fs.S3FileSystem):
         request = {"Bucket": bucket, "Prefix": f"{key}/" if key else "", **self.req_kw}
         while True:
             page = self.call_s3("list_objects_v2", **request)
-            if objects := page.get("Contents"):
-                yield {f"{bucket}/{one['Key']}": {**one, "type": "file", "size": one["Size"]} for one in objects}
+            objects = {}
+            for entry in page.get("Contents") or ():
+                objects[f"{bucket}/{entry['Key']}"] = {**entry, "type": "file", "size": entry["Size"]}
+            if objects:
+                yield objects
             if not page.get("IsTruncated"):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
 
     def _before_call(self, params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+        """botocore calls this before a request's first attempt, and hands `context` on to `_after_attempt`."""
         context["pool5"] = params, self._retries.deadline()
 
     def _after_attempt(
@@ -97,14 +104,19 @@ class S3(s3fs.S3FileSystem):
         if caught_exception:
             unreachable = isinstance(caught_exception, _NO_CONNECTION)
             return self._retries.pause(attempts, deadline, str(caught_exception), unreachable)
-        status, code = response[0].status_code, response[1].get("Error", {}).get("Code")
+        http_response, parsed_response = response
+        status = http_response.status_code
+        code = parsed_response.get("Error", {}).get("Code")
         if code in _BAD_CREDENTIALS:
             raise StoreDown(f"S3 refuses the credentials ({code}). Renew them, and run the same command again.")
-        if status in _PASSING_STATUSES or code in _PASSING_CODES:
+        if status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
             return self._retries.pause(attempts, deadline, f"S3 answered {status} ({code})")
-        self._retries.answered()
-        if operation.name == "GetObject" and status == 200 and not {"Range", "IfMatch"} & params.keys():
-            url, key = request_dict["url"], quote(params["Key"])
-            if url.endswith(key):
-                self._examples[params["Bucket"]] = Example(endpoint, operation, request_dict, url.removesuffix(key))
+        self._retries.record_answer()
+
+        is_whole_object = "Range" not in params and "IfMatch" not in params
+        if operation.name == "GetObject" and status == 200 and is_whole_object:
+            key = quote(params["Key"])
+            if request_dict["url"].endswith(key):
+                bucket_url = request_dict["url"].removesuffix(key)
+                self._templates[params["Bucket"]] = RequestTemplate(endpoint, operation, request_dict, bucket_url)
         return None
