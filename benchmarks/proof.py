@@ -7,24 +7,28 @@ from unittest.mock import patch
 import click
 
 from pipeline.decoding import jpeg, libjpeg, pillow
+from pipeline.decoding.screen import screen
 from tests.pipeline.decoding.shards import decoded
 
 
-def way(data):
+def how_it_is_checked(data):
     parsed = jpeg.parse(data)
     with patch.object(libjpeg, "check", wraps=libjpeg.check) as check:
-        (item,), _, by_pillow = decoded("cpu", [data])
+        result = decoded("cpu", [data])
+    (item,) = result.items
     if parsed.progressive:
         return "progressive"
     if item.reason:
         return "baseline, set aside"
-    if not jpeg.screen(data).plain:
+    if not screen(data).plain:
         return "baseline, not plain, so decoded on the CPU"
-    if by_pillow:
+    if result.by_pillow:
         return "baseline, extra row not seen, so decoded on the CPU"
     if check.called:
         return "baseline, checked on the CPU"
-    return f"baseline, no CPU check: {'restart markers' if parsed.restart_interval else 'extra row'}"
+    if parsed.restart_interval:
+        return "baseline, no CPU check: restart markers"
+    return "baseline, no CPU check: extra row"
 
 
 @click.command(help=__doc__)
@@ -32,8 +36,8 @@ def way(data):
 def main(folders):
     files = (path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file())
     with pillow.settings():
-        ways = Counter(way(data) for data in files if data.startswith(jpeg.START))
-    for name, count in ways.most_common():
+        counts = Counter(how_it_is_checked(data) for data in files if data.startswith(jpeg.START))
+    for name, count in counts.most_common():
         print(f"{count:7,} {name}")
 
 

@@ -11,6 +11,7 @@ import signal
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 
@@ -41,26 +42,63 @@ def serving(objects, latency=0.05):
     process.start()
     theirs.close()
 
-    def requests():
+    def count_requests():
         ours.send(True)
         return ours.recv()
 
     try:
-        yield ours.recv(), requests
+        yield ours.recv(), count_requests
     finally:
         process.terminate()
         process.join()
 
 
-def _measure(files, requests):
-    before, start, cpu = requests(), time.perf_counter(), time.process_time()
+@contextmanager
+def stopwatch():
+    """Gives an object whose `seconds` and `cpu_seconds` are set when the block ends."""
+    times = SimpleNamespace()
+    started = time.perf_counter()
+    cpu_started = time.process_time()
+    yield times
+    times.seconds = time.perf_counter() - started
+    times.cpu_seconds = time.process_time() - cpu_started
+
+
+def serve_folder(folder, latency):
+    objects = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with serving(objects, latency) as (environment, _):
+        print("export", *(f"{name}={value}" for name, value in environment.items()))
+        print(f"pool5 extract --images {URL}", flush=True)
+        signal.pause()
+
+
+def time_first_object(key, size):
+    with stopwatch() as times:
+        list(read([File(URL, key, size, mtime=0, stamp=0)]))
+    print(f"first object, with the imports: {times.seconds:.2f} s, and {times.cpu_seconds:.2f} s of CPU")
+
+
+def time_listing():
+    """Returns the files."""
+    with stopwatch() as times:
+        tasks = plan(None, find([URL], Path("store")), [], ()).tasks()
+        files = [file for task in tasks for file in task.files]
+    print(f"listing: {len(files) / times.seconds:,.0f} objects/s")
+    return files
+
+
+def time_reading(files, count_requests):
+    requests_before = count_requests()
     count = 0
-    for at in range(0, len(files), FILES_A_CALL):
-        count += sum(bool(item.data) for item in read(files[at : at + FILES_A_CALL]))
-    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+    with stopwatch() as times:
+        for start in range(0, len(files), FILES_A_CALL):
+            count += sum(bool(item.data) for item in read(files[start : start + FILES_A_CALL]))
     assert count == len(files), f"{len(files) - count} objects were lost"
-    each = (requests() - before) / count
-    return f"{count / seconds:,.0f} objects/s; {1e3 * cpu / count:.2f} ms of CPU and {each:.2f} requests each"
+    requests = count_requests() - requests_before
+    print(
+        f"read, {FILES_A_CALL} files a call: {count / times.seconds:,.0f} objects/s; "
+        f"{1e3 * times.cpu_seconds / count:.2f} ms of CPU and {requests / count:.2f} requests each"
+    )
 
 
 @click.command(help=__doc__)
@@ -70,24 +108,15 @@ def _measure(files, requests):
 @click.option("--serve", "folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(count, kilobytes, latency, folder):
     if folder:
-        objects = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    else:
-        data = b"\xff\xd8\xff" + random.Random(0).randbytes(1000 * kilobytes)
-        objects = {f"{number:09d}.jpg": data for number in range(count)}
-    with serving(objects, latency) as (environment, requests):
-        if folder:
-            print("export", *(f"{name}={value}" for name, value in environment.items()))
-            print(f"pool5 extract --images {URL}", flush=True)
-            signal.pause()
+        serve_folder(folder, latency)
+        return
+    data = b"\xff\xd8\xff" + random.Random(0).randbytes(1000 * kilobytes)  # it starts as a JPEG does
+    objects = {f"{number:09d}.jpg": data for number in range(count)}
+    with serving(objects, latency) as (environment, count_requests):
         os.environ.update(environment)
-        start, cpu = time.perf_counter(), time.process_time()
-        list(read([File(URL, min(objects), len(data), 0, 0)]))
-        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
-        print(f"first object, with the imports: {seconds:.2f} s, and {cpu:.2f} s of CPU")
-        start = time.perf_counter()
-        files = [file for task in plan(None, find([URL], Path("store")), [], ()).tasks() for file in task.files]
-        print(f"listing: {len(files) / (time.perf_counter() - start):,.0f} objects/s")
-        print(f"read, {FILES_A_CALL} files a call: {_measure(files, requests)}")
+        time_first_object(min(objects), len(data))
+        files = time_listing()
+        time_reading(files, count_requests)
 
 
 if __name__ == "__main__":

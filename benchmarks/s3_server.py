@@ -10,7 +10,8 @@ from xml.sax.saxutils import escape
 from aiohttp import web
 
 PAGE = 1000
-DROP, CUT = "drop the connection", "cut the body short"
+DROP = "drop the connection"
+CUT = "cut the body short"
 ERROR_CODES = {403: "InvalidAccessKeyId", 404: "NoSuchKey", 412: "PreconditionFailed", 503: "SlowDown"}
 
 
@@ -22,11 +23,14 @@ class S3Server:
     """
 
     def __init__(self, objects=None, latency=0.0, port=0):
-        self.objects, self.latency, self.port = objects or {}, latency, port
+        self.objects = objects or {}
+        self.latency = latency
+        self.port = port
         self.requests = Counter()
         self.failures = defaultdict(deque)
         self.forbidden = set()  # objects that these credentials may not read
-        self.waiting = self.most_at_once = 0
+        self.in_flight = 0
+        self.most_at_once = 0
         self.region = None  # if set, requests that are signed for another are sent here
         self.last_request = None
 
@@ -45,7 +49,7 @@ class S3Server:
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
         self._runner = self._loop.run_until_complete(self._listen())
-        self.port = self._runner.addresses[0][1]
+        _, self.port = self._runner.addresses[0]
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         return self
@@ -66,14 +70,14 @@ class S3Server:
 
     async def _answer(self, request):
         name = unquote(request.rel_url.raw_path[1:])
-        kind = "LIST" if "list-type" in request.query else "RANGE" if "Range" in request.headers else request.method
+        kind = _kind_of(request)
         self.requests[kind] += 1
         self.last_request = request
         failure = self.failures[kind].popleft() if self.failures[kind] else None
-        self.waiting += 1
-        self.most_at_once = max(self.most_at_once, self.waiting)
+        self.in_flight += 1
+        self.most_at_once = max(self.most_at_once, self.in_flight)
         await asyncio.sleep(self.latency)
-        self.waiting -= 1
+        self.in_flight -= 1
         if self.region and f"/{self.region}/s3/" not in request.headers["Authorization"]:
             return web.Response(status=301, headers={"x-amz-bucket-region": self.region})
         if failure in (DROP, CUT):
@@ -106,13 +110,15 @@ class S3Server:
 
     def _list(self, bucket, query):
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
-        entries = {}
+        entries = {}  # the data by key, or None for a folder
         for name, data in self.objects.items():
             if not name.startswith(f"{bucket}/{prefix}"):
                 continue
             key = name.removeprefix(f"{bucket}/")
-            if delimiter and (end := key.find(delimiter, len(prefix)) + 1):
-                entries[key[:end]] = None  # a folder
+            below_prefix = key.removeprefix(prefix)
+            if delimiter and delimiter in below_prefix:
+                folder, _, _ = below_prefix.partition(delimiter)
+                entries[prefix + folder + delimiter] = None
             else:
                 entries[key] = data
         start = int(query.get("continuation-token", 0))
@@ -123,6 +129,12 @@ class S3Server:
         if more:
             tail += f"<NextContinuationToken>{stop}</NextContinuationToken>"
         return web.Response(text=f"<ListBucketResult>{''.join(page)}{tail}</ListBucketResult>")
+
+
+def _kind_of(request):
+    if "list-type" in request.query:
+        return "LIST"
+    return "RANGE" if "Range" in request.headers else request.method
 
 
 def _etag(data):

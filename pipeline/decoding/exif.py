@@ -1,38 +1,62 @@
-"""The first directory of EXIF data or of a TIFF file, read some thirty times faster than by a full parser."""
+"""Reading the tags in the first directory of EXIF data or of a TIFF file, and above all the orientation."""
 
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
-ORIENTATION = 0x0112
-# What makes each orientation upright: (swap the axes first, mirror top to bottom, mirror left to right).
-UPRIGHT = {
-    2: (False, False, True),
-    3: (False, True, True),
-    4: (False, True, False),
-    5: (True, False, False),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (True, True, False),
+PREFIX = b"Exif\0\0"
+ORIENTATION = 0x0112  # the tag
+AS_STORED = 1  # the orientation of a picture that is upright already
+
+_BYTE_ORDERS = {b"II": "<", b"MM": ">"}
+_DIRECTORY_POINTER_OFFSET = 4  # in the TIFF header
+_ENTRY_BYTES = 12
+_VALUE_OFFSET = 8  # in an entry
+_LONG_TYPES = (4, 9)  # 32 bits, unsigned and signed
+
+
+class Correction(NamedTuple):
+    """The steps that make a picture upright, in this order."""
+
+    swap_axes: bool = False
+    flip_top_bottom: bool = False
+    flip_left_right: bool = False
+
+
+CORRECTIONS = {  # by orientation
+    2: Correction(flip_left_right=True),
+    3: Correction(flip_top_bottom=True, flip_left_right=True),
+    4: Correction(flip_top_bottom=True),
+    5: Correction(swap_axes=True),
+    6: Correction(swap_axes=True, flip_left_right=True),
+    7: Correction(swap_axes=True, flip_top_bottom=True, flip_left_right=True),
+    8: Correction(swap_axes=True, flip_top_bottom=True),
 }
 
 
-def tags(exif: bytes) -> Iterator[tuple[int, int]]:
-    """Each tag with its value, which is right only if that is one whole number. They end where the data is damaged."""
+def tags(data: bytes) -> Iterator[tuple[int, int]]:
+    """Yield each tag with its value, which is right only if that is one whole number. Damage ends the tags."""
     start = 0
-    while exif.startswith(b"Exif\0\0", start):
-        start += 6
-    if (order := {b"II": "<", b"MM": ">"}.get(exif[start : start + 2])) is None:
+    while data.startswith(PREFIX, start):
+        start += len(PREFIX)
+    byte_order = _BYTE_ORDERS.get(data[start : start + 2])
+    if byte_order is None:
         return
     with suppress(struct.error):
-        directory = start + struct.unpack_from(order + "I", exif, start + 4)[0]
-        (count,) = struct.unpack_from(order + "H", exif, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            yield tag, struct.unpack_from(order + ("I" if kind in (4, 9) else "H"), exif, entry + 8)[0]
+        (directory_offset,) = struct.unpack_from(byte_order + "I", data, start + _DIRECTORY_POINTER_OFFSET)
+        (count,) = struct.unpack_from(byte_order + "H", data, start + directory_offset)
+        first_entry = start + directory_offset + 2
+        for entry in range(first_entry, first_entry + count * _ENTRY_BYTES, _ENTRY_BYTES):
+            tag, value_type = struct.unpack_from(byte_order + "HH", data, entry)
+            value_format = "I" if value_type in _LONG_TYPES else "H"
+            (value,) = struct.unpack_from(byte_order + value_format, data, entry + _VALUE_OFFSET)
+            yield tag, value
 
 
-def orientation(exif: bytes) -> int:
-    """1 (as stored) when the tag is absent or unreadable, as browsers have it."""
-    value = next((value for tag, value in tags(exif) if tag == ORIENTATION), 1)
-    return value if value in UPRIGHT else 1
+def orientation(data: bytes) -> int:
+    """AS_STORED when the tag is absent or unreadable, as browsers have it."""
+    for tag, value in tags(data):
+        if tag == ORIENTATION:
+            return value if value in CORRECTIONS else AS_STORED
+    return AS_STORED

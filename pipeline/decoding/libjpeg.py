@@ -1,4 +1,4 @@
-"""Decoding a JPEG on the CPU in order to find its damage. Pillow paints missing blocks gray and says nothing."""
+"""Decoding a JPEG with libjpeg's warnings on, to find its damage. Pillow silently paints missing blocks gray."""
 
 import io
 import random
@@ -8,72 +8,91 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from pipeline.decoding.jpeg import Jpeg
+from pipeline.decoding import markers
+from pipeline.decoding.jpeg import CMYK, COLOUR, GRAY, Jpeg
 from pipeline.items import Refusal
 
-SLACK = 32  # encoders often leave a few spare bytes
 DATA_ENDS = "truncated: its data ends before the picture does"
+SPARE_BYTES = 32  # encoders often leave a few
+NOISE_BYTES = 64
+_SMALLEST_SIZE = {"min_height": 1, "min_width": 1}  # an eighth, which still decodes every block
+_COLOUR_SPACES = {GRAY: "GRAY", COLOUR: "RGB"}  # by the count of components
 
 
 def check(jpeg: Jpeg) -> None:
-    """Decode every block, at an eighth of the size, and refuse the file if data is missing or wrong."""
-    _decode(jpeg, "CMYK" if len(jpeg.components) == 12 else "GRAY", min_height=1, min_width=1)
+    """Refuse the file if data is missing or wrong."""
+    colour_space = "CMYK" if len(jpeg.component_ids) == CMYK else "GRAY"
+    _decode(jpeg, colour_space, **_SMALLEST_SIZE)
 
 
-def pixels(jpeg: Jpeg) -> np.ndarray | None:
+def checked_pixels(jpeg: Jpeg) -> np.ndarray | None:
     """The same check, and with it the gray or RGB picture. None leaves a sound but unusual file to Pillow."""
-    space = {3: "GRAY", 9: "RGB"}.get(len(jpeg.components))
-    if space is None:
+    colour_space = _COLOUR_SPACES.get(len(jpeg.component_ids))
+    if colour_space is None:
         check(jpeg)
         return None
-    return _decode(jpeg, space)
+    return _decode(jpeg, colour_space)
 
 
-def is_faultless(data: bytes) -> bool:
-    """Whether libjpeg decodes these bytes with no warning at all."""
+def decodes_without_warning(data: bytes) -> bool:
     try:
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
+        simplejpeg.decode_jpeg(data, "GRAY", strict=True, **_SMALLEST_SIZE)
     except ValueError:
         return False
     return True
 
 
-def _decode(jpeg: Jpeg, space: str, **size: int) -> np.ndarray | None:
+def _decode(jpeg: Jpeg, colour_space: str, **size: int) -> np.ndarray | None:
+    """The pixels, or None after a harmless warning. Raises Refusal for damage."""
     try:
-        return simplejpeg.decode_jpeg(jpeg.tidy_copy(), space, strict=True, **size)
+        return simplejpeg.decode_jpeg(jpeg.clean_copy(), colour_space, strict=True, **size)
     except (ValueError, KeyError) as error:
         message = str(error)
-    if "nsufficient memory" in message:
+    if "insufficient memory" in message.lower():
         raise MemoryError(message)
-    if "remature end" in message or "found marker 0xd9 instead of RST" in message:
+    if "premature end" in message.lower() or "found marker 0xd9 instead of RST" in message:
         raise Refusal(DATA_ENDS)
-    if message.startswith("Corrupt") and not _is_padding(jpeg, message):
-        raise Refusal(f"corrupt: {message.partition(': ')[2]}")
-    # libjpeg gives only its first complaint, and that one was harmless.
+    if message.startswith("Corrupt") and not _is_about_padding(jpeg, message):
+        _, _, detail = message.partition(": ")
+        raise Refusal(f"corrupt: {detail}")
+    # libjpeg gives only its first warning, and that one was harmless.
     if _reads_past_its_end(jpeg):
         raise Refusal(DATA_ENDS)
     return None
 
 
-def _is_padding(jpeg: Jpeg, message: str) -> bool:
-    """Whether bytes that libjpeg did not need are an encoder's filler, and no sign that decoding went astray."""
-    if not (spare := re.search(r"(\d+) extraneous bytes before marker", message)):
+def _is_about_padding(jpeg: Jpeg, warning: str) -> bool:
+    """Whether it tells of unused bytes that are an encoder's filler, and no sign that decoding went wrong."""
+    match = re.search(r"(\d+) extraneous bytes before marker", warning)
+    if not match:
         return False
-    count = int(spare[1])
+    unused_bytes = int(match[1])
+    if unused_bytes < SPARE_BYTES:
+        return True
     # Cameras pad a scan with zeros. Had the decoder used the zeros, they would be missing data.
-    scans = (jpeg.data[scan.start : scan.end] for scan in jpeg.scans)
-    return count < SLACK or any(abs(len(scan) - len(scan.rstrip(b"\0")) - count) < SLACK for scan in scans)
+    for scan in jpeg.scans:
+        coded = jpeg.data[scan.start : scan.end]
+        final_zeros = len(coded) - len(coded.rstrip(b"\0"))
+        if abs(final_zeros - unused_bytes) < SPARE_BYTES:
+            return True
+    return False
 
 
 def _reads_past_its_end(jpeg: Jpeg) -> bool:
     """Whether noise after the file's data changes the picture, as it can only if a decoder still wants blocks."""
-    chance = random.Random(0)
-    noise = [chance.randbytes(64).replace(b"\xff", b"") for _ in range(8)]
+    generator = random.Random(0)
+    pixels = _pillow_pixels(jpeg.clean_copy())
     # A decoder may be waiting for a restart marker, and only the right one of the eight makes it go on.
-    tails = [some + bytes([0xFF, 0xD0 + number]) + some for number, some in enumerate(noise)]
+    for restart in markers.RESTARTS:
+        noise = generator.randbytes(NOISE_BYTES).replace(b"\xff", b"")
+        extra_data = noise + bytes([markers.PREFIX, restart]) + noise
+        if _pillow_pixels(jpeg.clean_copy(extra_data)) != pixels:
+            return True
+    return False
+
+
+def _pillow_pixels(data: bytes) -> bytes:
     try:
-        pictures = (Image.open(io.BytesIO(jpeg.tidy_copy(tail)), formats=["JPEG"]).tobytes() for tail in [b"", *tails])
-        plain = next(pictures)
-        return any(picture != plain for picture in pictures)
+        return Image.open(io.BytesIO(data), formats=["JPEG"]).tobytes()
     except OSError as error:
         raise Refusal(f"corrupt: {error}") from None

@@ -1,42 +1,86 @@
-"""A PNG's chunks, and a quick way to the pixels of the commonest kind."""
+"""Parsing a PNG's chunks, and decoding PNG photos faster than Pillow does."""
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 
 import imagecodecs
 import numpy as np
 
-SIGNATURE_BYTES, HEADER_END = 8, 33
-END_CHUNK = b"\0\0\0\0IEND\xae\x42\x60\x82"
+PIXEL_DATA = b"IDAT"
+END = b"IEND"
+CODE_POINTS = b"cICP"
+CHUNKS_FOR_PILLOW = {b"tRNS", b"eXIf", b"acTL"}  # a colour that stands for transparent, an orientation, an animation
+
+SIGNATURE_BYTES = 8
+CHUNK_HEADER = struct.Struct(">I4s")  # the body's length, and the name
+CHECKSUM_BYTES = 4
+IMAGE_HEADER = struct.Struct(">IIBBBBB")  # the first chunk's body
+IMAGE_HEADER_START = SIGNATURE_BYTES + CHUNK_HEADER.size
+IMAGE_HEADER_END = IMAGE_HEADER_START + IMAGE_HEADER.size + CHECKSUM_BYTES
 CHANNELS = {2: 3, 6: 4}  # by colour type: RGB, and RGB with alpha
-FOR_PILLOW = {b"tRNS", b"eXIf", b"acTL"}  # a colour that stands for transparent, an orientation, an animation
+
+PHOTO_BYTES_A_PIXEL = 0.5  # Pillow is the faster on files that compress better, such as screenshots
+MOST_PIXELS = 32_000_000  # `decode` makes several copies
 
 
 def chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """Each chunk's name and body, up to the end marker or to where the file breaks off."""
-    at, view = SIGNATURE_BYTES, memoryview(data)
-    while at + 12 <= len(data):
-        length, name = struct.unpack_from(">I4s", data, at)
+    """Yield each chunk's name and body, up to the end marker or to where the file breaks off."""
+    view = memoryview(data)
+    body_start = SIGNATURE_BYTES + CHUNK_HEADER.size
+    while body_start + CHECKSUM_BYTES <= len(data):
+        length, name = CHUNK_HEADER.unpack_from(data, body_start - CHUNK_HEADER.size)
         if not name.isalpha():
             return
-        yield name, view[at + 8 : at + 8 + length]
-        if name == b"IEND":
+        yield name, view[body_start : body_start + length]
+        if name == END:
             return
-        at += 12 + length
+        body_start += length + CHECKSUM_BYTES + CHUNK_HEADER.size
 
 
-def pixels(data: bytes) -> np.ndarray | None:
-    """In a third of Pillow's time. None unless the file is plain 8-bit RGB or RGBA.
+def has_end_marker(data: bytes) -> bool:
+    return any(name == END for name, _ in chunks(data))
 
-    libdeflate inflates much faster than the zlib inside PNG decoders, so spng is given a copy that is not compressed.
+
+def colour_code_points(data: bytes) -> tuple[int, int] | None:
+    """The code points of the primaries and the transfer function, if the file gives them."""
+    for name, body in chunks(data):
+        if name == CODE_POINTS and len(body) == 4:
+            primaries, transfer, _matrix, _is_full_range = body
+            return primaries, transfer
+    return None
+
+
+def decode_if_faster(data: bytes, pixel_count: int) -> np.ndarray | None:
+    """The pixels, or None for a file that is left to Pillow. That includes every file that fails here."""
+    if pixel_count <= MOST_PIXELS and len(data) >= PHOTO_BYTES_A_PIXEL * pixel_count:
+        with suppress(imagecodecs.DeflateError, imagecodecs.SpngError):
+            return decode(data)
+    return None
+
+
+def decode(data: bytes) -> np.ndarray | None:
+    """The pixels, or None unless the file is plain 8-bit RGB or RGBA.
+
+    libdeflate inflates photos faster than the zlib inside PNG decoders, so spng is given a copy that is not compressed.
     """
-    width, height, bits, colour_type, _, _, interlaced = struct.unpack_from(">IIBBBBB", data, 16)
-    parts = list(chunks(data))
-    if bits != 8 or colour_type not in CHANNELS or interlaced or any(name in FOR_PILLOW for name, _ in parts):
+    width, height, bits, colour_type, _, _, is_interlaced = IMAGE_HEADER.unpack_from(data, IMAGE_HEADER_START)
+    if bits != 8 or colour_type not in CHANNELS or is_interlaced:
         return None
-    compressed = b"".join(body for name, body in parts if name == b"IDAT")
-    lines = imagecodecs.deflate_decode(compressed, out=height * (1 + width * CHANNELS[colour_type]))
-    stored = imagecodecs.deflate_encode(lines, level=0)
-    checksum = imagecodecs.deflate_crc32(stored, imagecodecs.deflate_crc32(b"IDAT"))
-    chunk = [struct.pack(">I4s", len(stored), b"IDAT"), stored, struct.pack(">I", checksum)]
-    return imagecodecs.spng_decode(b"".join([data[:HEADER_END], *chunk, END_CHUNK]))
+    all_chunks = list(chunks(data))
+    if any(name in CHUNKS_FOR_PILLOW for name, _ in all_chunks):
+        return None
+    compressed = b"".join(body for name, body in all_chunks if name == PIXEL_DATA)
+    line_bytes = 1 + width * CHANNELS[colour_type]  # each line begins with its filter's number
+    lines = imagecodecs.deflate_decode(compressed, out=height * line_bytes)
+    uncompressed = imagecodecs.deflate_encode(lines, level=0)
+    copy = b"".join([data[:IMAGE_HEADER_END], *_new_chunk(PIXEL_DATA, uncompressed), *_new_chunk(END, b"")])
+    return imagecodecs.spng_decode(copy)
+
+
+def _new_chunk(name: bytes, body: bytes) -> list[bytes]:
+    """In pieces, so that the body is copied only once."""
+    checksum = imagecodecs.deflate_crc32(name)
+    if body:
+        checksum = imagecodecs.deflate_crc32(body, checksum)
+    return [CHUNK_HEADER.pack(len(body), name), body, checksum.to_bytes(CHECKSUM_BYTES, "big")]

@@ -1,68 +1,99 @@
-"""The cheap look at every image, which refuses broken ones and picks the decoder."""
+"""Screening: a quick check of every picture's structure, which refuses broken files and chooses the decoder."""
 
 import struct
 
-from pipeline.decoding import exif, jpeg, pillow, png, zeros
-from pipeline.decoding.boxes import boxes
+from pipeline.decoding import boxes, exif, jpeg, pillow, png, zeros
+from pipeline.decoding.plain import is_plain
 from pipeline.inputs import formats
 from pipeline.items import Header, Refusal
 
-DNG_VERSION, PHOTOMETRIC = 50706, 262  # TIFF tags
-SENSOR_DATA = (32803, 34892)  # as a mosaic, or linear
+# TIFF
+DNG_VERSION_TAG = 50706
+PHOTOMETRIC_TAG = 262
+SENSOR_DATA = (32803, 34892)  # values of that tag: as a mosaic, or linear
+BIGTIFF_SIGNATURES = (b"II+\0", b"MM\0+")
+CANON_SIGNATURE = b"CR\2"
+TIFF_HEADER_BYTES = 8
+
+# WebP
+RIFF_HEADER_BYTES = 12
+CHUNK_HEADER = struct.Struct("<4sI")  # the name, and the body's length
+LOSSY_PICTURE = b"VP8 "
+LOSSLESS_PICTURE = b"VP8L"
+ANIMATION_FRAME = b"ANMF"
+FRAME_HEADER_BYTES = 16
 
 
 def screen(data: bytes) -> Header:
-    """Raises Refusal for a file that gets no features."""
-    kind = formats.image_format(data)
-    if kind is None:
+    """What a picture's header says. Raises Refusal for a file that gets no features."""
+    image_format = formats.image_format(data)
+    if image_format is None:
         raise Refusal("not an image")
-    if kind == "JPEG":
-        return jpeg.screen(data)
-    if kind == "PNG":
+    if image_format == "JPEG":
+        return _screen_jpeg(data)
+    if image_format == "PNG":
         _check_png(data)
-    elif kind == "WEBP":
+    elif image_format == "WEBP":
         _check_webp(data)
-    elif kind in ("AVIF", "HEIF"):
+    elif image_format in ("AVIF", "HEIF"):
         _check_boxes(data)
-    elif kind == "TIFF":
-        _refuse_raw(data)
-    elif kind == "JPEG2000":
-        _check_end(data, len(data), lossy=True)
-    return pillow.header(data, kind)
+    elif image_format == "TIFF":
+        _refuse_camera_raw(data)
+    elif image_format == "JPEG2000":
+        zeros.check_compressed(data, len(data))
+    return pillow.header(data, image_format)
 
 
-def _refuse_raw(data: bytes) -> None:
+def _screen_jpeg(data: bytes) -> Header:
+    parsed = jpeg.parse(data)
+    orientation = parsed.orientation or exif.AS_STORED
+    plain = parsed if is_plain(parsed) else None
+    return Header("JPEG", parsed.width, parsed.height, orientation, parsed.progressive, plain=plain)
+
+
+def _refuse_camera_raw(data: bytes) -> None:
     """Most cameras' RAW files are TIFF files, in which Pillow would find a thumbnail or a preview."""
-    tags = {} if b"+" in data[2:4] else dict(exif.tags(data))  # BigTIFF lays its tags out otherwise
-    if DNG_VERSION in tags or tags.get(PHOTOMETRIC) in SENSOR_DATA or data.startswith(b"CR\2", 8):
+    tags = {} if data.startswith(BIGTIFF_SIGNATURES) else dict(exif.tags(data))  # BigTIFF lays its tags out otherwise
+    is_canon = data.startswith(CANON_SIGNATURE, TIFF_HEADER_BYTES)
+    if is_canon or DNG_VERSION_TAG in tags or tags.get(PHOTOMETRIC_TAG) in SENSOR_DATA:
         raise Refusal(formats.CAMERA_RAW)
 
 
-def _check_end(data: bytes, end: int, lossy: bool) -> None:
+def _check_length(data: bytes, end: int) -> None:
     if end > len(data):
         raise Refusal("truncated: it is shorter than its header says")
-    if lossy and data.endswith(zeros.HOLE, 0, end):  # these decoders would make a picture of the zeros
-        raise Refusal(zeros.REASON)
 
 
 def _check_png(data: bytes) -> None:
-    if not any(name == b"IEND" for name, _ in png.chunks(data)):
+    if not png.has_end_marker(data):
         raise Refusal(jpeg.NO_END)
 
 
 def _check_webp(data: bytes) -> None:
-    at, end = 12, 8 + int.from_bytes(data[4:8], "little")
-    _check_end(data, end, lossy=False)
-    while at + 8 <= end:
-        name, length = struct.unpack_from("<4sI", data, at)
-        if name in (b"VP8 ", b"VP8L"):  # the first frame
-            _check_end(data, at + 8 + length, lossy=name == b"VP8 ")
-            with pillow.as_refusals("WEBP"):
-                return zeros.check_lossless_webp(data, at + 8 + length)
-        at += 8 + (16 if name == b"ANMF" else length + length % 2)  # a frame of an animation holds chunks in turn
+    """Check the file's length, and the data of its first frame."""
+    _, riff_length = CHUNK_HEADER.unpack_from(data)
+    file_end = CHUNK_HEADER.size + riff_length
+    _check_length(data, file_end)
+    position = RIFF_HEADER_BYTES
+    while position + CHUNK_HEADER.size <= file_end:
+        name, length = CHUNK_HEADER.unpack_from(data, position)
+        body = position + CHUNK_HEADER.size
+        end = body + length
+        if name in (LOSSY_PICTURE, LOSSLESS_PICTURE):
+            _check_length(data, end)
+            if name == LOSSY_PICTURE:
+                zeros.check_compressed(data, end)
+            else:
+                with pillow.as_refusals("WEBP"):
+                    zeros.check_lossless_webp(data, end)
+            return
+        # A frame of an animation holds chunks in turn. Any other chunk is skipped, with its padding.
+        position = body + FRAME_HEADER_BYTES if name == ANIMATION_FRAME else end + length % 2
 
 
 def _check_boxes(data: bytes) -> None:
-    for name, _, end in boxes(data):
-        if name in (b"mdat", b"meta"):
-            _check_end(data, end, lossy=name == b"mdat")
+    for box in boxes.boxes(data):
+        if box.name in (boxes.MEDIA_DATA, boxes.METADATA):
+            _check_length(data, box.end)
+        if box.name == boxes.MEDIA_DATA:
+            zeros.check_compressed(data, box.end)

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 from pipeline.decoding import jpeg, pillow, proof
+from pipeline.decoding.screen import screen
 from pipeline.items import Refusal
 from tests.pipeline.decoding.shards import decoded
 from tests.pipeline.pictures import encode, scene
@@ -77,7 +78,7 @@ def cut(data, chance):
     at = chance.randrange(first, last) if chance.random() < 0.6 else max(first, last - chance.randint(1, 40))
     for length in range(at, max(first, at - chance.choice([0, 60, 60])), -1):
         with suppress(Refusal):
-            shorter = jpeg.screen(data[:length] + jpeg.END).plain
+            shorter = screen(data[:length] + jpeg.END).plain
             if shorter and not shorter.progressive and proof.with_extra_row(shorter, "0" * 32):
                 return data[:length] + jpeg.END
     return data[:at] + jpeg.END

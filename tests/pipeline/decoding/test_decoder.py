@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from pipeline.decoding import batch, pillow, proof
+from pipeline.decoding import batch, pillow, proof, srgb
 from pipeline.decoding.screen import screen
 from pipeline.items import Refusal
 from tests.pipeline import oddities
@@ -65,9 +65,9 @@ def test_a_resize_is_rounded_as_pillow_rounds_it():
     assert (decoded("cpu", files)[1] != expected).mean() < 0.05  # near-ties remain; one pass differs in over a tenth
 
 
-@pytest.mark.parametrize("band_pixels", [pillow.BAND_PIXELS, 20_000])
+@pytest.mark.parametrize("band_pixels", [srgb.BAND_PIXELS, 20_000])
 def test_the_quick_decoders_and_resize_give_pillows_pixels(band_pixels, monkeypatch):
-    monkeypatch.setattr(pillow, "BAND_PIXELS", band_pixels)
+    monkeypatch.setattr(srgb, "BAND_PIXELS", band_pixels)
     chance = random.Random(0)
     for number, kind in enumerate(["PNG", "WEBP", "JPEG", "GIF"] * 3):
         data = encode(scene(number, chance.randint(1, 900), chance.randint(1, 900)), kind)
@@ -86,7 +86,7 @@ def test_the_extra_row_leaves_no_colour_in_the_picture(device, height):
 
 def test_a_batch_of_strips_is_cut_by_the_memory_that_resizing_them_takes():
     strip = screen(encode(scene(0, 16, 16_384))).plain
-    batches = list(batch.batches([batch.Candidate(0, strip, proof.as_it_is(strip))] * 256, [224]))
+    batches = list(batch.batches([batch.DaliInput(0, strip, proof.without_extra_row(strip))] * 256, [224]))
     assert sum(map(len, batches)) == 256
     assert max(map(len, batches)) * 16_384 * 224 * 3 * 4 <= batch.BATCH_DECODED_BYTES
 

@@ -158,7 +158,7 @@ def test_a_side_has_a_limit_though_the_area_is_within_its_own():
 def test_the_quick_way_to_a_pngs_pixels_is_exact_and_notices_a_changed_byte(mode):
     image = Image.fromarray(np.dstack([NOISY, NOISY[..., 0]])).convert(mode)
     data, chance = encode(image, "PNG"), random.Random(0)
-    np.testing.assert_array_equal(png.pixels(data), image)
+    np.testing.assert_array_equal(png.decode(data), image)
     for at in chance.sample(range(100, len(data) - 100), 20):
         with pytest.raises(RuntimeError):
-            png.pixels(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+            png.decode(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])

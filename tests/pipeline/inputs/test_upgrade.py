@@ -15,7 +15,7 @@ from pipeline.inputs.archives import reader, rows, zips
 from pipeline.inputs.archives.member import whole_archive
 items.READER_VERSION = 0
 zips.DEFLATE64 = None
-screen._refuse_raw = lambda data: None
+screen._refuse_camera_raw = lambda data: None
 reader._MEMBERS["arrow"] = lambda file, stream: [whole_archive(file, items.Refusal("sidecar", "ignored"))]
 rows.Row._item = lambda self, cell, is_main, real=rows.Row._item: real(self, cell._replace(file_name=None), is_main)
 """
