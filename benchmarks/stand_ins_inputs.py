@@ -118,8 +118,8 @@ def as_png(data):
 
 
 def compare_pngs(pngs, jpegs):
-    readers = {"ours": png.has_end_marker, "Pillow's verify": lambda data: pillow_open(data).verify()}
-    compare("finding a PNG's end marker", pngs, readers)
+    readers = {"ours": png.check, "Pillow's verify": lambda data: pillow_open(data).verify()}
+    compare("checking a PNG's end marker and checksums", pngs, readers)
 
     readers = {
         "ours": lambda data: Image.fromarray(png.decode(data)),

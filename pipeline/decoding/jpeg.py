@@ -58,8 +58,12 @@ class Scan(NamedTuple):
         return self.header[2:-3:2]
 
     @property
-    def coefficients(self) -> range:
-        return range(self.header[-3], self.header[-2] + 1)
+    def first_coefficient(self) -> int:
+        return self.header[-3]
+
+    @property
+    def coefficient_count(self) -> int:
+        return self.header[-2] - self.first_coefficient + 1
 
     @property
     def is_refinement(self) -> bool:
@@ -278,7 +282,7 @@ def _check_scans(jpeg: Jpeg) -> None:
     if component_count == CMYK and not jpeg.adobe_transform:
         raise Refusal("unsupported format: CMYK that does not say whether its inks are inverted")
     if jpeg.progressive:  # libjpeg says nothing of a file that was cut between two scans
-        finished = sum(len(scan.component_ids) * len(scan.coefficients) for scan in jpeg.scans if scan.has_last_bit)
+        finished = sum(len(scan.component_ids) * scan.coefficient_count for scan in jpeg.scans if scan.has_last_bit)
         is_complete = finished >= COEFFICIENTS * component_count
     else:
         is_complete = sum(len(scan.component_ids) for scan in jpeg.scans) >= component_count

@@ -94,5 +94,7 @@ def _reads_past_its_end(jpeg: Jpeg) -> bool:
 def _pillow_pixels(data: bytes) -> bytes:
     try:
         return Image.open(io.BytesIO(data), formats=["JPEG"]).tobytes()
+    except Image.UnidentifiedImageError:
+        raise Refusal("corrupt: its JPEG header is unreadable") from None
     except OSError as error:
         raise Refusal(f"corrupt: {error}") from None

@@ -34,7 +34,7 @@ def _ends_with_detail(jpeg: Jpeg) -> bool:
     scan = jpeg.scans[-1]
     is_brightness = scan.component_ids[0] == jpeg.component_ids[0]
     first_detail_coefficient = 2 if is_brightness else 1
-    return scan.is_refinement or scan.coefficients.start >= first_detail_coefficient
+    return scan.is_refinement or scan.first_coefficient >= first_detail_coefficient
 
 
 def _needs_colour_conversion(jpeg: Jpeg, mode: str) -> bool:

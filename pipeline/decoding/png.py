@@ -1,11 +1,15 @@
-"""Parsing a PNG's chunks, and decoding PNG photos faster than Pillow does."""
+"""Parsing and checking a PNG's chunks, and decoding PNG photos faster than Pillow does."""
 
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import imagecodecs
 import numpy as np
+
+from pipeline.decoding.jpeg import NO_END
+from pipeline.items import Refusal
 
 PIXEL_DATA = b"IDAT"
 END = b"IEND"
@@ -24,27 +28,34 @@ PHOTO_BYTES_A_PIXEL = 0.5  # Pillow is the faster on files that compress better,
 MOST_PIXELS = 32_000_000  # `decode` makes several copies
 
 
-def chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """Yield each chunk's name and body, up to the end marker or to where the file breaks off."""
+def chunks(data: bytes) -> Iterator[tuple[bytes, memoryview, bytes]]:
+    """Yield each chunk's name, body and checksum, up to the end marker or to where the file breaks off."""
     view = memoryview(data)
     body_start = SIGNATURE_BYTES + CHUNK_HEADER.size
     while body_start + CHECKSUM_BYTES <= len(data):
         length, name = CHUNK_HEADER.unpack_from(data, body_start - CHUNK_HEADER.size)
         if not name.isalpha():
             return
-        yield name, view[body_start : body_start + length]
+        body_end = body_start + length
+        yield name, view[body_start:body_end], data[body_end : body_end + CHECKSUM_BYTES]
         if name == END:
             return
-        body_start += length + CHECKSUM_BYTES + CHUNK_HEADER.size
+        body_start = body_end + CHECKSUM_BYTES + CHUNK_HEADER.size
 
 
-def has_end_marker(data: bytes) -> bool:
-    return any(name == END for name, _ in chunks(data))
+def check(data: bytes) -> None:
+    """Refuse a file that is cut, or whose pixel data fails a checksum. Pillow can decode that to a wrong picture."""
+    all_chunks = list(chunks(data))
+    if not any(name == END for name, _, _ in all_chunks):
+        raise Refusal(NO_END)
+    for name, body, checksum in all_chunks:
+        if name == PIXEL_DATA and checksum != _checksum(name, body):
+            raise Refusal("corrupt: its pixel data fails its checksum")
 
 
 def colour_code_points(data: bytes) -> tuple[int, int] | None:
     """The code points of the primaries and the transfer function, if the file gives them."""
-    for name, body in chunks(data):
+    for name, body, _ in chunks(data):
         if name == CODE_POINTS and len(body) == 4:
             primaries, transfer, _matrix, _is_full_range = body
             return primaries, transfer
@@ -68,9 +79,9 @@ def decode(data: bytes) -> np.ndarray | None:
     if bits != 8 or colour_type not in CHANNELS or is_interlaced:
         return None
     all_chunks = list(chunks(data))
-    if any(name in CHUNKS_FOR_PILLOW for name, _ in all_chunks):
+    if any(name in CHUNKS_FOR_PILLOW for name, _, _ in all_chunks):
         return None
-    compressed = b"".join(body for name, body in all_chunks if name == PIXEL_DATA)
+    compressed = b"".join(body for name, body, _ in all_chunks if name == PIXEL_DATA)
     line_bytes = 1 + width * CHANNELS[colour_type]  # each line begins with its filter's number
     lines = imagecodecs.deflate_decode(compressed, out=height * line_bytes)
     uncompressed = imagecodecs.deflate_encode(lines, level=0)
@@ -78,9 +89,13 @@ def decode(data: bytes) -> np.ndarray | None:
     return imagecodecs.spng_decode(copy)
 
 
-def _new_chunk(name: bytes, body: bytes) -> list[bytes]:
+def _new_chunk(name: bytes, body: bytes | bytearray) -> list[bytes | bytearray]:
     """In pieces, so that the body is copied only once."""
+    return [CHUNK_HEADER.pack(len(body), name), body, _checksum(name, body)]
+
+
+def _checksum(name: bytes, body: Any) -> bytes:
     checksum = imagecodecs.deflate_crc32(name)
-    if body:
+    if len(body):
         checksum = imagecodecs.deflate_crc32(body, checksum)
-    return [CHUNK_HEADER.pack(len(body), name), body, checksum.to_bytes(CHECKSUM_BYTES, "big")]
+    return checksum.to_bytes(CHECKSUM_BYTES, "big")

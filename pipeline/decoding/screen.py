@@ -32,7 +32,7 @@ def screen(data: bytes) -> Header:
     if image_format == "JPEG":
         return _screen_jpeg(data)
     if image_format == "PNG":
-        _check_png(data)
+        png.check(data)
     elif image_format == "WEBP":
         _check_webp(data)
     elif image_format in ("AVIF", "HEIF"):
@@ -62,11 +62,6 @@ def _refuse_camera_raw(data: bytes) -> None:
 def _check_length(data: bytes, end: int) -> None:
     if end > len(data):
         raise Refusal("truncated: it is shorter than its header says")
-
-
-def _check_png(data: bytes) -> None:
-    if not png.has_end_marker(data):
-        raise Refusal(jpeg.NO_END)
 
 
 def _check_webp(data: bytes) -> None:

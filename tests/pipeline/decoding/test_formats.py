@@ -162,3 +162,21 @@ def test_the_quick_way_to_a_pngs_pixels_is_exact_and_notices_a_changed_byte(mode
     for at in chance.sample(range(100, len(data) - 100), 20):
         with pytest.raises(RuntimeError):
             png.decode(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "P", "L"])
+def test_no_changed_bit_in_a_png_gives_a_wrong_picture(mode):
+    """Pillow checks no checksum of the pixel data if it has all the rows before that data ends."""
+    drawing = Image.new("RGB", (64, 48), "white")
+    ImageDraw.Draw(drawing).ellipse((5, 5, 50, 40), "red", "blue")
+    data = encode(drawing.convert(mode), "PNG")
+    for at in range(data.index(b"IDAT") + 4, data.index(b"IEND") - 8):
+        with pytest.raises(Refusal, match="corrupt"):
+            picture(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+
+
+def test_a_jpeg_that_pillow_cannot_open_has_the_same_reason_in_every_run():
+    data = encode(RGB)
+    precision = data.index(b"\xff\xc0") + 4
+    with pytest.raises(Refusal, match=r"^corrupt: its JPEG header is unreadable$"):
+        picture(data[:precision] + b"\7" + data[precision + 1 :])
