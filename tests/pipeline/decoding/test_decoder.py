@@ -1,3 +1,5 @@
+"""Screening and decoding give Pillow's pixels, whichever decoder a picture goes to."""
+
 import io
 import random
 from contextlib import suppress

@@ -1,3 +1,5 @@
+"""A JPEG whose data stops early is never kept, and a whole one always is."""
+
 import numpy as np
 import pytest
 import simplejpeg

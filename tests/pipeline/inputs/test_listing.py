@@ -1,3 +1,5 @@
+"""The listing on disk, and the parts that `--shard` selects."""
+
 import random
 
 import pyarrow as pa

@@ -1,3 +1,5 @@
+"""The metadata that sidecars and table columns give to a picture."""
+
 import json
 
 import pytest
