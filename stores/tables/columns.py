@@ -1,4 +1,4 @@
-"""Which of a file's columns is which of ours, and which of the others look like ours."""
+"""Matches the column names in a file's header to pool5's own column names."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -7,17 +7,23 @@ from functools import cached_property, lru_cache
 
 from stores.errors import InputError
 
-_WHEN = "(date|time|datetime|timestamp|unixtime)"
-_MADE = "(created|posted|published|asked|submitted|sent|indexed|create|inserted|added|taken|ask)"
-# Other platforms' names for our columns, as `plain` spells them.
+ColumnMapping = Mapping[str, str | None]  # our name to the file's, or to nothing if the file has no such column
+
+_TIME_WORD = "(date|time|datetime|timestamp|unixtime)"
+_CREATED_WORD = "(created|posted|published|asked|submitted|sent|indexed|create|inserted|added|taken|ask)"
+_CREATION_TIME = (
+    "(post|tweet|toot|status|question|record|message|comment)?("
+    f"{_CREATED_WORD}(at|on|ts|{_TIME_WORD})?"  # posted_at
+    f"|(creation|pub|publish|publication|unix|utc)?{_TIME_WORD}"  # pub_date
+    f"|{_TIME_WORD}{_CREATED_WORD}"  # date_added
+    ")(utc|gmt|ms|iso|unixtime)?"
+)
+# Patterns for the names that other platforms give to our columns. They match names that have been normalised.
 OTHER_NAMES = {
     "post_id": "id|idstr|(tweet|status|toot|comment|message)id|uri",
     "question_id": "id|(topic|thread|post)id",
     "text": "body|content|fulltext|selftext|message|raw|cooked|tweet|question",
-    "created_at": (
-        f"(post|tweet|toot|status|question|record|message|comment)?({_MADE}(at|on|ts|{_WHEN})?|(creation|pub|publish|publication"
-        f"|unix|utc)?{_WHEN}|{_WHEN}{_MADE})(utc|gmt|ms|iso|unixtime)?|ts|epoch|originserverts"
-    ),
+    "created_at": f"{_CREATION_TIME}|ts|epoch|originserverts",
     "image": "(image|img|picture|pic|photo|media)s?(path|file|name|filename|filepath|url)?s?",
     "mentions": "mention|(user|at)mentions?|mentioned|(mentions?|mentioned|tagged)(user|username|handle|screenname)s?",
     "title": "subject|headline|heading|(question|topic|thread|post)title",
@@ -29,76 +35,101 @@ OTHER_NAMES = {
 }
 
 
-@lru_cache(maxsize=1 << 14)  # each row's short cells are tested for being a header, and many repeat
-def plain(name: str) -> str:
-    """One spelling for `Post ID`, `post_id` and `postId`."""
+@lru_cache(maxsize=1 << 14)  # the cells of data rows are tested for being a header, and many repeat
+def normalised(name: str) -> str:
+    """The name without case, spaces or punctuation, so that `Post ID`, `post_id` and `postId` are equal."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The columns to read. A mapping gives the file's name for one of ours, or "" to read none for it."""
+class WantedColumns:
+    """The columns to read from a file, and the names that the file has for them.
+
+    Both mappings go from our name to the file's. An empty name means that no column is read.
+    """
 
     names: Collection[str]
-    given: Mapping[str, str] = field(default_factory=dict)
-    remembered: Mapping[str, str] = field(default_factory=dict)  # a run's; a file may use our names instead
-    home_server: str | None = None  # of the Mastodon posts that were read before
+    given: Mapping[str, str] = field(default_factory=dict)  # by --column; the file must have these
+    remembered: Mapping[str, str] = field(default_factory=dict)  # by a trained run; the file may use our names instead
 
     @cached_property
     def mapping(self) -> dict[str, str]:
         return {**self.remembered, **self.given}
 
-    def count(self, cells: Iterable[object]) -> int:
-        """How many of the wanted columns these cells name."""
-        return len(self._spellings.intersection(plain(cell) for cell in cells if isinstance(cell, str)))
+    def is_dismissed(self, name: str) -> bool:
+        """Whether the user chose to go without this column, with `--column NAME=`."""
+        return self.mapping.get(name) == ""
 
-    def locate(self, header: Sequence[object], source: str) -> dict[str, int]:
+    def count_named(self, cells: Iterable[object]) -> int:
+        """How many of the wanted columns these cells name."""
+        names = {normalised(cell) for cell in cells if isinstance(cell, str)}
+        return len(names & self._normalised_names)
+
+    def locate(self, header: Sequence[object], file_name: str) -> dict[str, int]:
         """The position of each wanted column that the header has."""
-        cells = ["" if cell is None else str(cell) for cell in header]
-        found = {name: _matches(theirs, cells, prefer_exact=True) for name, theirs in self.mapping.items()}
-        taken = {position for positions in found.values() for position in positions}
+        cells = header_names(header)
+        found = {ours: _exact_or_similar(theirs, cells) for ours, theirs in self.mapping.items()}
+        mapped_positions = {position for positions in found.values() for position in positions}
         for name in self.names:
-            if not found.get(name) and name not in self.given and self.mapping.get(name) != "":
-                found[name] = [i for i in _matches(name, cells, prefer_exact=False) if i not in taken]
+            if found.get(name) or name in self.given or self.is_dismissed(name):
+                continue
+            found[name] = [position for position in _similar(name, cells) if position not in mapped_positions]
         for name, positions in found.items():
             if len(positions) > 1:
-                raise InputError(
-                    f"{source} has two columns named {self.mapping.get(name, name)}. Rename or delete one."
-                )
+                theirs = self.mapping.get(name, name)
+                raise InputError(f"{file_name} has two columns named {theirs}. Rename or delete one.")
         return {name: positions[0] for name, positions in found.items() if positions}
 
     @cached_property
-    def _spellings(self) -> frozenset[str]:
-        return frozenset(filter(None, map(plain, [*self.names, *self.mapping.values()])))
+    def _normalised_names(self) -> set[str]:
+        names = [*self.names, *self.mapping.values()]
+        return {normalised(name) for name in names} - {""}
 
 
-def checked_mapping(kind: str, names: Collection[str], columns: Mapping[str, str | None] | None) -> dict[str, str]:
-    """The user's `--column` pairs, under our own spelling of our names."""
-    ours = {plain(name): name for name in names}
+def checked_mapping(kind: str, names: Collection[str], columns: ColumnMapping | None) -> dict[str, str]:
+    """The user's `--column` pairs, with our names spelled as in `names`."""
+    our_spelling = {normalised(name): name for name in names}
     mapping = {}
     for name, theirs in (columns or {}).items():
-        if plain(name) not in ours:
+        ours = our_spelling.get(normalised(name))
+        if ours is None:
             raise InputError(
                 f"A {kind} table has no column {name!r}. Write --column OURS=THEIRS, with the file's name last "
                 f"and one of these first: {', '.join(names)}."
             )
-        mapping[ours[plain(name)]] = (theirs or "").strip()
+        mapping[ours] = (theirs or "").strip()
     return mapping
 
 
 def lookalike(name: str, others: Iterable[str]) -> str | None:
-    """The first of a file's other columns that is plainly our column `name`."""
-    pattern = OTHER_NAMES.get(name)
-    return next((other for other in others if pattern and re.fullmatch(pattern, plain(other))), None)
+    """The first of `others` that is another platform's name for our column `name`."""
+    if name not in OTHER_NAMES:
+        return None
+    for other in others:
+        if re.fullmatch(OTHER_NAMES[name], normalised(other)):
+            return other
+    return None
 
 
-def unused(header: Sequence[object], positions: Mapping[str, int]) -> list[str]:
-    """The named columns of a header that were not located."""
+def header_names(header: Sequence[object]) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in header]
+
+
+def ignored_columns(header: Sequence[object], positions: Mapping[str, int]) -> list[str]:
+    """The names in a header that are not at any of the positions that are read."""
     used = set(positions.values())
-    return [str(cell) for i, cell in enumerate(header) if i not in used and cell is not None and str(cell).strip()]
+    return [name for position, name in enumerate(header_names(header)) if position not in used and name.strip()]
 
 
-def _matches(name: str, cells: list[str], prefer_exact: bool) -> list[int]:
-    if name and prefer_exact and name in cells:
-        return [i for i, cell in enumerate(cells) if cell == name]
-    return [i for i, cell in enumerate(cells) if plain(cell) == plain(name) != ""]
+def _exact_or_similar(name: str, cells: list[str]) -> list[int]:
+    if name and name in cells:
+        return [position for position, cell in enumerate(cells) if cell == name]
+    return _similar(name, cells)
+
+
+def _similar(name: str, cells: list[str]) -> list[int]:
+    """The positions of the cells that equal the name once both are normalised."""
+    name = normalised(name)
+    if not name:
+        return []
+    return [position for position, cell in enumerate(cells) if normalised(cell) == name]

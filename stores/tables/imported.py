@@ -1,13 +1,14 @@
-"""The store's own tables, which `import` adds to."""
+"""The tables that a store keeps in tables/KIND.parquet: importing rows, merging stores and reading them back."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -19,20 +20,25 @@ from stores.errors import Busy, DamagedStore, InputError
 from stores.files import StrPath, clear_temporaries, exclusive, make_folder
 from stores.keys import as_keys
 from stores.store import FeatureStore
+from stores.tables import pictures
 from stores.tables.binding import Binder
-from stores.tables.pictures import SEPARATOR, distinct
-from stores.tables.possessees import is_at
-from stores.tables.reader import PART_ROWS, ColumnMapping, TableSource, read_parts, without_collection
-from stores.tables.table import HASH_COLUMN, Places, Table, describe_pictures, home_server_in
+from stores.tables.columns import ColumnMapping
+from stores.tables.reader import PART_ROWS, TableSource, garbage_collector_paused, read_parts
+from stores.tables.replacement import NewRows
+from stores.tables.table import HASH_COLUMN, Table, describe_pictures, home_server_in
+
+HASHES_AT_ONCE = 500_000
 
 
 @dataclass
-class Imported:
+class ImportSummary:
+    """Says what an import did. The command prints it."""
+
     kind: str
     columns: list[str]  # those of the file that were used
-    pictures: dict[str, int]  # the rows that were read, by whether they have one
-    replaced: int  # earlier rows that are gone
-    total: int
+    pictures: dict[str, int]  # the rows that were read, counted by whether they have a picture
+    replaced: int  # earlier rows that were dropped
+    total: int  # rows in the table now
 
     def __str__(self) -> str:
         return (
@@ -42,7 +48,27 @@ class Imported:
         )
 
 
-@without_collection()
+class _StagedRows:
+    """Keeps the new rows in a temporary file, so that all of them are checked before the store is touched."""
+
+    def __init__(self, kind: str, parts: Iterable[Table], file: IO[bytes]) -> None:
+        self._kind = kind
+        self._file = file
+        self.schemas: list[pa.Schema] = []  # of each part
+        self.picture_counts: Counter[str] = Counter()
+        for part in parts:
+            self.schemas.append(part.arrow.schema)
+            self.picture_counts.update(part.picture_counts())
+            with pa.ipc.new_stream(file, part.arrow.schema) as stream:
+                stream.write_table(part.arrow)
+
+    def parts(self) -> Iterator[Table]:
+        self._file.seek(0)
+        for _ in self.schemas:
+            yield Table(self._kind, pa.ipc.open_stream(self._file).read_all())
+
+
+@garbage_collector_paused()
 def import_table(
     kind: str,
     source: TableSource,
@@ -54,155 +80,144 @@ def import_table(
     replace: bool = False,
     columns: ColumnMapping | None = None,
     encoding: str | None = None,
-) -> Imported:
-    """Add rows to the store's table, in place of those with the same id or, with `replace`, of all."""
-    # A Stack Exchange dump names pictures but ships none.
-    missing_images = missing_images or ("mask" if format == "stackexchange" else "error")
-    binder, path = Binder(store, images_root, missing_images), _path(kind, store)
-    incoming = _Incoming()
-    pictures: Counter[str] = Counter()
-    server = None
-    if path.exists() and not replace:
-        with _naming_the_remedy(kind, path):
-            server = home_server_in(parquet.schema(path))
-    bound_to = binder.store.current_catalog() if binder.store else None
-    with TemporaryFile() as spool:  # the whole file is checked before the store is touched
-        schemas = []
-        for part in map(
-            binder.bind, read_parts(kind, source, format, columns=columns, encoding=encoding, server=server)
-        ):
-            incoming.add(part)
-            pictures.update(part.picture_counts())
-            schemas.append(part.arrow.schema)
-            with pa.ipc.new_stream(spool, part.arrow.schema) as stream:
-                stream.write_table(part.arrow)
-        spool.seek(0)
+) -> ImportSummary:
+    """Add rows to the store's table. They replace the rows with the same id, or with `replace` all earlier rows."""
+    if not missing_images:  # a Stack Exchange dump names pictures but ships none
+        missing_images = "mask" if format == "stackexchange" else "error"
+    binder = Binder(store, images_root, missing_images)
+    path = _table_path(kind, store)
+    home_server = None if replace else _stored_home_server(path)
+    catalog_at_start = binder.store.current_catalog() if binder.store else None
+    parts = read_parts(kind, source, format, columns=columns, encoding=encoding, home_server=home_server)
+    with TemporaryFile() as file:
+        staged = _StagedRows(kind, map(binder.bind, parts), file)
         manifest.create(manifest.locate(store))
-        make_folder(path.parent)
-        with exclusive(path.parent / ".lock"), _naming_the_remedy(kind, path):
+        with _locked(path), _explaining_damage(path):
             clear_temporaries(path.parent)
-            before, parts = 0, _unspooled(spool, len(schemas))
-            if binder.store and bound_to and not bound_to.is_current():
-                parts = (_still_stored(binder.store, Table(kind, part)) for part in parts)
-            names = [name for name in schemas[0].names if name != HASH_COLUMN]
-            if path.exists() and replace:
-                with suppress(DamagedStore):  # replacing is how a damaged table is mended
-                    before = parquet.row_count(path)
-            elif path.exists():
-                before = parquet.row_count(path)
-                schemas.insert(0, pq.read_schema(path))
-                parts = chain(map(incoming.survivors, _stored_parts(path)), parts)
+            if binder.store and catalog_at_start and not catalog_at_start.is_current():
+                _require_pictures_still_stored(binder.store, staged.parts())
+            rows_before = _row_count(path, may_be_damaged=replace)  # replacing is how a damaged table is mended
+            keeps_earlier_rows = path.exists() and not replace
+            schemas = [pq.read_schema(path), *staged.schemas] if keeps_earlier_rows else staged.schemas
             # The metadata holds the last import's --column pairs, for a run to remember.
-            total = _write(path, pa.unify_schemas(schemas).with_metadata(schemas[-1].metadata or {}), parts)
-    return Imported(kind, names, dict(pictures), before + pictures.total() - total, total)
+            schema = pa.unify_schemas(schemas).with_metadata(schemas[-1].metadata or {})
+            total = _write_table(path, schema, staged.parts, keeps_earlier_rows)
+    used_columns = [name for name in staged.schemas[0].names if name != HASH_COLUMN]
+    replaced = rows_before + staged.picture_counts.total() - total
+    return ImportSummary(kind, used_columns, dict(staged.picture_counts), replaced, total)
 
 
-def _still_stored(store: FeatureStore, part: Table) -> pa.Table:
+def _stored_home_server(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    with _explaining_damage(path):
+        return home_server_in(parquet.schema(path))
+
+
+def _require_pictures_still_stored(store: FeatureStore, parts: Iterable[Table]) -> None:
     """`forget` waits for the table's lock, but may have run between the binding and the locking."""
-    hashes = distinct(part[HASH_COLUMN]) if HASH_COLUMN in part else []
-    if set(hashes) - store.holding(hashes).keys() - removals.read(store.root):
-        raise Busy("Nothing was imported, as `forget` freed some of the pictures meanwhile. Run this again.")
-    return part.arrow
+    for part in parts:
+        hashes = pictures.distinct(part.image_hashes)
+        freed = set(hashes) - store.holding(hashes).keys() - removals.read(store.root)
+        if freed:
+            raise Busy("Nothing was imported, as `forget` freed some of the pictures meanwhile. Run this again.")
+
+
+def _row_count(path: Path, may_be_damaged: bool) -> int:
+    if not path.exists():
+        return 0
+    try:
+        return parquet.row_count(path)
+    except DamagedStore:
+        if may_be_damaged:
+            return 0
+        raise
 
 
 def merge_tables(other: Path, root: Path) -> None:
     """Add another store's tables, whose rows replace those with the same id."""
     for theirs in sorted(other.glob("tables/*.parquet")):
-        path = _path(theirs.stem, root)
-        make_folder(path.parent)
-        with exclusive(path.parent / ".lock"):
-            incoming = _Incoming()
-            schemas, parts = [pq.read_schema(theirs)], parquet.parts(theirs, PART_ROWS)
-            if path.exists():
-                for part in _stored_parts(theirs):
-                    incoming.add(part)
-                schemas.insert(0, pq.read_schema(path))
-                parts = chain(map(incoming.survivors, _stored_parts(path)), parts)
-            _write(path, pa.unify_schemas(schemas), parts)
+        ours = _table_path(theirs.stem, root)
+        with _locked(ours):
+            schemas = [pq.read_schema(path) for path in (ours, theirs) if path.exists()]
+            _write_table(ours, pa.unify_schemas(schemas), partial(_stored_parts, theirs), ours.exists())
 
 
-def pictures_in_tables(root: Path) -> Iterator[np.ndarray]:
-    """The content hashes that the store's tables name, in batches."""
-    for path in sorted(root.glob("tables/*.parquet")):
-        with _naming_the_remedy(path.stem, path):
-            if HASH_COLUMN in parquet.schema(path).names:
-                for rows in parquet.parts(path, 500_000, [HASH_COLUMN]):
-                    yield as_keys(pc.list_flatten(pc.split_pattern(rows[HASH_COLUMN].drop_null(), SEPARATOR)))
+def _write_table(
+    path: Path, schema: pa.Schema, read_new_parts: Callable[[], Iterator[Table]], keeps_earlier_rows: bool
+) -> int:
+    """Write the earlier rows that are not replaced, and then the new rows. Return the number of rows."""
+    kept_parts: Iterable[pa.Table] = ()
+    if keeps_earlier_rows:
+        kept_parts = map(NewRows(read_new_parts()).rows_kept, _stored_parts(path))
+    new_parts = (part.arrow for part in read_new_parts())
+
+    def with_all_columns(part: pa.Table) -> pa.Table:
+        return pa.concat_tables([schema.empty_table(), part], promote_options="default")
+
+    return parquet.write_parts(path, schema, map(with_all_columns, chain(kept_parts, new_parts)))
 
 
-def _stored_parts(path: Path) -> Iterator[Table]:
-    return (Table(path.stem, rows) for rows in parquet.parts(path, PART_ROWS))
+def with_rows(earlier: Table, new: Table) -> Table:
+    """The rows of both tables. The new ones replace earlier ones as they do in an import."""
+    kept = NewRows([new]).rows_kept(earlier)
+    arrow = pa.concat_tables([kept, new.arrow], promote_options="default")
+    arrow = arrow.replace_schema_metadata(new.arrow.schema.metadata)
+    kept_numbers = -np.arange(1, len(kept) + 1)  # as Places marks the rows of an earlier table
+    places = new.places.with_numbers(np.concatenate([kept_numbers, new.places.numbers]))
+    return Table(new.kind, arrow, places)
 
 
 def has_table(kind: str, store: StrPath) -> bool:
-    return _path(kind, store).exists()
+    return _table_path(kind, store).exists()
 
 
 def imported_table(kind: str, store: StrPath = "store") -> Table:
     """The store's table of this kind. Pictures that have since been removed are masked."""
-    path = _path(kind, store)
+    path = _table_path(kind, store)
     if not path.exists():
         raise InputError(f"{store} has no {kind} table. Run `pool5 import {kind} FILE`, or give --data FILE.")
-    with _naming_the_remedy(kind, path):
+    with _explaining_damage(path):
         table = Table(kind, parquet.read(path))
-    return table.without_pictures(removals.read(manifest.locate(store))) if table.has_images else table
+    if not table.has_images:
+        return table
+    return table.without_pictures(removals.read(manifest.locate(store)))
 
 
-def with_rows(earlier: Table, new: Table) -> Table:
-    """Both tables' rows. The new ones replace earlier ones as they do in an import."""
-    incoming = _Incoming()
-    incoming.add(new)
-    arrow = pa.concat_tables([incoming.survivors(earlier), new.arrow], promote_options="default")
-    numbers = np.concatenate([-1 - np.arange(len(arrow) - len(new)), new.places.numbers])
-    places = Places(new.places.name, new.places.unit, numbers)
-    return Table(new.kind, arrow.replace_schema_metadata(new.arrow.schema.metadata), places)
+def pictures_in_tables(root: Path) -> Iterator[np.ndarray]:
+    """Yield the content hashes that the store's tables name, in batches."""
+    for path in sorted(root.glob("tables/*.parquet")):
+        with _explaining_damage(path):
+            if HASH_COLUMN not in parquet.schema(path).names:
+                continue
+            for rows in parquet.parts(path, HASHES_AT_ONCE, [HASH_COLUMN]):
+                hashes_of_row = pc.split_pattern(rows[HASH_COLUMN].drop_null(), pictures.SEPARATOR)
+                yield as_keys(pc.list_flatten(hashes_of_row))
 
 
-@dataclass
-class _Incoming:
-    """As much of the new rows as decides which stored rows they replace."""
+def _table_path(kind: str, store: StrPath) -> Path:
+    return manifest.locate(store) / "tables" / f"{kind}.parquet"
 
-    identities: set[tuple[Any, ...]] = field(default_factory=set)
-    texts: dict[str, set[str]] = field(default_factory=dict)  # of pairs, by post
-    possessees: set[tuple[str, str | None]] = field(default_factory=set)
 
-    def add(self, part: Table) -> None:
-        self.identities.update(identities := part.identities())
-        if part.kind == "pairs":
-            for text, (post, possessee, _) in zip(part["text"], identities, strict=True):
-                self.texts.setdefault(post, set()).add(text)
-                self.possessees.add((post, possessee))
-
-    def survivors(self, old: Table) -> pa.Table:
-        gone = [
-            key in self.identities or (key[0] in self.texts and self._outdates(old["text"][row], *key))
-            for row, key in enumerate(old.identities())
-        ]
-        return old.arrow.filter(pc.invert(pa.array(gone, pa.bool_())))
-
-    def _outdates(self, text: str, post: str, possessee: str | None, start: int | None) -> bool:
-        """Whether a pair's post was edited, or it is the plain post, or its wrong start was corrected."""
-        if text not in self.texts[post] or possessee is None:
-            return True
-        return (post, possessee) in self.possessees and (start is None or not is_at(text, possessee, start))
+def _stored_parts(path: Path) -> Iterator[Table]:
+    for rows in parquet.parts(path, PART_ROWS):
+        yield Table(path.stem, rows)
 
 
 @contextmanager
-def _naming_the_remedy(kind: str, path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
+    """Hold the lock on the store's folder of tables, which is made if need be."""
+    make_folder(path.parent)
+    with exclusive(path.parent / ".lock"):
+        yield
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
+    """Give an error about a damaged table the remedy that applies to tables."""
     try:
         yield
     except DamagedStore:
-        raise DamagedStore(f"{path} is damaged. Make it again with `pool5 import {kind} FILE --replace`.") from None
-
-
-def _unspooled(spool: IO[bytes], count: int) -> Iterator[pa.Table]:
-    return (pa.ipc.open_stream(spool).read_all() for _ in range(count))
-
-
-def _write(path: Path, schema: pa.Schema, parts: Iterator[pa.Table]) -> int:
-    empty = schema.empty_table()
-    return parquet.write_parts(path, schema, (pa.concat_tables([empty, p], promote_options="default") for p in parts))
-
-
-def _path(kind: str, store: StrPath) -> Path:
-    return manifest.locate(store) / "tables" / f"{kind}.parquet"
+        raise DamagedStore(
+            f"{path} is damaged. Make it again with `pool5 import {path.stem} FILE --replace`."
+        ) from None

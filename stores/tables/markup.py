@@ -1,4 +1,4 @@
-"""The text that a reader sees in a post written as HTML."""
+"""Removes HTML tags and entities from a post."""
 
 import html
 import re
@@ -11,44 +11,62 @@ _BLOCK = (
     "article|aside|blockquote|body|br|dd|details|div|dl|dt|figcaption|figure|h[1-6]|header|hr|html|iframe|img|li|ol"
     "|p|pre|script|section|style|summary|svg|table|tbody|td|th|thead|tr|ul|use"
 )
-TAG = re.compile(rf"</?(?:(?P<inline>{_INLINE})|{_BLOCK})(?:\s[^<>=]*=[^<>]*|\s*/?)>|<!--[^<>]*>", re.IGNORECASE)
+_ATTRIBUTES = r"\s[^<>=]*=[^<>]*"
+_COMMENT = r"<!--[^<>]*>"
+TAG = re.compile(rf"</?(?:(?P<inline>{_INLINE})|{_BLOCK})(?:{_ATTRIBUTES}|\s*/?)>|{_COMMENT}", re.IGNORECASE)
 _TAG_OR_ENTITY = re.compile(rf"{TAG.pattern}|(?P<entity>&#?\w+;)", re.IGNORECASE)
-_LONG_NUMBER = re.compile(r"&#([0-9]{9,})")
+_LONG_NUMERIC_ENTITY = re.compile(r"&#([0-9]{9,})")
 
 
 def unescape(text: str) -> str:
-    """`html.unescape`, which alone fails on a number of thousands of digits. Eight are past every character."""
-    return html.unescape(_LONG_NUMBER.sub(lambda found: "&#0" + found[1].lstrip("0")[:8], text))
+    """Like `html.unescape`, which fails on an entity whose number has thousands of digits."""
+    return html.unescape(_LONG_NUMERIC_ENTITY.sub(_shortened_entity, text))
+
+
+def _shortened_entity(entity: re.Match[str]) -> str:
+    """Eight digits are already past the last character, so more would change nothing."""
+    digits = entity[1].lstrip("0")
+    return "&#0" + digits[:8]
 
 
 def without_tags(text: str) -> str:
-    return TAG.sub(_shown, text)
+    return TAG.sub(_tag_replacement, text)
+
+
+def _tag_replacement(tag: re.Match[str]) -> str:
+    """An inline tag can lie inside a word, as in `#<span>tag</span>`. Any other tag separates two words."""
+    return "" if tag["inline"] else " "
 
 
 class PlainText:
-    """A post without its HTML, for a model whose offsets count characters of the post as it was written."""
+    """Holds a post without its HTML, and converts character offsets between that text and the post as written."""
 
     def __init__(self, written: str) -> None:
         self.text = written
-        self._sources: np.ndarray | None = None  # each character's offset in `written`, and then its length
+        # For each character of `text`, and for its end, the offset in `written`. None if the post has no tags.
+        self._written_offsets: np.ndarray | None = None
         if not TAG.search(written):
             return
-        pieces, sources, done = [], list[int](), 0
-        for found in _TAG_OR_ENTITY.finditer(written):
-            shown = unescape(found[0]) if found["entity"] else _shown(found)
-            pieces += [written[done : found.start()], shown]
-            sources += range(done, found.start() + len(shown))
-            done = found.end()
-        self.text = "".join(pieces) + written[done:]
-        self._sources = np.array([*sources, *range(done, len(written) + 1)])
+        pieces = []
+        offsets: list[int] = []
+        position = 0
+        for markup in _TAG_OR_ENTITY.finditer(written):
+            replacement = unescape(markup[0]) if markup["entity"] else _tag_replacement(markup)
+            piece = written[position : markup.start()] + replacement
+            pieces.append(piece)
+            offsets.extend(range(position, position + len(piece)))
+            position = markup.end()
+        pieces.append(written[position:])
+        offsets.extend(range(position, len(written) + 1))
+        self.text = "".join(pieces)
+        self._written_offsets = np.array(offsets)
 
     def from_written(self, offset: int) -> int:
-        return offset if self._sources is None else int(np.searchsorted(self._sources, offset))
+        if self._written_offsets is None:
+            return offset
+        return int(np.searchsorted(self._written_offsets, offset))
 
     def to_written(self, offset: int) -> int:
-        return offset if self._sources is None else int(self._sources[offset])
-
-
-def _shown(tag: re.Match[str]) -> str:
-    """An inline tag can lie inside a word, as in `#<span>tag</span>`. Any other parts two words."""
-    return "" if tag["inline"] else " "
+        if self._written_offsets is None:
+            return offset
+        return int(self._written_offsets[offset])

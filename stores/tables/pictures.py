@@ -1,7 +1,6 @@
-"""A row's pictures. Its `image` holds their references, and once bound its `image_hash` their contents, joined by |."""
+"""The cells that name a row's pictures. `image` holds references and `image_hash` content hashes, joined by |."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,16 +15,18 @@ MOST_PICTURES = 100  # of one row
 
 def split(joined: str | None) -> list[str]:
     """The distinct references or hashes in one cell."""
-    return list(dict.fromkeys(filter(None, map(str.strip, (joined or "").split(SEPARATOR)))))
+    values = map(str.strip, (joined or "").split(SEPARATOR))
+    return cells.distinct(values)
 
 
 def join(values: Iterable[str | None]) -> str | None:
-    return SEPARATOR.join(dict.fromkeys(filter(None, values))) or None
+    return SEPARATOR.join(cells.distinct(values)) or None
 
 
 def distinct(column: Iterable[str | None]) -> list[str]:
-    """Each content that these cells hold, once."""
-    return list(dict.fromkeys(value for joined in column if joined for value in joined.split(SEPARATOR)))
+    """Each content hash in these cells, once."""
+    hashes = (value for joined in column if joined for value in joined.split(SEPARATOR))
+    return list(dict.fromkeys(hashes))
 
 
 def without(joined: str | None, unwanted: Collection[str]) -> str | None:
@@ -34,20 +35,17 @@ def without(joined: str | None, unwanted: Collection[str]) -> str | None:
     return join(value for value in joined.split(SEPARATOR) if value not in unwanted)
 
 
-@dataclass
-class ImageCells:
-    """Reads the `image` column. A picture that a cell holds itself is given a reference, and kept in `attached`."""
+class ImageCellParser:
+    """Cleans the cells of an `image` column, and collects the pictures that they hold as bytes or as PIL images."""
 
-    attached: dict[str, bytes | Image.Image] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.attached: dict[str, bytes | Image.Image] = {}  # by the reference that takes their place in the cell
 
     def parse(self, cell: Any) -> str | None:
-        if cell is None or (isinstance(cell, str) and SEPARATOR not in cell and "[" not in cell):  # as nearly all are
+        is_one_reference = isinstance(cell, str) and SEPARATOR not in cell and "[" not in cell
+        if is_one_reference or cell is None:  # as nearly all cells are
             return cells.word(cell)
-        if isinstance(cell, str) and (cells.QUOTED_LIST.match(cell) or cell.strip() == "[]"):
-            cell = cells.items(cell)
-        if isinstance(cell, np.ndarray) and cell.dtype.kind not in "OU" and cell.size:
-            raise ValueError("expected a picture, found an array of numbers. Give PIL.Image.fromarray(array)")
-        joined = join(map(self._reference, cell if isinstance(cell, list | tuple | np.ndarray) else [cell]))
+        joined = join(self._reference(picture) for picture in _pictures_in(cell))
         if not joined or not joined.strip(f"{SEPARATOR} "):
             return None
         if joined.count(SEPARATOR) >= MOST_PICTURES:
@@ -61,11 +59,23 @@ class ImageCells:
             return self._reference(picture["bytes"] or picture["path"])
         if isinstance(picture, bytes | bytearray | memoryview):
             data = bytes(picture)
-            self.attached[reference := content_hash(data)] = data
-        elif isinstance(picture, Image.Image):
-            self.attached[reference := f"<PIL image at {id(picture):#x}>"] = picture
-        elif hasattr(picture, "read"):
+            return self._attach(content_hash(data), data)
+        if isinstance(picture, Image.Image):
+            return self._attach(f"<PIL image at {id(picture):#x}>", picture)
+        if hasattr(picture, "read"):
             raise ValueError("expected a picture, found an open file. Give its bytes, as file.read() does")
-        else:
-            return cells.word(picture)
+        return cells.word(picture)
+
+    def _attach(self, reference: str, picture: bytes | Image.Image) -> str:
+        self.attached[reference] = picture
         return reference
+
+
+def _pictures_in(cell: Any) -> Iterable[Any]:
+    """The items of a cell that is a list. Text joined by | stays whole, as a file's name may have a | in it."""
+    if isinstance(cell, str):
+        is_printed_list = cells.QUOTED_LIST_START.match(cell) or cell.strip() == "[]"
+        return cells.items(cell) if is_printed_list else [cell]
+    if isinstance(cell, np.ndarray) and cell.size and cell.dtype.kind not in "OU":  # neither objects nor strings
+        raise ValueError("expected a picture, found an array of numbers. Give PIL.Image.fromarray(array)")
+    return cell if isinstance(cell, list | tuple | np.ndarray) else [cell]

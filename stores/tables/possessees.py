@@ -1,4 +1,4 @@
-"""Where a pair's possessee is in its post's text."""
+"""Finds a pair's possessee in the text of its post, in any letter case."""
 
 import re
 
@@ -6,12 +6,13 @@ from stores.tables.markup import TAG
 
 
 def is_at(text: str, possessee: str, start: int) -> bool:
-    return re.compile(re.escape(possessee), re.I).match(text, start) is not None
+    return re.compile(re.escape(possessee), re.IGNORECASE).match(text, start) is not None
 
 
 def first_mention(text: str, possessee: str) -> int | None:
-    """What a pair with no start means: the possessee as a whole word, or failing that inside one."""
+    """The offset at which the possessee first stands as a whole word, or failing that inside a word."""
     text = TAG.sub(lambda tag: " " * len(tag[0]), text)  # not the "card" of <span class="h-card">
-    literal = re.escape(possessee)
-    found = re.search(rf"(?<!\w){literal}(?!\w)", text, re.I) or re.search(literal, text, re.I)
+    pattern = re.escape(possessee)
+    whole_word = re.search(rf"(?<!\w){pattern}(?!\w)", text, re.IGNORECASE)
+    found = whole_word or re.search(pattern, text, re.IGNORECASE)
     return found.start() if found else None

@@ -1,9 +1,8 @@
-"""The one reader behind `import` and `--data`: any source in, a checked Table out."""
+"""Reads a file, a DataFrame or a list of dicts as a checked Table. `import` and every `--data` option use it."""
 
 import gc
 import logging
 import os
-import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -15,40 +14,38 @@ import pyarrow as pa
 
 from stores import pointers
 from stores.errors import InputError
-from stores.tables import cells, joined, stackexchange, twitter
-from stores.tables.columns import Wanted, checked_mapping, lookalike
+from stores.tables import mastodon
+from stores.tables.checks import KeyChecker, check_header, listed_names
+from stores.tables.columns import ColumnMapping, WantedColumns, checked_mapping
 from stores.tables.files import read_file
-from stores.tables.mentions import handles, home_server, without_server
-from stores.tables.pictures import ImageCells
-from stores.tables.raw import Raw, from_arrow, from_records
-from stores.tables.schema import ARROW_TYPES, KINDS
-from stores.tables.table import Places, Table, reading_metadata
-from stores.tables.times import time_parser
+from stores.tables.formats.stackexchange import read_stackexchange
+from stores.tables.formats.twitter import read_twitter
+from stores.tables.parsing import parse_table
+from stores.tables.raw import RawTable, from_arrow, from_records
+from stores.tables.schema import KINDS
+from stores.tables.table import Table
 
 # A DataFrame or an Arrow table is accepted too.
 TableSource = str | os.PathLike[str] | Table | Iterable[Mapping[str, Any]]
-ColumnMapping = Mapping[str, str | None]  # our name to the table's, or to nothing if the table has no such column
-FORMAT_KINDS = {"twitter": "posts", "stackexchange": "questions"}
-PICTURE_NAMES = {"twitter": twitter.PICTURE_NAMES, "stackexchange": stackexchange.PICTURE_NAMES}
-SPREADSHEET_DIGITS = 15
+KIND_OF_DUMP = {"twitter": "posts", "stackexchange": "questions"}  # by --format
 PART_ROWS = 20_000
 
 log = logging.getLogger("pool5")
 
 
 @contextmanager
-def without_collection() -> Iterator[None]:
+def garbage_collector_paused() -> Iterator[None]:
     """A table is millions of lists with no cycles, and looking for cycles would take a third of the time."""
-    was_on = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
-@without_collection()
+@garbage_collector_paused()
 def read_table(
     kind: str,
     source: TableSource,
@@ -58,11 +55,12 @@ def read_table(
     encoding: str | None = None,
 ) -> Table:
     """Read posts, questions or pairs. Pictures are named but not yet bound to a store."""
-    first, *rest = parts = list(read_parts(kind, source, format, columns=columns, encoding=encoding))
-    if not rest:
-        return first
-    places = Places(first.places.name, first.places.unit, np.concatenate([part.places.numbers for part in parts]))
-    return Table(kind, pa.concat_tables(part.arrow for part in parts), places, first.picture_names)
+    parts = list(read_parts(kind, source, format, columns=columns, encoding=encoding))
+    if len(parts) == 1:
+        return parts[0]
+    arrow = pa.concat_tables(part.arrow for part in parts)
+    numbers = np.concatenate([part.places.numbers for part in parts])
+    return Table(kind, arrow, parts[0].places.with_numbers(numbers), format)
 
 
 def read_parts(
@@ -72,89 +70,54 @@ def read_parts(
     *,
     columns: ColumnMapping | None = None,
     encoding: str | None = None,
-    server: str | None = None,
+    home_server: str | None = None,
 ) -> Iterator[Table]:
-    """The table in one or more parts. Of a Twitter or Stack Exchange dump, only the ids stay in memory."""
+    """Yield a plain table whole, and a Twitter or Stack Exchange dump in parts, of which only the ids are kept."""
     if kind not in KINDS:
         raise InputError(f"There is no {kind!r} table. Choose from {', '.join(KINDS)}.")
     names = KINDS[kind].columns
-    wanted = Wanted(names, checked_mapping(kind, names, columns), home_server=server)
+    wanted = WantedColumns(names, checked_mapping(kind, names, columns))
     if format == "table":
-        table, notes = read_whole(kind, source, wanted, encoding, expected=names)
-        for note in notes:
-            log.warning(note)
+        table, warnings = read_plain_table(kind, source, wanted, encoding, home_server, expected=names)
+        for warning in warnings:
+            log.warning(warning)
         yield table
-        return
-    seen: dict[tuple[Any, ...], int] = {}
-    for raw in _read_dump(kind, source, format, wanted, encoding):
-        table = _checked(kind, raw, seen)
-        yield Table(kind, table.arrow, table.places, PICTURE_NAMES[format])
+    else:
+        yield from _read_dump(kind, source, format, wanted, encoding)
 
 
-def read_whole(
-    kind: str, source: TableSource, wanted: Wanted, encoding: str | None, expected: Collection[str]
+def read_plain_table(
+    kind: str,
+    source: TableSource,
+    wanted: WantedColumns,
+    encoding: str | None,
+    home_server: str | None,
+    expected: Collection[str],
 ) -> tuple[Table, list[str]]:
-    """A plain table, and what to tell the user. It stops if an `expected` column is there under another name."""
+    """The table, and the warnings for the user. It stops if an `expected` column is there under another name.
+
+    `home_server` is the Mastodon server of the posts that were read before, if there is one.
+    """
     if isinstance(source, Table) and source.kind == kind:
         return source, []
     raw = _read_raw(source, wanted, encoding)
-    _require_columns(kind, raw, wanted)
-    _refuse_lookalikes(raw, [name for name in expected if raw.lacks(name) and wanted.mapping.get(name) != ""])
-    table = _checked(kind, raw, {})
-    server = None
+    check_header(kind, raw, wanted, expected)
+    table = parse_table(kind, raw)
+    KeyChecker().check(table)
     if kind == "posts" and "mentions" not in raw.columns:
-        server = home_server(table["mentions"], table["author"], wanted.home_server)
-    if server:
-        table = table.with_column("mentions", pa.array(without_server(table["mentions"], server), ARROW_TYPES["users"]))
-    arrow = table.arrow.replace_schema_metadata(reading_metadata(wanted.mapping, server))
-    notes = [f"Ignored columns of {raw.places.name}: {_listed(raw.ignored)}."] if raw.ignored else []
-    return Table(kind, arrow, table.places, attached=table.attached), notes
+        home_server = mastodon.find_home_server(table, home_server)
+        if home_server:
+            table = mastodon.with_local_mentions(table, home_server)
+    warnings = [f"Ignored columns of {raw.places.name}: {listed_names(raw.ignored)}."] if raw.ignored else []
+    return table.with_metadata(wanted.mapping, home_server), warnings
 
 
-def _checked(kind: str, raw: Raw, seen: dict[tuple[Any, ...], int]) -> Table:
-    roles = KINDS[kind].columns
-    images = ImageCells()
-    columns = {name: _clean(kind, raw, name, images) for name in roles if name in raw.columns}
-    if "mentions" in columns:
-        joined.refuse_joined_handles(columns["mentions"], columns["text"], raw.places)
-    if "categories" in columns:
-        columns["categories"] = joined.keep_brackets(columns["categories"], raw.columns["categories"])
-        joined.refuse_joined_categories(columns["categories"], raw)
-    for name in columns:
-        if roles[name] in ("users", "categories"):
-            joined.refuse_spaced_names(name, columns[name], raw)
-    if kind == "posts" and "mentions" not in columns:
-        columns["mentions"] = [handles(text) for text in columns["text"]]
-    arrow = pa.table({name: pa.array(values, ARROW_TYPES[roles[name]]) for name, values in columns.items()})
-    table = Table(kind, arrow, raw.places, attached=images.attached)
-    _refuse_rounded_ids(table)
-    _refuse_lone_starts(table)
-    _refuse_duplicates(table, seen)
-    return table
-
-
-def _read_dump(kind: str, source: Any, format: str, wanted: Wanted, encoding: str | None) -> Iterator[Raw]:
-    if FORMAT_KINDS.get(format) != kind:
-        formats = ["table", *(name for name in FORMAT_KINDS if FORMAT_KINDS[name] == kind)]
-        raise InputError(f"{kind} cannot be read as {format}. Use {' or '.join(formats)}.")
-    if wanted.given:
-        raise InputError(f"The {format} format has fixed fields. Leave out --column, or use --format table.")
-    pointers.check(source)
-    records: Iterator[tuple[int, Mapping[str, Any]]]
-    if format == "twitter":
-        records, unit = twitter.read_twitter(Path(source), encoding), "line"
-    else:
-        records, unit = enumerate(stackexchange.read_stackexchange(Path(source), encoding), 1), "question"
-    while part := list(islice(records, PART_ROWS)):
-        yield from_records(part, wanted, str(source), unit)
-
-
-def _read_raw(source: Any, wanted: Wanted, encoding: str | None) -> Raw:
-    if isinstance(source, Table):
-        source = source.arrow
+def _read_raw(source: Any, wanted: WantedColumns, encoding: str | None) -> RawTable:
     if isinstance(source, str | os.PathLike):
         pointers.check(source)
         return read_file(Path(source), wanted, encoding)
+    if isinstance(source, Table):
+        source = source.arrow
     if isinstance(source, pa.Table):
         return from_arrow(source, wanted, "the table")
     if hasattr(source, "notna"):  # a pandas DataFrame
@@ -162,91 +125,22 @@ def _read_raw(source: Any, wanted: Wanted, encoding: str | None) -> Raw:
     return from_records(enumerate(source, 1), wanted, "the table", "row")
 
 
-def _require_columns(kind: str, raw: Raw, wanted: Wanted) -> None:
-    for name, theirs in wanted.given.items():
-        if theirs and raw.header and name not in raw.columns:
-            raise InputError(
-                f"{raw.places.name} has no column named {theirs!r} to read as {name}; its header is "
-                f"{_listed(raw.header)}. Correct --column {name}=THEIRS."
-            )
-    required = KINDS[kind].required
-    missing = [name for name in required if name not in raw.columns]
-    if missing and raw.header:
-        options = " ".join(_option(name, lookalike(name, raw.ignored) or "THEIRS") for name in missing)
-        raise InputError(
-            f"{raw.places.name} has no column named {' or '.join(missing)}; its header is {_listed(raw.header)}. "
-            f"A {kind} table needs {', '.join(required)}: add the column, or say which it is with {options}."
-        )
-    if not len(raw.places.numbers):
-        raise InputError(f"{raw.places.name} has no rows. Give a table with at least one.")
-
-
-def _refuse_lookalikes(raw: Raw, absent: list[str]) -> None:
-    """Ignoring such a column would change the results unseen: without its times, a table is split at random."""
-    advice = []
-    for name in absent:
-        if theirs := lookalike(name, raw.ignored):
-            lack = f"has rows with no {name}" if name in raw.columns else f"has no column named {name}"
-            advice.append(
-                f"{raw.places.name} {lack}, but {theirs!r} looks like it. "
-                f"Pass {_option(name, theirs)} to use it, or {_option(name, '')} to go without."
-            )
-    if advice:
-        raise InputError("\n".join(advice))
-
-
-def _option(name: str, theirs: str) -> str:
-    return "--column " + shlex.quote(f"{name}={theirs}")
-
-
-def _listed(names: list[str], most: int = 20) -> str:
-    shown = ", ".join(repr(name[:40]) for name in names[:most])
-    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-def _clean(kind: str, raw: Raw, name: str, images: ImageCells) -> list[Any]:
-    role, column = KINDS[kind].columns[name], raw.columns[name]
-    parse = time_parser(column) if role == "time" else images.parse if name == "image" else cells.PARSERS[role]
-    values: list[Any] = []
-    try:
-        for cell in column:
-            value = parse(cell)
-            if value is None and name in KINDS[kind].required and not cells.is_nobody(cell):
-                raise ValueError("the cell is empty. Fill it in or delete the row")
-            values.append(value)
-    except ValueError as error:
-        raise InputError(f"{raw.places[len(values)]}, column {name}: {error}.") from None
-    return values
-
-
-def _refuse_rounded_ids(table: Table) -> None:
-    """A spreadsheet keeps 15 digits of a number and writes zeros for the rest."""
-    long = [
-        (row, value) for row, value in enumerate(table.ids) if len(value) > SPREADSHEET_DIGITS + 2 and value.isdecimal()
-    ]
-    if len(long) >= 3 and not any(value[SPREADSHEET_DIGITS:].strip("0") for _, value in long):
-        row, value = long[0]
-        raise InputError(
-            f"{table.places[row]}: the id {value}, like every long id here, has only zeros after "
-            "its 15th digit, so a spreadsheet has rounded them. Export again from the original "
-            "data, with the ids as text."
-        )
-
-
-def _refuse_lone_starts(table: Table) -> None:
-    """A spreadsheet's row of totals looks like this."""
-    for row, (_, possessee, start) in enumerate(table.row_keys() if "start" in table else []):
-        if possessee is None and start is not None:
-            raise InputError(f"{table.places[row]} has a start but no possessee. Name the object, or delete the row.")
-
-
-def _refuse_duplicates(table: Table, seen: dict[tuple[Any, ...], int]) -> None:
-    for row, key in enumerate(table.identities()):
-        if key in seen:
-            named = zip(KINDS[table.kind].key, key, strict=True)
-            what = ", ".join(f"{name} {value!r}" for name, value in named if value is not None)
-            raise InputError(
-                f"{table.places[row]}: duplicate {what}, first seen at {table.places.unit} {seen[key]}. "
-                "Delete one row or give it another id."
-            )
-        seen[key] = table.places.numbers[row]
+def _read_dump(kind: str, source: Any, format: str, wanted: WantedColumns, encoding: str | None) -> Iterator[Table]:
+    if KIND_OF_DUMP.get(format) != kind:
+        dump_formats = [name for name, dump_kind in KIND_OF_DUMP.items() if dump_kind == kind]
+        raise InputError(f"{kind} cannot be read as {format}. Use {' or '.join(['table', *dump_formats])}.")
+    if wanted.given:
+        raise InputError(f"The {format} format has fixed fields. Leave out --column, or use --format table.")
+    pointers.check(source)
+    records: Iterator[tuple[int, Mapping[str, Any]]]
+    if format == "twitter":
+        records = read_twitter(Path(source), encoding)
+        unit = "line"
+    else:
+        records = enumerate(read_stackexchange(Path(source), encoding), 1)
+        unit = "question"
+    keys = KeyChecker()
+    while batch := list(islice(records, PART_ROWS)):
+        part = parse_table(kind, from_records(batch, wanted, str(source), unit), format)
+        keys.check(part)
+        yield part

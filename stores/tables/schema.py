@@ -1,4 +1,4 @@
-"""The three kinds of table and the role of each column."""
+"""The three kinds of table and their columns. A column's role decides how it is parsed, and its Arrow type."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,19 +21,19 @@ ARROW_TYPES: dict[Role, pa.DataType] = {
 
 
 @dataclass(frozen=True)
-class Kind:
-    """One kind of table."""
+class TableKind:
+    """Lists the columns of one kind of table."""
 
     columns: dict[str, Role]
     required: tuple[str, ...]
     key: tuple[str, ...]  # no two rows agree on all of these; the first is the id
-    targets: tuple[str, ...]  # what a model learns to predict or finds itself, so `predict` does not miss them
-    for_learning: tuple[str, ...] = ()  # further columns that `predict` does not read
+    targets: tuple[str, ...]  # what a model predicts or finds itself, so `predict` does not need them
+    training_only: tuple[str, ...] = ()  # further columns that `predict` does not read
 
 
 KINDS = {
-    "posts": Kind(
-        {
+    "posts": TableKind(
+        columns={
             "post_id": "id",
             "author": "user",
             "text": "text",
@@ -44,10 +44,10 @@ KINDS = {
         required=("post_id", "author", "text"),
         key=("post_id",),
         targets=("mentions",),
-        for_learning=("created_at",),
+        training_only=("created_at",),
     ),
-    "questions": Kind(
-        {
+    "questions": TableKind(
+        columns={
             "question_id": "id",
             "text": "text",
             "title": "text",
@@ -61,8 +61,8 @@ KINDS = {
         key=("question_id",),
         targets=("categories", "answerers"),
     ),
-    "pairs": Kind(
-        {
+    "pairs": TableKind(
+        columns={
             "post_id": "id",
             "text": "text",
             "image": "word",

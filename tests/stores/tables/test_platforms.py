@@ -61,7 +61,8 @@ def test_a_few_later_posts_keep_the_home_server_of_the_earlier_ones(tmp_path):
         return {"post_id": number, "author": author, "text": link}
 
     import_table("posts", [post(1, "al", "bo"), post(2, "bo", "al")], tmp_path)
+    import_table("posts", [post(5, "al", "bo") | {"mentions": "bo"}], tmp_path)  # these need no server, but keep it
     import_table("posts", [post(3, "al", "cy")], tmp_path)
     table = imported_table("posts", tmp_path)
-    assert table["mentions"] == [["bo"], ["al"], ["cy"]]
+    assert table["mentions"] == [["bo"], ["al"], ["bo"], ["cy"]]
     assert TrainingColumns(**column_record(table)).read("posts", [post(4, "al", "bo")])["mentions"] == [["bo"]]

@@ -3,6 +3,7 @@ import gzip
 import json
 from datetime import UTC, datetime
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import assume, given, settings
@@ -65,6 +66,12 @@ def test_every_format_gives_the_same_table(read, tmp_path):
     assert {table.fingerprint() for table in tables} == {read(CLEAN).fingerprint()}
 
 
+@pytest.mark.parametrize("missing", [pd.NaT, np.datetime64("NaT"), np.float32("nan")])
+def test_a_missing_value_from_pandas_or_numpy_is_an_empty_cell(missing):
+    table = read_table("questions", [{"question_id": 1, "text": "x", "created_at": missing, "author": missing}])
+    assert (table["created_at"], table["author"]) == ([None], [None])
+
+
 def test_a_tsv_need_not_quote(read):
     assert read('post_id\tauthor\ttext\n1\ta\t"Yes" she said\n', "t.tsv")["text"] == ['"Yes" she said']
 
@@ -91,6 +98,7 @@ def test_a_quoted_tsv_may_hold_indented_code(read):
     ("content", "message"),
     [
         ("id,author,text\n1,a,x\n", "no column named post_id; its header is 'id'"),
+        ("key,who,words\nfirst,ann,hello\n", "no column named post_id or author or text"),
         ("post_id,author,text\n", "no rows"),
         ("", "no rows"),
         ("post_id,author,text,Text\n1,a,x,y\n", "two columns named text"),

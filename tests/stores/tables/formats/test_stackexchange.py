@@ -4,8 +4,9 @@ from xml.sax.saxutils import quoteattr
 import pytest
 
 from stores.errors import InputError
-from stores.tables import read_table, stackexchange
-from stores.tables.stackexchange import read_stackexchange
+from stores.tables import read_table
+from stores.tables.formats import stackexchange
+from stores.tables.formats.stackexchange import read_stackexchange
 
 
 def dump(path, posts):
