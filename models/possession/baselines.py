@@ -1,4 +1,4 @@
-"""The paper's logistic regression over a bag of words. Its majority baseline is only label counts."""
+"""The paper's baseline of logistic regression on a bag of words. Its majority baseline needs only label counts."""
 
 from typing import Any
 
@@ -6,41 +6,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.possession.classifier import Classifier, Labelled, State
-from models.possession.labels import TASKS, UNLABELLED, Probabilities
-from models.possession.pairs import Pairs
+from models.possession.labels import TASKS, UNLABELLED, Scores
+from models.possession.pairs import LabelledPairs, Pairs
+from models.possession.scorer import Scorer, State
 from models.text.tfidf import Tfidf
 from models.text.words import words
 from models.training.loop import Trainer
 
 
-class BagOfWords(Classifier):
-    bag: Tfidf
+class BagOfWordsScorer(Scorer):
+    """Fits one logistic regression on the post's word counts for each task."""
+
+    bag: Tfidf  # only its words and counts are used
     weights: dict[str, np.ndarray]  # task -> (words + 1, labels); the last row is the intercept
 
-    def fit(self, train: Labelled, validation: Labelled | None, trainer: Trainer) -> None:
-        from sklearn.linear_model import LogisticRegression  # slow to import, and not needed to predict
-
-        pairs, labels = train
-        texts = _words(pairs)
+    def fit(self, train: LabelledPairs, validation: LabelledPairs | None, trainer: Trainer) -> None:
+        texts = _words(train.pairs)
         self.bag = Tfidf.fit(texts)
         counts = self.bag.counts(texts)
-        self.weights = {task: np.zeros((len(self.bag.words) + 1, len(TASKS[task])), np.float32) for task in TASKS}
-        for task, truth in labels.items():
-            known = truth != UNLABELLED
-            if len(set(truth[known])) > 1 and self.bag.words:
-                fitted = LogisticRegression(class_weight="balanced" if self.config.balance else None, max_iter=1000)
-                fitted.fit(counts[known], truth[known])
-                # With two classes there is one row of weights, that of the second.
-                columns = fitted.classes_[-len(fitted.coef_) :]
-                self.weights[task][:, columns] = np.vstack([fitted.coef_.T, fitted.intercept_])
+        self.weights = {task: self._fit_task(task, counts, train.labels[task]) for task in TASKS}
 
-    def logits(self, pairs: Pairs) -> Probabilities:
+    def _fit_task(self, task: str, counts: Any, truth: np.ndarray) -> np.ndarray:
+        from sklearn.linear_model import LogisticRegression  # slow to import, and not needed to predict
+
+        weights = np.zeros((len(self.bag.words) + 1, len(TASKS[task])), np.float32)
+        is_labelled = truth != UNLABELLED
+        if len(set(truth[is_labelled])) < 2 or not self.bag.words:
+            return weights
+        regression = LogisticRegression(class_weight="balanced" if self.config.balance else None, max_iter=1000)
+        regression.fit(counts[is_labelled], truth[is_labelled])
+        # With two classes there is one row of weights, that of the second.
+        fitted_labels = regression.classes_[-len(regression.coef_) :]
+        weights[:, fitted_labels] = np.vstack([regression.coef_.T, regression.intercept_])
+        return weights
+
+    def logits(self, pairs: Pairs) -> Scores:
         counts = self.bag.counts(_words(pairs))
         return {task: counts @ weights[:-1] + weights[-1] for task, weights in self.weights.items()}
 
     def state(self) -> State:
-        return {"words": self.bag.words}, {task: torch.from_numpy(w) for task, w in self.weights.items()}
+        tensors = {task: torch.from_numpy(weights) for task, weights in self.weights.items()}
+        return {"words": self.bag.words}, tensors
 
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.bag = Tfidf(vocabulary["words"], np.ones(len(vocabulary["words"])))
@@ -48,4 +54,4 @@ class BagOfWords(Classifier):
 
 
 def _words(pairs: Pairs) -> list[list[str]]:
-    return [words(text) for text, _ in pairs.plain]
+    return [words(context.text) for context in pairs.without_html]

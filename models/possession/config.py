@@ -1,4 +1,4 @@
-"""Settings, presets and variants. A preset chooses the network, a variant what it is shown."""
+"""The settings, presets and variants. A preset chooses the network, and a variant chooses its inputs."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,8 +12,10 @@ from stores.errors import InputError
 
 @dataclass(kw_only=True)
 class PossessionConfig(Config, FinderConfig):
+    """Holds the settings of a possession run, which `--set` changes."""
+
     network: Literal["probe", "lstm", "logistic", "majority"] = "probe"
-    picture: str | None = "auto"  # the feature set that is pooled, or none; auto is resnet50, or else your own backbone
+    picture: str | None = "auto"  # the feature set that is pooled, or none; auto is the store's best backbone
     tags: int = 5  # how many of a picture's tags are read
     balance: bool = True  # weigh each label of a task equally, however rare
     min_examples: int = 10  # a label with fewer in the test rows is not scored
@@ -50,8 +52,13 @@ class PossessionConfig(Config, FinderConfig):
             raise InputError("text and one_hot_tags are settings of the paper's network. Add --preset paper.")
 
     def input_files(self) -> list[Path]:
-        # A vector file may be named as a member of a zip.
-        return [path for name in self.vectors for path in (Path(name), Path(name).parent) if path.is_file()]
+        files = []
+        for path in map(Path, self.vectors):
+            if path.is_file():
+                files.append(path)
+            elif path.parent.is_file():  # the path names a member of a zip
+                files.append(path.parent)
+        return files
 
 
 def default() -> PossessionConfig:
@@ -70,7 +77,7 @@ def paper() -> PossessionConfig:
         batch_size=32,
         clip=0,
         test_share=0.2,
-        validation_share=0.15 * 0.8,
+        validation_share=0.15 * 0.8,  # 15% of what is not tested
         precision="float32",
     )
 
@@ -90,7 +97,9 @@ PAPER_VARIANTS = ("text-one-hot-tags", "image-only")  # naming one implies the p
 
 
 def configure(preset: str, variant: str | None) -> PossessionConfig:
-    name = "text-both" if variant in (None, "", "default") else str(variant).replace("+", "-")
+    name = (variant or "default").replace("+", "-")
+    if name == "default":
+        name = "text-both"
     if name not in VARIANTS:
         raise InputError(f"possession has no variant named {variant!r}. Use one of {', '.join(VARIANTS)}.")
     config = paper() if preset == "paper" or name in PAPER_VARIANTS else default()

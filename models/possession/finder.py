@@ -1,48 +1,24 @@
-"""Find the objects in a post that its author might possess (the paper's section 3)."""
+"""Finds the objects in a post that its author might possess (the paper's section 3)."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from models.possession import wordnet
 from models.possession.grammar import FUNCTION_WORDS, is_name, is_noun
+from models.possession.tokens import Span, normalise, tokenize
 
 FIRST_PERSON = frozenset({"i", "me", "my", "mine", "im", "ive", "imma"})  # "id" and "ill" are other words too
-LONGEST_COMPOUND = 3
-# Links and handles are single tokens, so that no noun is found inside one.
-TOKEN = re.compile(r"https?://\S+|www\.\S+|@\w+|n['’]t\b|['’](?:s|m|d|ll|re|ve)\b|(?:(?!n['’]t\b)\w)+|\S", re.I)
-PLURAL_ENDINGS = (("s", ""), ("ses", "s"), ("xes", "x"), ("zes", "z"), ("ches", "ch"),
-                  ("shes", "sh"), ("oes", "o"), ("ies", "y"))  # fmt: skip
-
-
-class Span(NamedTuple):
-    """A piece of a post, as written, and its character offset."""
-
-    text: str
-    start: int
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.text)
-
-
-def tokenize(text: str) -> list[Span]:
-    """Words, clitics and marks, split as GloVe's vocabularies are: "do", "n't", "#", "bike"."""
-    return [Span(match.group(), match.start()) for match in TOKEN.finditer(text)]
-
-
-def normalize(word: str) -> str:
-    return word.lower().replace("’", "'")
-
-
-def closed_up(noun: str) -> str:
-    """One spelling for "cell phone", "cell-phone" and "cellphone"."""
-    return re.sub(r"[\s_-]", "", normalize(noun))
+LONGEST_COMPOUND = 3  # words
+SINGULAR_ENDINGS = {"s": "", "ses": "s", "xes": "x", "zes": "z", "ches": "ch", "shes": "sh", "oes": "o", "ies": "y"}
+SHORTEST_PLURAL = 4  # letters; shorter ones would make objects of "gas" and "has"
 
 
 @dataclass(kw_only=True)
 class FinderConfig:
+    """Holds the settings that decide which nouns are possessees."""
+
     roots: tuple[str, ...] = (
         "device.n.01",
         "container.n.01",
@@ -63,65 +39,83 @@ class FinderConfig:
     """Skip posts with none of I, me, my and mine."""
 
 
+class _Phrase(NamedTuple):
+    """A word or a compound that may be a possessee."""
+
+    length: int  # in tokens
+    spelling: str  # with no spaces or hyphens
+
+
 class Finder:
-    """`Finder().find("I sold my bike")` is `[Span("bike", 10)]`."""
+    """Finds possessees in a text: `Finder().find("I sold my bike")` is `[Span("bike", 10)]`."""
 
     def __init__(self, config: FinderConfig | None = None) -> None:
-        self._config = config = config or FinderConfig()
+        config = config or FinderConfig()
+        self._needs_first_person = config.first_person
         self._wordnet = wordnet.load()
         nouns = self._wordnet.nouns_under(config.roots, config.rare_senses)
-        self._nouns = {closed_up(noun) for noun in (*nouns, *config.extra_nouns)}
-        self._excluded = {closed_up(noun) for noun in config.excluded_nouns}
+        self._nouns = {_as_one_word(noun) for noun in (*nouns, *config.extra_nouns)}
+        self._excluded = {_as_one_word(noun) for noun in config.excluded_nouns}
 
     def find(self, text: str) -> list[Span]:
         tokens = tokenize(text)
-        words = [normalize(token.text) for token in tokens]
-        if self._config.first_person and FIRST_PERSON.isdisjoint(words):
+        words = [normalise(token.text) for token in tokens]
+        if self._needs_first_person and FIRST_PERSON.isdisjoint(words):
             return []
-        written = [token.text for token in tokens]
-        found, at = [], 0
-        while at < len(words):
-            length = self._match(tokens, words, at)
-            if length > 1 or (length and not is_name(written, words, at, self._wordnet)):
-                start, end = tokens[at].start, tokens[at + length - 1].end
-                found.append(Span(text[start:end], start))
-            at += length or 1
+        cased_words = [token.text for token in tokens]
+        found = []
+        position = 0
+        while position < len(words):
+            length = self._possessee_length(tokens, words, position)
+            if length == 0 or (length == 1 and is_name(cased_words, words, position, self._wordnet)):
+                position += 1
+                continue
+            start = tokens[position].start
+            end = tokens[position + length - 1].end
+            found.append(Span(text[start:end], start))
+            position += length
         return found
 
-    def _match(self, tokens: Sequence[Span], words: Sequence[str], at: int) -> int:
-        """How many tokens the longest possessee that starts here takes; 0 when there is none."""
-        for length, written in reversed(list(_phrases(tokens, words, at))):
-            readings = list(self._singulars(written))
-            noun = next((reading for reading in readings if reading in self._nouns), None)
-            if noun is None or not self._excluded.isdisjoint(readings):
+    def _possessee_length(self, tokens: Sequence[Span], words: Sequence[str], position: int) -> int:
+        """The number of tokens in the longest possessee that starts here, or 0 if there is none."""
+        for length, spelling in reversed(_phrases(tokens, words, position)):
+            singulars = self._possible_singulars(spelling)
+            if self._nouns.isdisjoint(singulars) or self._excluded.intersection(singulars):
                 continue
-            if length > 1 and noun not in self._wordnet.verbs:
-                return length
-            if is_noun(words, at, length, noun, self._wordnet):
+            noun = next(singular for singular in singulars if singular in self._nouns)
+            can_only_be_a_noun = length > 1 and noun not in self._wordnet.verbs
+            if can_only_be_a_noun or is_noun(words, position, length, noun, self._wordnet):
                 return length
         return 0
 
-    def _singulars(self, word: str) -> Iterator[str]:
-        yield self._wordnet.plurals.get(word, word)
-        yield word
-        # Two-letter stems would make objects of "gas" and "has".
-        for plural, singular in PLURAL_ENDINGS if len(word) > 3 and word[-2:] != "ss" else ():
-            if word.endswith(plural):
-                yield word.removesuffix(plural) + singular
+    def _possible_singulars(self, word: str) -> list[str]:
+        singulars = [self._wordnet.plurals.get(word, word), word]
+        if len(word) >= SHORTEST_PLURAL and word.endswith("s") and not word.endswith("ss"):
+            for plural_ending, singular_ending in SINGULAR_ENDINGS.items():
+                if word.endswith(plural_ending):
+                    singulars.append(word.removesuffix(plural_ending) + singular_ending)
+        return singulars
 
 
-def _phrases(tokens: Sequence[Span], words: Sequence[str], at: int) -> Iterator[tuple[int, str]]:
-    """The word at `at` and the compounds that it may begin, as (token count, closed-up spelling)."""
-    written = words[at]
-    yield 1, written
-    if written in FUNCTION_WORDS or not written.isalnum():
-        return
-    end = at + 1
-    for _ in range(LONGEST_COMPOUND - 1):
-        if end < len(words) and words[end] == "-" and tokens[end].start == tokens[end - 1].end:
+def _as_one_word(noun: str) -> str:
+    """One spelling for "cell phone", "cell-phone" and "cellphone"."""
+    return re.sub(r"[\s_-]", "", normalise(noun))
+
+
+def _phrases(tokens: Sequence[Span], words: Sequence[str], position: int) -> list[_Phrase]:
+    """The word at this position and the compounds that it may begin, shortest first."""
+    spelling = words[position]
+    phrases = [_Phrase(1, spelling)]
+    if spelling in FUNCTION_WORDS or not spelling.isalnum():
+        return phrases
+    end = position + 1
+    while len(phrases) < LONGEST_COMPOUND and end < len(words):
+        is_hyphen = words[end] == "-" and tokens[end].start == tokens[end - 1].end  # a dash has a space before it
+        if is_hyphen:
             end += 1
-        if end >= len(words) or words[end] in FUNCTION_WORDS or not words[end].isalpha():
-            return
-        written += words[end]
+        if end == len(words) or words[end] in FUNCTION_WORDS or not words[end].isalpha():
+            break
+        spelling += words[end]
         end += 1
-        yield end - at, written
+        phrases.append(_Phrase(end - position, spelling))
+    return phrases

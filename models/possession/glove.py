@@ -1,11 +1,11 @@
-"""GloVe vectors, streamed from Stanford's text or zip files or from gzip."""
+"""Reads GloVe vectors from text, zip or gzip files, one line at a time."""
 
 import gzip
 import io
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,11 +15,14 @@ import numpy as np
 
 from stores.errors import InputError
 
-FORMAT = "Give a GloVe file (a word and its numbers on each line) as text, .gz or .zip."
+REMEDY = "Give a GloVe file (a word and its numbers on each line) as text, .gz or .zip."
+ZIP_BUFFER_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Vectors:
+    """Holds words and their vectors, in the same order."""
+
     words: list[str]
     matrix: np.ndarray  # (words, dimensions) float16
 
@@ -29,67 +32,80 @@ def read_vectors(path: str | Path, needed: Collection[str], commonest: int = 0) 
 
     Words are lower-cased. GloVe files are sorted by frequency, so the commonest casing wins.
     """
-    kept: dict[str, np.ndarray] = {}
-    missing = set(needed)
     try:
         with _opened(Path(path)) as file:
-            first = file.readline()
-            width = len(first.split()) - 1
-            if width < 2:
-                raise InputError(f"{path} does not start with a word vector. {FORMAT}")
-            for number, line in enumerate(chain([first], file), 1):
-                written, _, numbers = line.partition(b" ")
-                word = written.decode("utf-8-sig" if number == 1 else "utf-8", "replace").lower()
-                if number > commonest and word not in missing:
-                    if not missing:
-                        break
-                    continue
-                fields = numbers.split()
-                # The 840B file has entries with spaces in them, such as ". . .": no token is one.
-                if word in kept or len(fields) > width or not line.strip():
-                    continue
-                kept[word] = _parsed(fields, width, f"{path}, line {number}")
-                missing.discard(word)
+            return _read_lines(file, str(path), needed, commonest)
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read the vectors in {path}: {error}. {FORMAT}") from error
-    return Vectors(list(kept), np.array(list(kept.values()), np.float16).reshape(-1, width))
+        raise InputError(f"Cannot read the vectors in {path}: {error}. {REMEDY}") from error
 
 
-def side_by_side(tables: Sequence[Vectors]) -> Vectors:
-    """Each word's vectors concatenated, with zeros where a table lacks the word."""
-    words = dict.fromkeys(word for table in tables for word in table.words)
-    rows = {word: row for row, word in enumerate(words)}
-    ends = np.cumsum([table.matrix.shape[1] for table in tables])
-    matrix = np.zeros((len(rows), ends[-1]), np.float16)
-    for table, end in zip(tables, ends, strict=True):
-        matrix[[rows[word] for word in table.words], end - table.matrix.shape[1] : end] = table.matrix
-    return Vectors(list(rows), matrix)
+def side_by_side(files: Sequence[Vectors]) -> Vectors:
+    """Each word's vectors from all the files, concatenated. A file that lacks the word gives zeros."""
+    words = list(dict.fromkeys(word for file in files for word in file.words))
+    row_of_word = {word: row for row, word in enumerate(words)}
+    matrix = np.zeros((len(words), sum(file.matrix.shape[1] for file in files)), np.float16)
+    first_column = 0
+    for file in files:
+        rows = [row_of_word[word] for word in file.words]
+        width = file.matrix.shape[1]
+        matrix[rows, first_column : first_column + width] = file.matrix
+        first_column += width
+    return Vectors(words, matrix)
 
 
-def _parsed(fields: list[bytes], width: int, place: str) -> np.ndarray:
-    try:
+def _read_lines(file: BinaryIO, name: str, needed: Collection[str], commonest: int) -> Vectors:
+    first_line = file.readline()
+    width = len(first_line.split()) - 1
+    if width < 2:
+        raise InputError(f"{name} does not start with a word vector. {REMEDY}")
+    vectors: dict[str, np.ndarray] = {}
+    missing = set(needed)
+    for number, line in enumerate(chain([first_line], file), 1):
+        if number > commonest and not missing:
+            break
+        encoded_word, _, numbers = line.partition(b" ")
+        word = encoded_word.decode("utf-8-sig" if number == 1 else "utf-8", "replace").lower()
+        if number > commonest and word not in missing:
+            continue
+        fields = numbers.split()
+        # The 840B file has entries with spaces in them, such as ". . .", which no token equals.
+        if word in vectors or len(fields) > width or not line.strip():
+            continue
+        vectors[word] = _parse_vector(fields, width, f"{name}, line {number}")
+        missing.discard(word)
+    matrix = np.array(list(vectors.values()), np.float16).reshape(-1, width)
+    return Vectors(list(vectors), matrix)
+
+
+def _parse_vector(fields: list[bytes], width: int, place: str) -> np.ndarray:
+    with suppress(ValueError):
         vector = np.array(fields, np.float32)
-    except ValueError:
-        vector = np.empty(0, np.float32)
-    if len(vector) != width or not np.abs(vector).max() <= np.finfo(np.float16).max:
-        raise InputError(f"{place} is not a word and {width} numbers. {FORMAT}")
-    return vector.astype(np.float16)
+        if len(vector) == width and np.abs(vector).max() <= np.finfo(np.float16).max:
+            return vector.astype(np.float16)
+    raise InputError(f"{place} is not a word and {width} numbers. {REMEDY}")
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
-    """`a.zip/b.txt` is a member of a zip; a bare zip means its largest, the widest vectors."""
-    with ExitStack() as stack:
-        archive = next((p for p in (path, *path.parents) if p.suffix.lower() == ".zip"), None)
-        if archive and archive.is_file():
-            zipped = stack.enter_context(zipfile.ZipFile(archive))
-            names = [m.filename for m in sorted(zipped.infolist(), key=lambda m: -m.file_size)]
-            wanted = names[:1] if path == archive else [path.relative_to(archive).as_posix()]
-            if not wanted or wanted[0] not in names:
-                raise InputError(f"{path} names no vector file. The zip holds: {', '.join(names)}.")
-            # A zip member's own readline is slow.
-            yield stack.enter_context(io.BufferedReader(cast(io.RawIOBase, zipped.open(wanted[0])), 1 << 20))
-        elif path.suffix.lower() == ".gz":
-            yield cast(BinaryIO, stack.enter_context(gzip.open(path)))
-        else:
-            yield stack.enter_context(path.open("rb"))
+    zip_path = next((part for part in (path, *path.parents) if part.suffix.lower() == ".zip"), None)
+    if zip_path and zip_path.is_file():
+        with zipfile.ZipFile(zip_path) as archive:
+            member = cast(io.RawIOBase, archive.open(_member_name(archive, zip_path, path)))
+            with io.BufferedReader(member, ZIP_BUFFER_BYTES) as file:  # a member's own readline is slow
+                yield file
+    else:
+        opener = gzip.open if path.suffix.lower() == ".gz" else open
+        with opener(path, "rb") as stream:
+            yield cast(BinaryIO, stream)
+
+
+def _member_name(archive: zipfile.ZipFile, zip_path: Path, path: Path) -> str:
+    """`a.zip/b.txt` names a member. The zip alone means its largest member, which has the widest vectors."""
+    largest_first = sorted(archive.infolist(), key=lambda member: member.file_size, reverse=True)
+    names = [member.filename for member in largest_first]
+    if path == zip_path and names:
+        return names[0]
+    name = path.relative_to(zip_path).as_posix()
+    if name not in names:
+        raise InputError(f"{path} names no vector file. The zip holds: {', '.join(names)}.")
+    return name

@@ -1,4 +1,4 @@
-"""The six tasks, their labels, and the rule that ties them together."""
+"""The six tasks and their labels. Type and the three anchors have a label only where existence is yes."""
 
 from collections.abc import Mapping
 
@@ -16,6 +16,7 @@ TASKS = {
     "interest": YES_NO,
 }
 ONLY_IF_POSSESSED = ("type", "before", "during", "after")
+NOT_POSSESSED = ("never", "unk")  # labels of existence
 UNLABELLED = -1
 
 # Spreadsheets and people write these too.
@@ -24,13 +25,14 @@ NO_SPELLINGS = ("no", "n", "false", "0", "0.0")
 
 PairLabels = dict[str, str | None]  # task -> one pair's label, or None
 Labels = dict[str, np.ndarray]  # task -> an index into TASKS[task] for each pair, or UNLABELLED
-Probabilities = dict[str, np.ndarray]  # task -> (pairs, labels); only the tasks that were trained
+LabelCounts = dict[str, np.ndarray]  # task -> how many pairs have each label
+Scores = dict[str, np.ndarray]  # task -> (pairs, labels); only the tasks that were trained
 
 
 def checked_labels(cells: Mapping[str, str | None], place: str) -> PairLabels:
     """One row's six labels in their standard spelling. Cells are lower-case, or None if empty."""
-    labels = {task: _standard(task, cells.get(task), place) for task in TASKS}
-    if labels["existence"] in ("never", "unk"):
+    labels = {task: _standard_spelling(task, cells.get(task), place) for task in TASKS}
+    if labels["existence"] in NOT_POSSESSED:
         for task in ONLY_IF_POSSESSED:
             if labels[task] not in (None, "no"):
                 raise InputError(
@@ -41,7 +43,7 @@ def checked_labels(cells: Mapping[str, str | None], place: str) -> PairLabels:
     return labels
 
 
-def _standard(task: str, cell: str | None, place: str) -> str | None:
+def _standard_spelling(task: str, cell: str | None, place: str) -> str | None:
     if cell is None or cell in TASKS[task]:
         return cell
     word = cell.removeprefix(task).lstrip("_ ")  # the paper writes interest_yes
@@ -65,5 +67,6 @@ def label_counts(labels: np.ndarray, task: str) -> np.ndarray:
 
 def balanced_weights(counts: np.ndarray) -> np.ndarray:
     """A weight for each label that gives all of them the same total, and 0 for absent ones."""
-    present = counts > 0
-    return present * counts.sum() / max(present.sum(), 1) / np.maximum(counts, 1)
+    is_present = counts > 0
+    total_of_each = counts.sum() / max(is_present.sum(), 1)
+    return np.where(is_present, total_of_each / np.maximum(counts, 1), 0)

@@ -1,13 +1,15 @@
-"""(Post, possessee) pairs: a table with every possessee located and every label checked."""
+"""Turns a table into (post, possessee) pairs, with every possessee located in its text and every label checked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from models.possession.finder import Finder, Span
-from models.possession.labels import TASKS, UNLABELLED, Labels, checked_labels
+from models.possession.finder import Finder
+from models.possession.labels import TASKS, UNLABELLED, Labels, PairLabels, checked_labels
+from models.possession.tokens import Span
 from stores.errors import InputError
 from stores.tables import Table
 from stores.tables.markup import PlainText
@@ -16,10 +18,19 @@ from stores.tables.possessees import first_mention, is_at
 MOST_POSSESSEES = 500  # in one post: each pair carries a copy of its text
 
 
+class Context(NamedTuple):
+    """A text, and the possessee's place in that text."""
+
+    text: str
+    possessee: Span
+
+
 @dataclass(frozen=True)
 class Pairs:
-    table: Table  # one row for each pair
-    spans: list[Span]
+    """Holds one table row and one possessee for each pair."""
+
+    table: Table
+    spans: list[Span]  # in the text as it is written
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -28,26 +39,41 @@ class Pairs:
         return Pairs(self.table.take(rows), [self.spans[row] for row in rows])
 
     @cached_property
-    def plain(self) -> list[tuple[str, Span]]:
-        """Each text as the models read it, without its HTML, and the span within that."""
-        posts = zip(map(PlainText, self.table["text"]), self.spans, strict=True)
-        return [(post.text, Span(span.text, post.from_written(span.start))) for post, span in posts]
-
-    def contexts(self, reach: int) -> list[tuple[str, Span]]:
-        """Each text cut to `reach` characters around its possessee, with the span within that."""
+    def without_html(self) -> list[Context]:
+        """Each whole post as the models read it."""
         contexts = []
-        for text, span in self.plain:
-            cut = max(0, span.start - reach)
-            contexts.append((text[cut : span.end + reach], Span(span.text, span.start - cut)))
+        for text, span in zip(self.table["text"], self.spans, strict=True):
+            post = PlainText(text)
+            contexts.append(Context(post.text, Span(span.text, post.from_written(span.start))))
         return contexts
+
+    def contexts(self, reach: int) -> list[Context]:
+        """Each post without its HTML, cut to `reach` characters on either side of the possessee."""
+        contexts = []
+        for text, span in self.without_html:
+            start = max(0, span.start - reach)
+            contexts.append(Context(text[start : span.end + reach], Span(span.text, span.start - start)))
+        return contexts
+
+
+class LabelledPairs(NamedTuple):
+    """Holds the pairs of a table that have at least one label."""
+
+    pairs: Pairs
+    labels: Labels
+    rows: np.ndarray  # the row of each pair in that table
 
 
 def find_pairs(table: Table, finder: Finder) -> Pairs:
     """The pair that each row gives, or the pairs found in its text when it gives none."""
-    rows, spans = [], []
-    for row, (text, (_, possessee, start)) in enumerate(zip(table["text"], table.row_keys(), strict=True)):
-        given = possessee is not None or start is not None
-        found = [locate(text, possessee, start, table.places[row])] if given else _find(text, finder)
+    rows = []
+    spans = []
+    for row, (_, possessee, start) in enumerate(table.row_keys()):
+        text = table["text"][row]
+        if possessee is None and start is None:
+            found = _find_in_html(text, finder)
+        else:
+            found = [_locate(text, possessee, start, table.places[row])]
         if len(found) > MOST_POSSESSEES:
             raise InputError(
                 f"{table.places[row]} names {len(found):,} objects, and the limit is {MOST_POSSESSEES}. "
@@ -58,42 +84,52 @@ def find_pairs(table: Table, finder: Finder) -> Pairs:
     return Pairs(table.take(rows), spans)
 
 
-def _find(text: str, finder: Finder) -> list[Span]:
-    """Found in the text without its HTML, and placed in the text as written."""
+def _find_in_html(text: str, finder: Finder) -> list[Span]:
+    """Search the text without its HTML, and give the possessees' places in the text as it is written."""
     post = PlainText(text)
-    places = [(post.to_written(span.start), post.to_written(span.end - 1) + 1) for span in finder.find(post.text)]
-    return [Span(text[start:end], start) for start, end in places]
+    spans = []
+    for span in finder.find(post.text):
+        start = post.to_written(span.start)
+        last = post.to_written(span.end - 1)
+        spans.append(Span(text[start : last + 1], start))
+    return spans
 
 
-def read_labels(table: Table) -> Labels:
-    columns = {task: table[task] for task in TASKS if task in table}
-    labels = {task: np.full(len(table), UNLABELLED) for task in TASKS}
-    for row in range(len(table)):
-        cells = {task: column[row] for task, column in columns.items()}
-        for task, label in checked_labels(cells, table.places[row]).items():
-            if label is not None:
-                labels[task][row] = TASKS[task].index(label)
-    return labels
-
-
-def labelled_pairs(table: Table) -> tuple[Pairs, Labels, np.ndarray]:
-    """The rows that have at least one label, and their numbers in the table."""
-    labels = read_labels(table)
-    rows = np.flatnonzero((np.stack(list(labels.values())) != UNLABELLED).any(0))
+def labelled_pairs(table: Table) -> LabelledPairs:
+    labels = _label_indices(table)
+    has_label = np.any([indices != UNLABELLED for indices in labels.values()], axis=0)
+    rows = np.flatnonzero(has_label)
     if not len(rows):
         raise InputError(
             f"{table.places.name} has no labels in the columns {', '.join(TASKS)}. "
             "`pool5 candidates` writes pairs to label, and `pool5 labels` joins the labels back."
         )
-    table = table.take(rows)
-    spans = [
-        locate(text, possessee, start, table.places[row])
-        for row, (text, (_, possessee, start)) in enumerate(zip(table["text"], table.row_keys(), strict=True))
-    ]
-    return Pairs(table, spans), {task: values[rows] for task, values in labels.items()}, rows
+    labelled = table.take(rows)
+    spans = []
+    for row, (_, possessee, start) in enumerate(labelled.row_keys()):
+        spans.append(_locate(labelled["text"][row], possessee, start, labelled.places[row]))
+    return LabelledPairs(Pairs(labelled, spans), {task: indices[rows] for task, indices in labels.items()}, rows)
 
 
-def locate(text: str, possessee: str | None, start: int | None, place: str) -> Span:
+def labels_by_row(table: Table) -> list[PairLabels]:
+    columns = {task: table[task] for task in TASKS if task in table}
+    labels = []
+    for row in range(len(table)):
+        cells = {task: column[row] for task, column in columns.items()}
+        labels.append(checked_labels(cells, table.places[row]))
+    return labels
+
+
+def _label_indices(table: Table) -> Labels:
+    indices = {task: np.full(len(table), UNLABELLED) for task in TASKS}
+    for row, labels in enumerate(labels_by_row(table)):
+        for task, label in labels.items():
+            if label is not None:
+                indices[task][row] = TASKS[task].index(label)
+    return indices
+
+
+def _locate(text: str, possessee: str | None, start: int | None, place: str) -> Span:
     """The possessee at `start`, or without one its first mention as a whole word."""
     if possessee is None:
         raise InputError(f"{place} has a label or a start but no possessee. Name the object in that column.")

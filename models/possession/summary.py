@@ -1,4 +1,4 @@
-"""How far sheets agree (the paper's Table 1), and how the labels are distributed (its Tables 2 and 3, Figure 2)."""
+"""Measures the agreement of sheets (the paper's Table 1), and counts their labels (its Tables 2 and 3, Figure 2)."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,17 @@ from itertools import combinations
 
 from models.possession.labels import TASKS, PairLabels
 
-KIND = "existence and type"  # the paper measures these two as one choice
-KINDS = ("alienable", "control", "never", "unk")
+EXISTENCE_AND_TYPE = "existence and type"  # the paper measures these two as one choice
+EXISTENCE_AND_TYPE_LABELS = ("alienable", "control", "never", "unk")
 ALL = "all"
+
+# A group of pairs -> task -> label -> count. The groups are ALL and each of EXISTENCE_AND_TYPE_LABELS.
+Distribution = dict[str, dict[str, dict[str, int]]]
 
 
 @dataclass
 class Agreement:
-    """Two sheets on one task, over the pairs that both have labelled for it."""
+    """Says how far two sheets agree on one task, over the pairs that both have labelled for it."""
 
     sheets: tuple[str, str]
     task: str
@@ -25,10 +28,10 @@ class Agreement:
 
 @dataclass
 class LabelSummary:
-    """What `labels` prints."""
+    """Holds the figures that the `labels` command prints."""
 
     pairs: int
-    distribution: dict[str, dict[str, dict[str, int]]]  # `all` or one of KINDS -> task -> label -> pairs
+    distribution: Distribution
     agreement: list[Agreement] = field(default_factory=list)
     disputed: int = 0  # pairs with a label that was left empty because sheets disagree
 
@@ -46,10 +49,11 @@ class LabelSummary:
     def _distribution_table(self) -> str:
         rows = [["label", *self.distribution]]
         for task, labels in TASKS.items():
-            if any(self.distribution[ALL][task].values()):
-                for label in labels:
-                    shares = [_share(group[task], label) for group in self.distribution.values()]
-                    rows.append([f"{task} {label}", *shares])
+            if not any(self.distribution[ALL][task].values()):
+                continue
+            for label in labels:
+                cells = [_count_and_share(group[task], label) for group in self.distribution.values()]
+                rows.append([f"{task} {label}", *cells])
         return _aligned(rows)
 
     def _agreement_table(self) -> str:
@@ -60,44 +64,51 @@ class LabelSummary:
         return _aligned(rows)
 
 
-def distribution(pairs: Sequence[PairLabels]) -> dict[str, dict[str, dict[str, int]]]:
-    """The count of each label, among all pairs and among those of each kind."""
-    groups = {ALL: pairs} | {kind: [pair for pair in pairs if _label(pair, KIND) == kind] for kind in KINDS}
-    return {name: {task: _counts(group, task) for task in TASKS} for name, group in groups.items()}
+def distribution(pairs: Sequence[PairLabels]) -> Distribution:
+    groups = {ALL: pairs}
+    for label in EXISTENCE_AND_TYPE_LABELS:
+        groups[label] = [pair for pair in pairs if _label(pair, EXISTENCE_AND_TYPE) == label]
+    return {name: _counts(group) for name, group in groups.items()}
 
 
 def agreements(sheets: Mapping[str, Mapping[str, PairLabels]]) -> list[Agreement]:
-    """For every two sheets, each task that they share. A sheet holds labels by pair_id."""
+    """The agreement of every two sheets on each task that they share. A sheet holds labels by pair_id."""
     found = []
     for first, second in combinations(sheets, 2):
-        shared = sheets[first].keys() & sheets[second].keys()
-        for task in (KIND, *TASKS):
-            choices = [(_label(sheets[first][pair], task), _label(sheets[second][pair], task)) for pair in shared]
-            if both := [(one, other) for one, other in choices if one and other]:
-                found.append(_agreement((first, second), task, both))
+        shared_ids = sheets[first].keys() & sheets[second].keys()
+        shared_pairs = [(sheets[first][pair_id], sheets[second][pair_id]) for pair_id in shared_ids]
+        for task in (EXISTENCE_AND_TYPE, *TASKS):
+            choices = [(_label(one, task), _label(other, task)) for one, other in shared_pairs]
+            complete_choices = [(one, other) for one, other in choices if one and other]
+            if complete_choices:
+                found.append(_agreement((first, second), task, complete_choices))
     return found
 
 
 def _agreement(sheets: tuple[str, str], task: str, choices: list[tuple[str, str]]) -> Agreement:
-    first, second = (Counter(labels) for labels in zip(*choices, strict=True))
+    first_counts = Counter(one for one, _ in choices)
+    second_counts = Counter(other for _, other in choices)
     observed = sum(one == other for one, other in choices) / len(choices)
-    by_chance = sum(first[label] * second[label] for label in first) / len(choices) ** 2
+    by_chance = sum(first_counts[label] * second_counts[label] for label in first_counts) / len(choices) ** 2
     kappa = (observed - by_chance) / (1 - by_chance) if by_chance < 1 else None
     return Agreement(sheets, task, len(choices), observed, kappa)
 
 
 def _label(pair: PairLabels, task: str) -> str | None:
-    if task == KIND:
+    if task == EXISTENCE_AND_TYPE:
         return pair["type"] if pair["existence"] == "yes" else pair["existence"]
     return pair[task]
 
 
-def _counts(pairs: Sequence[PairLabels], task: str) -> dict[str, int]:
-    counts = Counter(pair[task] for pair in pairs)
-    return {label: counts[label] for label in TASKS[task]}
+def _counts(pairs: Sequence[PairLabels]) -> dict[str, dict[str, int]]:
+    by_task = {}
+    for task, labels in TASKS.items():
+        counts = Counter(pair[task] for pair in pairs)
+        by_task[task] = {label: counts[label] for label in labels}
+    return by_task
 
 
-def _share(counts: dict[str, int], label: str) -> str:
+def _count_and_share(counts: dict[str, int], label: str) -> str:
     total = sum(counts.values())
     return f"{counts[label]:,} ({counts[label] / total:.1%})" if total else ""
 

@@ -16,6 +16,8 @@ TOPS = ("artifact.n.01", "animal.n.01")
 
 @dataclass(frozen=True)
 class WordNet:
+    """Holds the fields of nouns.json.gz: the synsets under `TOPS`, their words, and how those words are used."""
+
     kinds: dict[str, list[str]]  # synset -> its direct hyponyms
     common: dict[str, list[str]]  # synset -> the words that often mean it
     rare: dict[str, list[str]]  # synset -> the words that seldom do, as "head" for a tape head
@@ -36,13 +38,15 @@ class WordNet:
                 )
             for synset in descendants(self.kinds, [root]):
                 nouns.update(self.common.get(synset, ()))
-                nouns.update(self.rare.get(synset, ()) if rare_senses else ())
+                if rare_senses:
+                    nouns.update(self.rare.get(synset, ()))
         return nouns
 
 
 def descendants(kinds: Mapping[str, list[str]], roots: Iterable[str]) -> set[str]:
-    """The roots and every synset that they subsume."""
-    found, level = set(), set(roots)
+    """The roots and every synset below them."""
+    found = set()
+    level = set(roots)
     while level:
         found |= level
         level = {kind for synset in level for kind in kinds[synset]} - found
@@ -52,5 +56,5 @@ def descendants(kinds: Mapping[str, list[str]], roots: Iterable[str]) -> set[str
 @cache
 def load() -> WordNet:
     fields = json.loads(gzip.decompress(NOUNS_FILE.read_bytes()))
-    sets = {name: frozenset(words) for name, words in fields.items() if isinstance(words, list)}
-    return WordNet(**(fields | sets))
+    word_sets = {name: frozenset(words) for name, words in fields.items() if isinstance(words, list)}
+    return WordNet(**(fields | word_sets))

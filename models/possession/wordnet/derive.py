@@ -1,4 +1,4 @@
-"""Derive nouns.json.gz from WordNet 3.0's database files (Debian: wordnet-base).
+"""Derives nouns.json.gz from WordNet 3.0's database files (Debian: wordnet-base). `man wndb` describes their fields.
 
 python -m models.possession.wordnet.derive /usr/share/wordnet
 """
@@ -9,115 +9,152 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 from models.possession.wordnet import NOUNS_FILE, TOPS, descendants
 
+PARTS_OF_SPEECH = ("noun", "verb", "adj", "adv")
+PART_OF_SENSE_TYPE = {"1": "noun", "2": "verb", "3": "adj", "4": "adv", "5": "adj"}
 AGENT_FILES = {"05", "14", "18"}  # the lexicographer files of animals, groups and people
-TAGGED_AS = {"1": "noun", "2": "verb", "3": "adj", "4": "adv", "5": "adj"}
-COMMON_SENSE_SHARE = 0.12
-MOSTLY_OTHER_BELOW = 0.3
-VERB_FORMS = 4
+HYPONYM_POINTER = "~"
+
+COMMON_SENSE_SHARE = 0.12  # of a noun's uses
+FEW_USES = 10  # of a noun that has fewer, the first senses are common whatever their counts
+FIRST_SENSES = 2
+SELDOM_A_NOUN_SHARE = 0.3  # of a word's uses
+VERB_FORMS = 4  # a verb's count is shared among its forms
 
 
 @dataclass
 class Synset:
+    """A set of nouns that have one meaning."""
+
     words: list[str]
-    kinds: list[str]
+    hyponyms: list[str]  # their offsets
     lexicographer_file: str
 
 
-def records(path: Path) -> Iterator[list[str]]:
-    """The fields of each line, without the licence header and the glosses."""
-    for line in path.read_text(encoding="utf-8").splitlines():
-        if not line.startswith(" "):
-            yield line.partition("|")[0].split()
+class Database:
+    """Reads WordNet's files, and says how a word is used. A synset is known by its offset in data.noun."""
+
+    def __init__(self, folder: Path) -> None:
+        self.senses = {part: _read_senses(folder / f"index.{part}") for part in PARTS_OF_SPEECH}
+        self.synsets = _read_synsets(folder / "data.noun")
+        self.counts = _read_counts(folder / "cntlist.rev")
+        self.irregular_verbs = {form: base for form, base, *_ in _records(folder / "verb.exc")}
+        self.irregular_plurals = [(form, base) for form, base, *_ in _records(folder / "noun.exc")]
+
+    def sense_number(self, noun: str, offset: str) -> int:
+        return self.senses["noun"][noun].index(offset) + 1
+
+    def synset_name(self, offset: str) -> str:
+        """Such as device.n.01."""
+        word = self.synsets[offset].words[0]
+        return f"{word}.n.{self.sense_number(word, offset):02d}"
+
+    def is_common_sense(self, noun: str, offset: str) -> bool:
+        """Whether the noun often means this synset. The corpus says nothing against a noun that it lacks."""
+        sense = self.sense_number(noun, offset)
+        counts = self.counts[noun, "noun"]
+        if sense <= FIRST_SENSES and counts.total() < FEW_USES:
+            return True
+        return counts[sense] >= COMMON_SENSE_SHARE * counts.total()
+
+    def base_verb(self, word: str) -> str | None:
+        """The verb that a word such as "spoke" or "facing" is a form of."""
+        if word in self.irregular_verbs:
+            return self.irregular_verbs[word]
+        stem = word.removesuffix("ing")
+        if stem != word and len(stem) > 2:
+            for verb in (stem, stem + "e"):
+                if verb in self.senses["verb"]:
+                    return verb
+        return None
+
+    def share_as(self, word: str, part: str) -> float:
+        """The share of the word's uses that are as this part of speech. Each possible part gets one extra use."""
+        possible_parts = [other for other in PARTS_OF_SPEECH if word in self.senses[other]]
+        uses = {other: self.counts[word, other].total() + 1.0 for other in possible_parts}
+        verb = self.base_verb(word)
+        if verb:
+            uses["verb"] = uses.get("verb", 0) + self.counts[verb, "verb"].total() / VERB_FORMS
+        return uses.get(part, 0) / sum(uses.values())
+
+    def is_usually_adjective(self, word: str) -> bool:
+        return bool(self.counts[word, "adj"]) and self.share_as(word, "adj") >= 0.5
+
+    def is_agent(self, noun: str) -> bool:
+        first_sense = self.synsets[self.senses["noun"][noun][0]]
+        return bool(self.counts[noun, "noun"]) and first_sense.lexicographer_file in AGENT_FILES
 
 
-def read_senses(folder: Path, part: str) -> dict[str, list[str]]:
-    """Each word's synset offsets, commonest first."""
-    return {fields[0]: fields[-int(fields[2]) :] for fields in records(folder / f"index.{part}")}
+def derive(database: Database) -> dict[str, Any]:
+    """The fields of `WordNet`."""
+    hyponyms = {}
+    for offset, synset in database.synsets.items():
+        hyponyms[database.synset_name(offset)] = [database.synset_name(hyponym) for hyponym in synset.hyponyms]
+    kept_synsets = descendants(hyponyms, TOPS)
 
+    common: dict[str, list[str]] = defaultdict(list)
+    rare: dict[str, list[str]] = defaultdict(list)
+    for offset, synset in database.synsets.items():
+        name = database.synset_name(offset)
+        if name in kept_synsets:
+            for word in synset.words:
+                words_by_synset = common if database.is_common_sense(word, offset) else rare
+                words_by_synset[name].append(word)
 
-def read_synsets(folder: Path) -> dict[str, Synset]:
+    words = set(chain(*common.values(), *rare.values()))
+    seldom_nouns = {word for word in words if database.share_as(word, "noun") < SELDOM_A_NOUN_SHARE}
+    mostly_verbs = {word for word in seldom_nouns if database.share_as(word, "verb") >= 0.5}
     return {
-        fields[0]: Synset(
-            words=[word.lower() for word in fields[4 : 4 + 2 * int(fields[3], 16) : 2]],
-            kinds=[fields[at + 1] for at, field in enumerate(fields) if field == "~"],
-            lexicographer_file=fields[1],
-        )
-        for fields in records(folder / "data.noun")
+        "kinds": {name: hyponyms[name] for name in kept_synsets},
+        "common": common,
+        "rare": rare,
+        "plurals": {plural: singular for plural, singular in database.irregular_plurals if singular in words},
+        "verbs": sorted(word for word in words if word in database.senses["verb"] or database.base_verb(word)),
+        "mostly_verbs": sorted(mostly_verbs),
+        "mostly_modifiers": sorted(seldom_nouns - mostly_verbs),
+        "adjectives": sorted(filter(database.is_usually_adjective, database.senses["adj"])),
+        "agents": sorted(filter(database.is_agent, database.senses["noun"])),
     }
 
 
-def read_counts(folder: Path) -> dict[tuple[str, str], Counter[int]]:
+def _records(path: Path) -> Iterator[list[str]]:
+    """Yield the fields of each line, without the licence header and the glosses."""
+    for line in path.read_text(encoding="utf-8").splitlines():
+        if not line.startswith(" "):
+            fields, _, _gloss = line.partition("|")
+            yield fields.split()
+
+
+def _read_senses(path: Path) -> dict[str, list[str]]:
+    """Each word's synset offsets, commonest first."""
+    return {word: rest[-int(synset_count) :] for word, _part, synset_count, *rest in _records(path)}
+
+
+def _read_synsets(path: Path) -> dict[str, Synset]:
+    synsets = {}
+    for offset, lexicographer_file, _part, hex_word_count, *rest in _records(path):
+        words_and_ids = rest[: 2 * int(hex_word_count, 16)]
+        words = [word.lower() for word in words_and_ids[::2]]
+        hyponyms = [target for pointer, target in pairwise(rest) if pointer == HYPONYM_POINTER]
+        synsets[offset] = Synset(words, hyponyms, lexicographer_file)
+    return synsets
+
+
+def _read_counts(path: Path) -> dict[tuple[str, str], Counter[int]]:
     """How often each sense of a (word, part of speech) occurs in WordNet's tagged corpus."""
     counts: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
-    for key, sense, count in records(folder / "cntlist.rev"):
-        word, _, code = key.partition("%")
-        counts[word, TAGGED_AS[code[0]]][int(sense)] += int(count)
+    for sense_key, sense_number, count in _records(path):
+        word, _, code = sense_key.partition("%")
+        part = PART_OF_SENSE_TYPE[code[0]]
+        counts[word, part][int(sense_number)] += int(count)
     return counts
 
 
-def is_common(sense: int, counts: Counter[int]) -> bool:
-    """The order of senses means nothing for a word that the corpus lacks, so all of them count."""
-    total = counts.total()
-    return (sense <= 2 and total < 10) or counts[sense] >= COMMON_SENSE_SHARE * total
-
-
-def derive(folder: Path) -> dict[str, Any]:
-    senses = {part: read_senses(folder, part) for part in ("noun", "verb", "adj", "adv")}
-    nouns, synsets, counts = senses["noun"], read_synsets(folder), read_counts(folder)
-
-    def sense(word: str, offset: str) -> int:
-        return nouns[word].index(offset) + 1
-
-    def name(offset: str) -> str:
-        word = synsets[offset].words[0]
-        return f"{word}.n.{sense(word, offset):02d}"
-
-    irregular = {row[0]: row[1] for row in records(folder / "verb.exc")}
-
-    def verb_behind(word: str) -> str | None:
-        """The verb that "spoke" or "facing" is a form of."""
-        stems = [word[:-3], word[:-3] + "e"] if word.endswith("ing") and len(word) > 5 else []
-        return irregular.get(word) or next((s for s in stems if s in senses["verb"]), None)
-
-    def share(word: str, part: str) -> float:
-        uses = {p: counts[word, p].total() + 1.0 for p in senses if word in senses[p]}
-        if verb := verb_behind(word):
-            uses["verb"] = uses.get("verb", 0) + counts[verb, "verb"].total() / VERB_FORMS
-        return uses.get(part, 0) / sum(uses.values())
-
-    kinds = {name(offset): [name(kind) for kind in s.kinds] for offset, s in synsets.items()}
-    kept = descendants(kinds, TOPS)
-    common: dict[str, list[str]] = defaultdict(list)
-    rare: dict[str, list[str]] = defaultdict(list)
-    for offset, synset in synsets.items():
-        for word in synset.words if name(offset) in kept else ():
-            usual = is_common(sense(word, offset), counts[word, "noun"])
-            (common if usual else rare)[name(offset)].append(word)
-    words = {word for group in (*common.values(), *rare.values()) for word in group}
-    seldom_nouns = {word for word in words if share(word, "noun") < MOSTLY_OTHER_BELOW}
-    mostly_verbs = {word for word in seldom_nouns if share(word, "verb") >= 0.5}
-    return {
-        "kinds": {synset: kinds[synset] for synset in kept},
-        "common": common,
-        "rare": rare,
-        "plurals": {row[0]: row[1] for row in records(folder / "noun.exc") if row[1] in words},
-        "verbs": sorted(word for word in words if word in senses["verb"] or verb_behind(word)),
-        "mostly_verbs": sorted(mostly_verbs),
-        "mostly_modifiers": sorted(seldom_nouns - mostly_verbs),
-        "adjectives": sorted(w for w in senses["adj"] if counts[w, "adj"] and share(w, "adj") >= 0.5),
-        "agents": sorted(
-            word
-            for word, offsets in nouns.items()
-            if counts[word, "noun"] and synsets[offsets[0]].lexicographer_file in AGENT_FILES
-        ),
-    }
-
-
 if __name__ == "__main__":
-    derived = json.dumps(derive(Path(sys.argv[1])), sort_keys=True, separators=(",", ":"))
+    derived = json.dumps(derive(Database(Path(sys.argv[1]))), sort_keys=True, separators=(",", ":"))
     NOUNS_FILE.write_bytes(gzip.compress(derived.encode(), mtime=0))

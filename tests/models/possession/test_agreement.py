@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from cli import main
 from models.possession.labelling import join_labels, write_candidates
 from models.possession.labels import TASKS
-from models.possession.summary import KIND, agreements
+from models.possession.summary import EXISTENCE_AND_TYPE, agreements
 from stores.errors import InputError
 from stores.tables import read_table, write_rows
 from tests.models.possession.test_labelling import save
@@ -45,7 +45,7 @@ def labels_in(path):
 def test_agreement_by_hand(sheets):
     found = {row.task: (row.pairs, row.observed, row.kappa) for row in join_labels(sheets, POSTS).agreement}
     assert found == {
-        KIND: (4, 0.5, pytest.approx((8 - 5) / (16 - 5))),
+        EXISTENCE_AND_TYPE: (4, 0.5, pytest.approx((8 - 5) / (16 - 5))),
         "existence": (4, 0.75, 0.5),
         "type": (2, 0.5, 0),
         "before": (2, 1, None),

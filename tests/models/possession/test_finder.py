@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from models.possession.finder import Finder, FinderConfig, Span, tokenize
+from models.possession.finder import Finder, FinderConfig
+from models.possession.tokens import Span, tokenize
 from stores.errors import InputError
 
 

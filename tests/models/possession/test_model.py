@@ -9,7 +9,7 @@ from models import load, train
 from models.possession import lstm
 from models.possession.config import VARIANTS, configure
 from models.possession.labels import ONLY_IF_POSSESSED, TASKS
-from models.possession.lstm import Network
+from models.possession.lstm_network import LstmNetwork
 from stores.errors import InputError
 from tests.builders import build_store
 from tests.models.builders import tiny_encoder
@@ -117,6 +117,13 @@ def test_plain_posts_give_a_row_for_each_possessee(run):
     assert tuple(run.predict(posts[:1])[0]) == run.model.columns  # the header of a file with no rows
 
 
+@pytest.mark.parametrize("before", ["I love it ", ""])
+def test_a_possessee_inside_an_html_tag_gets_a_prediction(run, before):
+    text = f'{before}<img alt="bike">'
+    (row,) = run.predict([{"post_id": "a", "text": text, "possessee": "bike", "start": text.index("bike")}])
+    assert row["prob_existence_yes"] + row["prob_existence_never"] == pytest.approx(1, abs=1e-4)
+
+
 def test_a_prediction_does_not_depend_on_the_other_rows(run, constructed):
     plain = {"post_id": "a", "text": "I love the bike"}
     others = [*constructed[0][:5], {"post_id": "b", "text": "I really love the guitar that is here"}]
@@ -139,7 +146,7 @@ def test_held_out_words_are_embedded_and_each_file_is_read_once(fit, tmp_path, m
     path.write_text("".join(f"w{i} 1 {i}\n" for i in range(30)))
     monkeypatch.setattr(lstm, "read_vectors", lambda *arguments: reads.append(1) or read(*arguments))
     run = fit("paper", data=bikes(20), vectors=[path], spare_words=0, folds=3, epochs=1)
-    assert run.model.classifiers["lstm"].vocabulary.words[2:] == [f"w{i}" for i in range(20)]
+    assert run.model.scorers["lstm"].vocabulary.words[2:] == [f"w{i}" for i in range(20)]
     assert len(reads) == 1
 
 
@@ -211,9 +218,11 @@ def test_training_leaves_the_thread_count_alone(fit):
 
 
 def test_padding_does_not_change_the_papers_network():
-    network, glove = Network(4, 2, 3, 0, True, 2), torch.randn(9, 4)
-    short = {"words": [[2, 3]], "marks": [[0, 1]], "tags": [[4]], "picture": [[]]}
-    padded = short | {"words": [[2, 3, 0]], "marks": [[0, 1, 0]], "tags": [[4, 0, 0]]}
+    widths = {"glove_width": 4, "marker_width": 2, "hidden_width": 3, "picture_width": 0}
+    network = LstmNetwork(**widths, label_count=2, reads_text=True, reads_tags=True)
+    glove = torch.randn(9, 4)
+    short = {"words": [[2, 3]], "is_possessee": [[0, 1]], "tags": [[4]], "picture": [[]]}
+    padded = short | {"words": [[2, 3, 0]], "is_possessee": [[0, 1, 0]], "tags": [[4, 0, 0]]}
     scores = [network({name: torch.tensor(v) for name, v in batch.items()}, glove) for batch in (short, padded)]
     torch.testing.assert_close(*scores)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from models.possession.finder import Span
 from models.possession.pairs import labelled_pairs
+from models.possession.tokens import Span
 from stores.errors import InputError
 from stores.tables import read_table
 

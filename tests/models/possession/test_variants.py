@@ -38,7 +38,7 @@ def test_one_hot_tags_tell_with_no_word_vectors_for_them(fit, constructed, tmp_p
     (tmp_path / "vectors.txt").write_text("love 1 0\nhate 0 1\n")
     run = fit("text-one-hot-tags", vectors=[tmp_path / "vectors.txt"])
     assert run.metrics["test"]["metrics"]["existence/macro(yes+never)/f1"] >= 0.9
-    lstms = load(run.folder, constructed[1], device="cpu").model.classifiers["lstm"]
+    lstms = load(run.folder, constructed[1], device="cpu").model.scorers["lstm"]
     assert "whipped cream" in lstms.one_hot_tags
     assert lstms.networks["existence_network"].tags is None
 
