@@ -19,32 +19,52 @@ from pipeline.duplicates.whitening import unit
 from stores import FeatureStore
 from tests.builders import build_store
 
-PART = 100_000
-COPIES, PLACEHOLDERS = PART // 10, PART // 50  # in each part
+PART = 100_000  # images
+COPIES = PART // 10  # in each part
+PLACEHOLDERS = PART // 50
+# Each part has these rows, in this order.
+ORIGINAL_ROWS = slice(0, COPIES)
+COPY_ROWS = slice(COPIES, 2 * COPIES)
+UNRELATED_ROWS = slice(2 * COPIES, PART - PLACEHOLDERS)
+PLACEHOLDER_ROWS = slice(PART - PLACEHOLDERS, PART)
 
 
-def turned(vectors: np.ndarray, cosines: np.ndarray, chance: np.random.Generator) -> np.ndarray:
-    noise = unit(chance.standard_normal(vectors.shape, np.float32))
+def random_directions(count: int, rng: np.random.Generator) -> np.ndarray:
+    return unit(rng.standard_normal((count, whitening.width()), np.float32))
+
+
+def paths_of(part: int) -> list[str]:
+    return [f"{part}/{number}.jpg" for number in range(PART)]
+
+
+def turned(vectors: np.ndarray, cosines: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each vector, turned in a random direction until it is at about its cosine."""
+    noise = random_directions(len(vectors), rng)
     return vectors * cosines[:, None] + noise * np.sqrt(1 - cosines[:, None] ** 2)
 
 
 def build(root: Path, parts: int) -> None:
-    chance = np.random.default_rng(0)
-    back = np.linalg.pinv(whitening.matrix(), rcond=1e-3)
-    placeholder = unit(chance.standard_normal((1, len(back)), np.float32)).repeat(PLACEHOLDERS, axis=0)
+    rng = np.random.default_rng(0)
+    unwhitening = np.linalg.pinv(whitening.matrix(), rcond=1e-3)
+    placeholder = random_directions(1, rng).repeat(PLACEHOLDERS, axis=0)
     for part in range(parts):
-        vectors = unit(chance.standard_normal((PART, len(back)), np.float32))
-        vectors[COPIES : 2 * COPIES] = turned(vectors[:COPIES], chance.uniform(whitening.THRESHOLD, 1, COPIES), chance)
-        vectors[-PLACEHOLDERS:] = turned(placeholder, chance.uniform(0.93, 1, PLACEHOLDERS), chance)
-        paths = [f"{part}/{number}.jpg" for number in range(PART)]
-        build_store(root, paths, {"siglip": unit(vectors @ back).astype(np.float16)})
+        vectors = random_directions(PART, rng)
+        vectors[COPY_ROWS] = turned(vectors[ORIGINAL_ROWS], rng.uniform(whitening.THRESHOLD, 1, COPIES), rng)
+        vectors[PLACEHOLDER_ROWS] = turned(placeholder, rng.uniform(0.93, 1, PLACEHOLDERS), rng)
+        build_store(root, paths_of(part), {"siglip": unit(vectors @ unwhitening).astype(np.float16)})
+
+
+def cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--parts", default=10, show_default=True, help=f"Of {PART:,} images each.")
 def main(folder: Path, parts: int) -> None:
-    root, out = folder / f"store-{parts}", folder / "duplicates.parquet"
+    root = folder / f"store-{parts}"
+    out = folder / "duplicates.parquet"
     if not root.exists():
         build(root, parts)
     for arguments in (
@@ -52,18 +72,17 @@ def main(folder: Path, parts: int) -> None:
         ["report", "--out", folder / "report.html"],
         ["remove", "--dry-run", "0/7.jpg"],
     ):
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        before = cpu_seconds_of_children()
         timed(arguments[0], *command(*arguments, "--store", root))
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        print(f"  {after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime:.1f} s of CPU time", flush=True)
+        print(f"  {cpu_seconds_of_children() - before:.1f} s of CPU time", flush=True)
 
     files = FeatureStore(root).catalog(["path", "content_hash"]).to_pandas()
     cluster_of = files.merge(pd.read_parquet(out), how="left").set_index("path").cluster
-    paths = [f"{part}/{number}.jpg" for part in range(parts) for number in range(PART)]
-    clusters = cluster_of[paths].to_numpy().reshape(parts, PART)
-    print(f"copies found: {(clusters[:, :COPIES] == clusters[:, COPIES : 2 * COPIES]).mean():.4f}")
-    print(f"placeholders in the largest cluster: {(clusters[:, -PLACEHOLDERS:] == 0).mean():.4f}")
-    print(f"other images in a cluster: {np.isfinite(clusters[:, 2 * COPIES : -PLACEHOLDERS]).sum()}")
+    paths = [path for part in range(parts) for path in paths_of(part)]
+    clusters = cluster_of[paths].to_numpy().reshape(parts, PART)  # NaN for an image in no cluster
+    print(f"copies found: {(clusters[:, ORIGINAL_ROWS] == clusters[:, COPY_ROWS]).mean():.4f}")
+    print(f"placeholders in the largest cluster: {(clusters[:, PLACEHOLDER_ROWS] == 0).mean():.4f}")
+    print(f"other images in a cluster: {np.isfinite(clusters[:, UNRELATED_ROWS]).sum()}")
 
 
 if __name__ == "__main__":

@@ -14,14 +14,14 @@ from sklearn.preprocessing import normalize
 from models.resources import Resources
 from models.training.train import load_table
 
-STRENGTHS = (0.3, 1, 3, 10, 30)
+C_VALUES = (0.3, 1, 3, 10, 30)  # inverse strengths of the penalty
 
 
 def best_f1(features: np.ndarray, labels: list[str], folds: list[str]) -> float:
-    """The best of a few settings on the test folds themselves, which flatters it."""
+    """The best F1 over a few penalties. It is chosen on the test folds themselves, which flatters this baseline."""
     figures = []
-    for strength in STRENGTHS:
-        model = LogisticRegression(C=strength, class_weight="balanced", max_iter=1000)
+    for c in C_VALUES:
+        model = LogisticRegression(C=c, class_weight="balanced", max_iter=1000)
         predicted = cross_val_predict(model, features, labels, groups=folds, cv=LeaveOneGroupOut())
         figures.append(f1_score(labels, predicted, average="macro"))
     return max(figures)
@@ -32,7 +32,8 @@ def main() -> None:
     parser.add_argument("pairs")
     parser.add_argument("--store", default="store")
     options = parser.parse_args()
-    table, resources = load_table("pairs", options.pairs, options.store), Resources(options.store)
+    table = load_table("pairs", options.pairs, options.store)
+    resources = Resources(options.store)
     text = resources.encoders.open("english").encode(table["text"])
     both = np.hstack([text, normalize(resources.pictures.pooled("resnet50", table))])
     for name, features in (("MiniLM", text), ("MiniLM + ResNet-50", both)):

@@ -1,4 +1,4 @@
-"""Finding resized, recompressed and lightly cropped copies among a store's embeddings."""
+"""Finds near-duplicates, such as resized, recompressed and lightly cropped copies, from a store's embeddings."""
 
 from pipeline.duplicates.command import describe, duplicates
 

@@ -6,52 +6,55 @@ import faiss
 import numpy as np
 from tqdm import tqdm
 
-from pipeline.duplicates.whitening import matrix, whiten
+from pipeline.duplicates.whitening import whiten, width
 from stores import FeatureStore, manifest
 
+NO_ROW = -1
 MOST_EXACT = 20_000  # images
 BATCH = 8192
-TRAINING_ROWS = 40  # for each cell
-CELLS_SEARCHED = 64
+# An approximate index divides the images among cells, and searches only the cells nearest to the query.
+TRAINING_ROWS_PER_CELL = 40
+FEWEST_CELLS_SEARCHED = 64
+NEIGHBOURS_PER_CELL_SEARCHED = 8  # a large cluster spreads over many cells
 
 
 class Index:
-    """Finds the images closest to one of its own. Images are numbered in the order of `keys`."""
+    """Finds the images that are closest to one of its own. An image's row is its position in `keys`."""
 
     def __init__(self, store: FeatureStore, keys: np.ndarray) -> None:
-        def vectors(rows: slice) -> np.ndarray:
-            return whiten(store.select(manifest.EMBEDDING, keys[rows]).read())
-
-        self._exact = len(keys) <= MOST_EXACT
-        if self._exact:
-            self._index: faiss.Index = faiss.IndexFlatIP(matrix().shape[1])
-        else:
-            cells = min(2 * int(len(keys) ** 0.5), len(keys) // TRAINING_ROWS)
-            step = len(keys) // (cells * TRAINING_ROWS)
-            # In parts, since the shards that are being read count as the process's memory.
-            parts = [slice(start, start + BATCH, step) for start in range(0, len(keys), BATCH)]
-            self._index = _approximate(np.concatenate([vectors(part) for part in parts]), cells, len(keys))
+        self._is_exact = len(keys) <= MOST_EXACT
+        self._index = faiss.IndexFlatIP(width()) if self._is_exact else _approximate_index(store, keys)
         for start in tqdm(range(0, len(keys), BATCH), "Indexing", unit=" batches", delay=2, disable=None):
-            self._index.add(vectors(slice(start, start + BATCH)))
+            self._index.add(_whitened(store, keys[start : start + BATCH]))
 
     def __len__(self) -> int:
         return self._index.ntotal
 
     def neighbours(self, rows: np.ndarray, threshold: float, most: int) -> np.ndarray:
-        """(rows, most): the other images within the threshold of each row, closest first, with -1 in the gaps."""
-        if not self._exact:
-            cells = faiss.extract_index_ivf(self._index)
-            cells.nprobe = max(CELLS_SEARCHED, most // 8)  # a large cluster spreads over many cells
+        """(rows, most): the other rows within the threshold of each row, closest first, with NO_ROW in the gaps."""
+        if not self._is_exact:
+            cells_searched = max(FEWEST_CELLS_SEARCHED, most // NEIGHBOURS_PER_CELL_SEARCHED)
+            faiss.extract_index_ivf(self._index).nprobe = cells_searched
         cosines, found = self._index.search(self._index.reconstruct_batch(rows), most)
-        return np.where((cosines >= threshold) & (found != rows[:, None]), found, -1)
+        is_neighbour = (cosines >= threshold) & (found != rows[:, None])
+        return np.where(is_neighbour, found, NO_ROW)
 
 
-def _approximate(sample: np.ndarray, cells: int, size: int) -> faiss.Index:
-    """Codes of 48 bytes propose neighbours from the nearest cells, and float16 copies give their true cosines."""
-    index: Any = faiss.index_factory(sample.shape[1], f"IVF{cells},PQ96x4fs,Refine(SQfp16)", faiss.METRIC_INNER_PRODUCT)
+def _whitened(store: FeatureStore, keys: np.ndarray) -> np.ndarray:
+    return whiten(store.select(manifest.EMBEDDING, keys).read())
+
+
+def _approximate_index(store: FeatureStore, keys: np.ndarray) -> Any:
+    """An empty, trained index. Codes of 48 bytes propose neighbours, and float16 copies give their true cosines."""
+    cells = min(2 * int(len(keys) ** 0.5), len(keys) // TRAINING_ROWS_PER_CELL)
+    step = len(keys) // (cells * TRAINING_ROWS_PER_CELL)
+    # The sample is read in parts, since the shards that are being read count as the process's memory.
+    parts = [keys[start : start + BATCH : step] for start in range(0, len(keys), BATCH)]
+    sample = np.concatenate([_whitened(store, part) for part in parts])
+    index: Any = faiss.index_factory(width(), f"IVF{cells},PQ96x4fs,Refine(SQfp16)", faiss.METRIC_INNER_PRODUCT)
     index.train(sample)
-    # Room for every copy now: growing later would need twice the memory for a moment.
+    # Reserve room for every copy now: growing later would need twice the memory for a moment.
     copies: Any = faiss.downcast_index(index.refine_index)
-    copies.codes.resize(size * copies.code_size)
+    copies.codes.resize(len(keys) * copies.code_size)
     copies.codes.resize(0)
     return index

@@ -1,6 +1,6 @@
-"""The space in which copies are compared.
+"""Whitens SigLIP embeddings: multiplies them by a fixed matrix, after which their cosines tell copies from others.
 
-SigLIP puts two pizzas closer than it puts a photo and its blurred copy. A fixed matrix therefore shrinks the directions
+SigLIP puts two pizzas closer than it puts a photo and its blurred copy. The matrix therefore shrinks the directions
 in which copies differ, and those that whole subjects share. `python -m benchmarks.duplicate_quality fit` makes it.
 """
 
@@ -12,12 +12,17 @@ import safetensors.numpy
 
 FILE = Path(__file__).with_name("whitening.safetensors")
 THRESHOLD = 0.8  # the least cosine between a picture and its copy
-SHORTEST = 0.25  # bounds a whitened embedding's length: 1 is usual, and 0.5 the least seen
+SHORTEST_LENGTH = 0.25  # a lower bound on an embedding's length after the matrix: 1 is usual, and 0.5 the least seen
 
 
 @cache
 def matrix() -> np.ndarray:
     return safetensors.numpy.load_file(FILE)["matrix"].astype(np.float32)
+
+
+def width() -> int:
+    """The length of an embedding, before and after it is whitened."""
+    return len(matrix())
 
 
 def whiten(embeddings: np.ndarray) -> np.ndarray:
@@ -26,4 +31,5 @@ def whiten(embeddings: np.ndarray) -> np.ndarray:
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """Each row scaled to a length of 1."""
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
