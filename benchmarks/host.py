@@ -1,8 +1,8 @@
-"""What the host alone allows: a whole GPU run, in which the device's work and the disk's writes take no time.
+"""Measures the rate that the host's CPUs allow, in a simulated GPU run whose device and disk take no time.
 
-All else counts: listing, starting the worker processes, reading, hashing, screening, extending, decoding the odd
-formats, feeding DALI, checksums and the catalog. DALI's own decoding does not, though it takes cores for
-progressive files.
+Everything else counts: listing, starting the worker processes, reading, hashing, screening, extending JPEGs, decoding
+the other formats, feeding DALI, checksums and the catalog. DALI's own decoding does not count, although it takes cores
+for progressive files.
 """
 
 import os
@@ -32,7 +32,7 @@ proof.spelled = lambda *arguments, real=proof.spelled: real(*arguments) | True
 
 
 class InstantLane(Lane):
-    """Its features are whatever the slot holds."""
+    """Computes nothing. Its features are whatever the shared memory already holds."""
 
     def decode(self, entries):
         self._lanes.decoder(self.inputs.jpegs, entries)
@@ -48,7 +48,8 @@ class IdleDali:
     """A real DALI pipeline to feed, which has no operators."""
 
     def __init__(self):
-        self._pipeline, self._lock = dali.Pipeline(BATCH, 1, None, prefetch_queue_depth=1), threading.Lock()
+        self._lock = threading.Lock()
+        self._pipeline = dali.Pipeline(BATCH, 1, None, prefetch_queue_depth=1)
         with self._pipeline:
             jpegs = dali.fn.external_source(name="jpegs", no_copy=True)
             self._pipeline.set_outputs(jpegs.shape(), dali.fn.external_source(name="heights"))
@@ -63,8 +64,9 @@ class IdleDali:
 class InstantEngine:
     """Stands in for `Engine` on a large GPU."""
 
-    on_gpu, notes = True, ()
-    cpu_at_start = 0.0
+    on_gpu = True
+    notes = ()
+    cpu_at_start = 0.0  # the feeding process's CPU time when the engine was ready
 
     def __init__(self, job, cores):
         self.recipes = {name: spec.recipe() for name, spec in job.specs.items()}
@@ -89,14 +91,21 @@ STAND_INS = {
 }
 
 
+def children_cpu_seconds():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def measure(crawl):
     """Images a second, and the microseconds of CPU that an image takes in the feeding process and in its children."""
     with ExitStack() as stack:
         for name, stand_in in STAND_INS.items():
             stack.enter_context(patch(name, stand_in))
-        store, before = stack.enter_context(tempfile.TemporaryDirectory()), sum(os.times()[2:4])
+        store = stack.enter_context(tempfile.TemporaryDirectory())
+        children_before = children_cpu_seconds()
         run = pipeline.extract(crawl, store, "vgg16,resnet50", quiet=True)
-        own, children = time.process_time() - InstantEngine.cpu_at_start, sum(os.times()[2:4]) - before
+        own = time.process_time() - InstantEngine.cpu_at_start
+        children = children_cpu_seconds() - children_before
     images = run.stored + run.set_aside
     return images / run.seconds, 1e6 * own / images, 1e6 * children / images
 

@@ -1,4 +1,8 @@
-"""What passes between the stages of a run."""
+"""The records that pass between the stages of a run.
+
+A Job is cut into Tasks, each with some Files. Reading a File gives one Item, or one for each member of an archive, and
+each Item becomes a catalog row.
+"""
 
 import errno
 from collections.abc import Iterable, Iterator
@@ -16,6 +20,9 @@ from stores import catalog, manifest
 if TYPE_CHECKING:
     from pipeline.decoding.jpeg import Jpeg
 
+READER_VERSION = 1  # raise it when files that were refused or misread can now be read; see `execution/rerun.py`
+FIRST_SIDEWAYS_ORIENTATION = 5  # EXIF orientations 5 to 8 swap the width and the height
+
 
 @dataclass(frozen=True)
 class Job:
@@ -31,7 +38,7 @@ class Job:
 
     @property
     def folder(self) -> Path:
-        """It exists while this run is the store's writer. A killed run's workers stop writing when it goes."""
+        """This folder exists while the run is the store's writer. A killed run's workers stop once it is deleted."""
         return self.store / manifest.RUN_FOLDER / self.id
 
 
@@ -52,19 +59,19 @@ class File(NamedTuple):
     path: str
     size: int
     mtime: int  # microseconds
-    stamp: int
-    problem: str | None = None  # why listing it was already enough
-    fresh: bool = True  # new or changed, as opposed to read again
-    was_stored: bool = False  # the catalog has features for it, or for a member, as it once was
+    stamp: int  # see `stamp_of`
+    problem: str | None = None  # why it cannot be read, if the listing already showed that
+    fresh: bool = True  # it is new or has changed. An unchanged file may be read too, as for a new feature set.
+    was_stored: bool = False  # the catalog has a stored row for it or for a member, perhaps from before it changed
     span: Span = WHOLE  # what to read of it, if it is an archive
     fields: tuple[str, ...] = ()  # of the crawl's metadata, to keep beside the standard ones
 
 
-READER_VERSION = 1  # raise it when files that were refused or misread can be read; see `plan._with_versions`
-
-
 def stamp_of(size: int, mtime_ns: int, change: int) -> int:
-    """`change` is the inode's change time, which catches an overwrite that keeps the size and the mtime."""
+    """One number that changes when a file does. A rerun compares it with the catalog's, and reads no bytes to do so.
+
+    `change` is the inode's change time, which catches an overwrite that keeps the size and the mtime.
+    """
     mixed = size * 0x9E3779B97F4A7C15 + mtime_ns * 0xC2B2AE3D27D4EB4F + change * 0x165667B19E3779F9
     return (mixed + READER_VERSION) & (2**63 - 1)
 
@@ -73,14 +80,14 @@ def stamp_of(size: int, mtime_ns: int, change: int) -> int:
 class Task:
     """Some files, or a part of one archive, for one worker process."""
 
-    COLUMNS: ClassVar = File._fields[: File._fields.index("span")]
+    COLUMNS: ClassVar = File._fields[: File._fields.index("span")]  # the fields that differ from file to file
 
     id: int
     count: int  # of its files
     size: int  # in bytes
-    packed: bytes  # their fields as an Arrow stream, which costs the coordinator nothing a file
+    packed: bytes  # the files' COLUMNS as an Arrow stream, so that the feeding process runs no Python for each file
     span: Span = WHOLE
-    first_part: int = 0  # of a span: the id of the task for its archive's start. The other parts follow it.
+    first_part: int = 0  # if an archive is cut, the id of its first task. The others have the ids that follow.
     fields: tuple[str, ...] = ()
 
     @classmethod
@@ -119,7 +126,8 @@ class Refusal(Exception):
 
     def __init__(self, reason: str, status: str = catalog.SET_ASIDE, retry: bool = False) -> None:
         super().__init__(reason)
-        self.status, self.retry = status, retry
+        self.status = status
+        self.retry = retry
 
 
 def unreadable(error: BaseException) -> Refusal:
@@ -145,23 +153,26 @@ class Item:
     header: Header = UNKNOWN
     status: str = catalog.STORED
     reason: str | None = None
-    retry: bool = False
-    features: str | None = None
+    retry: bool = False  # the next run reads it again, changed or not
+    features: str | None = None  # the array sets that have it once this run is done, joined by commas
     needs: tuple[str, ...] = ()  # the array sets to compute
-    computed: bool = False
-    owner: int | None = None  # the task that computes this content, when it is a copy
+    computed: bool = False  # this item goes through the networks
+    owner: int | None = None  # if it is a copy of another item of this run, the task that computes that one
     described: dict[str, str | None] | None = None  # the crawl's metadata: a row's own, or a sidecar's for its picture
     is_sidecar: bool = False
 
     def refuse(self, refusal: Refusal) -> "Item":
-        self.status, self.reason, self.retry = refusal.status, str(refusal), refusal.retry
+        self.status = refusal.status
+        self.reason = str(refusal)
+        self.retry = refusal.retry
         self.features = None
         self.drop_bytes()
         return self
 
     def drop_bytes(self) -> None:
         self.data = b""
-        self.header = Header(*self.header[:-1])
+        if self.header.plain is not None:  # which holds the bytes too
+            self.header = self.header._replace(plain=None)
 
 
 @contextmanager
@@ -173,20 +184,23 @@ def refusing(item: Item) -> Iterator[None]:
         item.refuse(refusal)
 
 
-def grouped(items: Iterable[Item], size: int, count: int) -> Iterator[list[Item]]:
-    """Runs of about `size` bytes, and of at most `count` items."""
-    group, total = [], 0
+def grouped(items: Iterable[Item], group_bytes: int, most_items: int) -> Iterator[list[Item]]:
+    """Consecutive items, in groups that end once they reach either limit."""
+    group: list[Item] = []
+    size = 0
     for item in items:
         group.append(item)
-        total += len(item.data)
-        if total >= size or len(group) == count:
+        size += len(item.data)
+        if size >= group_bytes or len(group) == most_items:
             yield group
-            group, total = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 
 
-RESULT = pa.schema(
+# A task's result: catalog rows, with the fields of Item and File that are needed until the rows are committed.
+RESULT_SCHEMA = pa.schema(
     [
         *catalog.SCHEMA,
         ("fresh", pa.bool_()),
@@ -198,11 +212,25 @@ RESULT = pa.schema(
 )
 
 
-def _row(item: Item) -> dict[str, object]:
-    file, header = item.file, item.header
+def to_table(items: list[Item]) -> pa.Table:
+    """The items' rows, in RESULT_SCHEMA."""
+    rows = [_result_row(item) for item in items]
+    return pa.Table.from_struct_array(pa.array(rows, pa.struct(RESULT_SCHEMA)))
+
+
+def concat_results(tables: list[pa.Table]) -> pa.Table:
+    """The list may be empty."""
+    return pa.concat_tables([RESULT_SCHEMA.empty_table(), *tables])
+
+
+def _result_row(item: Item) -> dict[str, object]:
+    """A column that is left out is null."""
+    file = item.file
+    header = item.header
     in_archive = item.in_archive or file.span != WHOLE
-    # A file that has gone, or cannot be opened, keeps the row that finds its features.
-    keeps_old_row = file.was_stored and item.retry and not item.content_hash and not in_archive
+    # A stored file that has gone or cannot be opened counts as unchanged, to keep the row that finds its features.
+    could_not_be_opened = item.retry and not item.content_hash and not in_archive
+    keeps_old_row = file.was_stored and could_not_be_opened
     row: dict[str, object] = {
         "source": file.source,
         "path": item.path,
@@ -222,14 +250,11 @@ def _row(item: Item) -> dict[str, object]:
         "is_sidecar": item.is_sidecar,
     }
     if header.format:
-        is_turned = header.orientation > 4
-        row["width"] = header.height if is_turned else header.width
-        row["height"] = header.width if is_turned else header.height
+        is_sideways = header.orientation >= FIRST_SIDEWAYS_ORIENTATION
+        row["width"] = header.height if is_sideways else header.width
+        row["height"] = header.width if is_sideways else header.height
         row["format"] = header.format
         row["progressive"] = header.progressive
-    return row | item.described if item.described else row
-
-
-def to_table(items: list[Item]) -> pa.Table:
-    """Catalog rows, plus what the coordinator needs to know about each."""
-    return pa.Table.from_struct_array(pa.array(list(map(_row, items)), pa.struct(RESULT)))
+    if item.described:
+        row.update(item.described)
+    return row

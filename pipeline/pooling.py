@@ -1,4 +1,7 @@
-"""Filling a store's pooled sets from its maps, with no image read."""
+"""Filling a pooled set, such as `resnet50-mean`, from the stored maps of `resnet50`, with no image read.
+
+The caller of any function that writes must hold the store's lock.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -20,94 +23,86 @@ SHARD_ROWS = 8192
 READ_BYTES = 32 << 20  # of maps at a time
 
 
+def maps_of(name: str) -> str:
+    """The set that a pooled set is the mean of. For any other set, its own name."""
+    return name.removesuffix(MEAN)
+
+
 def fill(store: FeatureStore, specs: dict[str, Spec]) -> int:
-    """Give each pooled set of a run every row that its map has, and count the new rows. The caller holds the lock."""
-    count = 0
+    """Give each pooled set among `specs` a row for every stored map. Returns the number of new rows."""
+    new_rows = 0
     for name, spec in specs.items():
-        maps = name.removesuffix(MEAN)
-        if spec.mean_over and maps in store.recipes:
-            recipe = replace(spec, weights_hash=store.recipes[maps].get("weights_hash")).recipe()
-            manifest.register(store.root, name, recipe)
-            count += _fill(store, name)
-    return count
+        if spec.mean_over and maps_of(name) in store.recipes:
+            weights_hash = store.recipes[maps_of(name)].get("weights_hash")
+            manifest.register(store.root, name, replace(spec, weights_hash=weights_hash).recipe())
+            new_rows += _fill_set(store, name)
+    return new_rows
 
 
-def fill_stored(store: FeatureStore) -> None:
-    """The same for all the pooled sets that the store has."""
+def fill_all_stored(store: FeatureStore) -> None:
+    """Give each pooled set that the store has a row for every stored map."""
     for name, recipe in list(store.recipes.items()):
-        if "mean_over" in recipe and name.removesuffix(MEAN) in store.recipes:
-            _fill(store, name)
+        if "mean_over" in recipe and maps_of(name) in store.recipes:
+            _fill_set(store, name)
 
 
-def _fill(store: FeatureStore, name: str) -> int:
-    if count := pool(store, name, lacking(store, name)):
-        _add_to_catalog(store, name)
-    return count
-
-
-def _add_to_catalog(store: FeatureStore, name: str) -> None:
-    """Name the pooled set in the rows of its pictures, which is how the other commands notice that it has gone."""
-    writer = CatalogWriter(store.root)
-    for part in list(writer.parts):
-        rows = writer.read(part, ["content_hash", "features"])
-        features = rows["features"]
-        is_new = catalog.promises(features, name.removesuffix(MEAN)) & ~catalog.promises(features, name)
-        if is_new.any():
-            is_new[is_new] = store.feature_set(name).has(as_keys(rows["content_hash"].filter(is_new)))
-            before = features.filter(is_new).unique()
-            after = pa.array([",".join(sorted([*names.split(","), name])) for names in before.to_pylist()], pa.string())
-            features = pc.if_else(is_new, after.take(pc.index_in(features, before)), features)
-            writer.replace(part, catalog.with_column(writer.read(part), "features", features))
-    writer.commit()
-
-
-def rows_to_fill(store: FeatureStore, name: str) -> int:
-    """What `fill` would add to this set. It only reads."""
-    maps = name.removesuffix(MEAN)
+def count_rows_to_fill(store: FeatureStore, name: str) -> int:
+    """How many rows `fill` would add to this set."""
+    maps = maps_of(name)
     if maps == name or maps not in store.recipes:
         return 0
     if name not in store.recipes:
         return len(store.arrays(maps))
-    return sum(map(len, store.feature_set(name).lacking(store.arrays(maps))))
+    return sum(len(keys) for keys in store.feature_set(name).lacking(store.arrays(maps)))
 
 
-def held_once_filled(store: FeatureStore, name: str, hashes: Hashes) -> np.ndarray:
-    """Which of these contents an array set needs no picture for: it has them, or its map has."""
-    held = np.zeros(len(hashes), bool)
-    for other in {name, name.removesuffix(MEAN)} & store.recipes.keys():
-        held |= store.feature_set(other).has(hashes)
-    return held
+def has_or_can_fill(store: FeatureStore, name: str, hashes: Hashes) -> np.ndarray:
+    """Which of these pictures need not be read for this set, because it has them or has them as maps."""
+    found = np.zeros(len(hashes), bool)
+    for source in {name, maps_of(name)} & store.recipes.keys():
+        found |= store.feature_set(source).has(hashes)
+    return found
 
 
 def require_same_networks(stores: list[FeatureStore]) -> None:
-    """Before a merge: a pooled set in one store must be the mean of the set of that name in any other."""
+    """Refuse a merge if a pooled set in one store comes from another network than the maps in another store."""
     for store, other in permutations(stores, 2):
         for name, recipe in store.recipes.items():
-            maps = name.removesuffix(MEAN)
-            if "mean_over" in recipe and maps in other.recipes:
-                ours, theirs = network_of(recipe), network_of(other.recipes[maps])
-                for field in manifest.differences(ours, theirs):
-                    raise InputError(
-                        f"Nothing was merged, as {name} has {field} = {ours.get(field)!r} in {store.root}, and "
-                        f"{maps} has {theirs.get(field)!r} in {other.root}. Extract one of them again, so that "
-                        "they agree."
-                    )
+            maps = maps_of(name)
+            if "mean_over" not in recipe or maps not in other.recipes:
+                continue
+            ours = network_of(recipe)
+            theirs = network_of(other.recipes[maps])
+            if differing := list(manifest.differences(ours, theirs)):
+                field = differing[0]
+                raise InputError(
+                    f"Nothing was merged, as {name} has {field} = {ours.get(field)!r} in {store.root}, and "
+                    f"{maps} has {theirs.get(field)!r} in {other.root}. Extract one of them again, so that "
+                    "they agree."
+                )
 
 
-def lacking(store: FeatureStore, name: str) -> Iterator[Hashes]:
+def _fill_set(store: FeatureStore, name: str) -> int:
+    new_rows = write_means(store, name, hashes_to_fill(store, name))
+    if new_rows:
+        _add_set_to_catalog(store, name)
+    return new_rows
+
+
+def hashes_to_fill(store: FeatureStore, name: str) -> Iterator[Hashes]:
     """The hashes that have a map and no row in this pooled set, about a shard's worth at a time."""
     means = store.feature_set(name)
-    for keys in means.lacking(store.arrays(name.removesuffix(MEAN))):
+    for keys in means.lacking(store.arrays(maps_of(name))):
         yield from np.split(keys, range(SHARD_ROWS, len(keys), SHARD_ROWS))
         means.save_index()
 
 
-def pool(store: FeatureStore, name: str, batches: Iterable[Hashes]) -> int:
+def write_means(store: FeatureStore, name: str, batches: Iterable[Hashes]) -> int:
     """Write a shard of the pooled set for each batch of hashes. Returns the number of rows."""
     count = 0
     with tqdm(desc=name, unit=" images", delay=2, disable=None) as progress:
         for hashes in batches:
-            write_shard(store.root / name, hashes, _means(store, name.removesuffix(MEAN), hashes))
+            write_shard(store.root / name, hashes, _means(store, maps_of(name), hashes))
             count += len(hashes)
             progress.update(len(hashes))
     return count
@@ -127,3 +122,24 @@ def _means(store: FeatureStore, name: str, hashes: Hashes) -> np.ndarray:
         scales = None if maps.scales is None else torch.from_numpy(maps.scales[rows])
         means[rows] = region_means(torch.from_numpy(maps.gather(rows, buffer)), scales).numpy()
     return means
+
+
+def _add_set_to_catalog(store: FeatureStore, name: str) -> None:
+    """Add the set to its pictures' `features` column, from which other commands notice if the set goes missing."""
+    writer = CatalogWriter(store.root)
+    for part in list(writer.parts):
+        rows = writer.read(part, ["content_hash", "features"])
+        features = rows["features"]
+        names_only_maps = catalog.promises(features, maps_of(name)) & ~catalog.promises(features, name)
+        if not names_only_maps.any():
+            continue
+        was_filled = np.zeros(len(rows), bool)
+        was_filled[names_only_maps] = store.feature_set(name).has(as_keys(rows["content_hash"].filter(names_only_maps)))
+
+        # The column has few distinct values, so each is extended once.
+        old_values = features.filter(was_filled).unique()
+        new_values = [",".join(sorted([*value.split(","), name])) for value in old_values.to_pylist()]
+        extended = pa.array(new_values, pa.string()).take(pc.index_in(features, old_values))
+        features = pc.if_else(was_filled, extended, features)
+        writer.replace(part, catalog.with_column(writer.read(part), "features", features))
+    writer.commit()

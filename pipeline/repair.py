@@ -1,4 +1,4 @@
-"""`verify` as users meet it: the store's checks, and with `repair` its tags made again from the embeddings."""
+"""The `verify` command. `stores.upkeep.verify` checks and repairs, and this remakes lost tags and reports."""
 
 from pathlib import Path
 
@@ -14,42 +14,53 @@ MOST_PROBLEMS = 100  # that are listed
 
 
 def check(store: StrPath = "store", repair: bool = False) -> str:
-    """What was found. Damage that remains is raised."""
+    """Verify a store, and return the text to print. Raises DamagedStore for any damage that remains."""
     root = manifest.locate(store)
     findings = verify(root, repair)
-    problems = listed(findings.problems, MOST_PROBLEMS)
     if not findings.problems:
-        verdict = "No damage was found" if _notes(findings) else "The store is sound"
-        return f"{verdict}: {findings.shards:,} shards and the catalog were checked.{_notes(findings)}"
+        notes = _notes(findings)
+        headline = "No damage was found" if notes else "The store is sound"
+        return f"{headline}: {findings.shards:,} shards and the catalog were checked.{notes}"
+    problems = listed(findings.problems, MOST_PROBLEMS)
     if not repair:
         raise DamagedStore(f"The store is damaged:{problems}\nRun `pool5 verify --repair`, then `pool5 extract`.")
-    _make_tags_again(root)
+
+    with manifest.writing(root):
+        repaired = FeatureStore(root)
+        _restore_default_vocabulary(repaired)
+        tagging.fill(repaired)
     after = verify(root)
     if after.problems:
         raise DamagedStore(f"This could not be repaired:{listed(after.problems, MOST_PROBLEMS)}")
+    return _describe_repair(root, problems) + _notes(after)
+
+
+def _restore_default_vocabulary(store: FeatureStore) -> None:
+    """If the store's copy is lost or damaged, and pool5 ships that same vocabulary, write it again."""
+    name = manifest.DEFAULT_TAGS
+    recipe = store.recipes.get(name, {})
+    shipped = vocabulary.shipped_name(recipe.get("vocabulary_hash"))
+    if not shipped or manifest.has_vocabulary(store.root, name, recipe):
+        return
+    damaged_copy = manifest.vocabulary_path(store.root, name)
+    if damaged_copy.exists():
+        aside.keep_copy(store.root, damaged_copy)
+    tagging.add_set(store.root, name, vocabulary.SHIPPED[shipped].read_bytes())
+
+
+def _describe_repair(root: Path, problems: str) -> str:
     lines = [f"Repaired, keeping every sound row:{problems}"]
     if (root / aside.FOLDER).exists():
         lines.append(f"The files taken out of use are in {printable(str(root / aside.FOLDER))}, which you may delete.")
     lines.append("Run `pool5 extract` to compute anything that was lost.")
-    if any(not len(FeatureStore(root).feature_set(name)) for name in manifest.recipes(root)):
+    store = FeatureStore(root)
+    if any(len(store.feature_set(name)) == 0 for name in manifest.recipes(root)):
         lines.append("If a feature folder is only unmounted, mount it and repair again instead.")
-    return "\n".join(lines) + _notes(after)
-
-
-def _make_tags_again(root: Path) -> None:
-    with manifest.writing(root):
-        reader, name = FeatureStore(root), manifest.DEFAULT_TAGS
-        recipe = reader.recipes.get(name, {})
-        shipped = vocabulary.shipped_name(recipe.get("vocabulary_hash"))
-        if shipped and not manifest.has_vocabulary(root, name, recipe):
-            if (path := manifest.vocabulary_path(root, name)).exists():
-                aside.keep_copy(root, path)
-            tagging.add_set(root, name, vocabulary.SHIPPED[shipped].read_bytes())
-        tagging.fill(reader)
+    return "\n".join(lines)
 
 
 def _notes(findings: Findings) -> str:
-    """Where the catalog lags behind the features."""
+    """Lines about features that the catalog does not yet show. They are no damage."""
     notes = ""
     if findings.found_again:
         notes += (

@@ -1,4 +1,4 @@
-"""What can be settled only when all of an archive's rows are together: repeated names, and links."""
+"""The changes to an archive's rows that need all of them at once: for repeated names, links and repeated errors."""
 
 from collections import Counter
 
@@ -12,56 +12,67 @@ LONGEST_CHAIN = 8  # of links to links
 
 
 def settle(rows: pa.Table) -> pa.Table:
-    return (
-        rows if rows["archive"].null_count == len(rows) else _follow_links(_number_repeats(_one_complaint_each(rows)))
-    )
-
-
-def _full_names(rows: pa.Table, column: str) -> pa.ChunkedArray:
-    source, name = (rows[key].cast(pa.large_string()) for key in ("source", column))
-    return pc.binary_join_element_wise(source, name, pa.scalar("\0", pa.large_string()))
-
-
-def _with_column(rows: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
-    return rows.set_column(rows.schema.get_field_index(name), name, values)
-
-
-def _one_complaint_each(rows: pa.Table) -> pa.Table:
-    """An archive may get several rows about itself. Keep the first of the gravest, so that no retry is lost."""
-    places = np.flatnonzero(pc.equal(rows["path"], rows["archive"]).fill_null(False).to_numpy())
-    if len(places) < 2:
+    """Give every row a path of its own, and every link the row of its target."""
+    has_archives = rows["archive"].null_count < len(rows)
+    if not has_archives:
         return rows
-    complaints = rows.select(["source", "path", "retry", "status"]).take(places).to_pylist()
-    for place, row in zip(places, complaints, strict=True):
-        row["place"] = place
-    keep, seen = np.ones(len(rows), bool), set()
-    for row in sorted(complaints, key=lambda row: (not row["retry"], row["status"] == catalog.IGNORED)):
-        keep[row["place"]] = (row["source"], row["path"]) not in seen
-        seen.add((row["source"], row["path"]))
+    rows = _keep_one_error_per_archive(rows)
+    rows = _number_repeated_names(rows)
+    return _follow_links(rows)
+
+
+def _keep_one_error_per_archive(rows: pa.Table) -> pa.Table:
+    """Several parts of an archive may each give a row about the archive itself. Keep the first of the most serious."""
+    is_about_archive = pc.equal(rows["path"], rows["archive"]).fill_null(False).to_numpy()
+    row_numbers = np.flatnonzero(is_about_archive).tolist()
+    if len(row_numbers) < 2:
+        return rows
+    errors = rows.select(["source", "path", "retry", "status"]).take(row_numbers).to_pylist()
+    error_by_row = dict(zip(row_numbers, errors, strict=True))
+
+    def most_serious_first(row: int) -> tuple[bool, bool]:
+        """An error to retry comes first, so that no retry is lost, and an ignored archive comes last."""
+        return not error_by_row[row]["retry"], error_by_row[row]["status"] == catalog.IGNORED
+
+    kept_rows: dict[tuple[str, str], int] = {}  # by archive
+    for row in sorted(row_numbers, key=most_serious_first):
+        kept_rows.setdefault((error_by_row[row]["source"], error_by_row[row]["path"]), row)
+    keep = ~is_about_archive
+    keep[list(kept_rows.values())] = True
     return rows.filter(keep)
 
 
-def _number_repeats(rows: pa.Table) -> pa.Table:
+def _number_repeated_names(rows: pa.Table) -> pa.Table:
     """A second `a.tar/x.jpg` becomes `a.tar/#2/x.jpg`, which makes the bare name an ambiguous reference."""
-    names = _full_names(rows, "path")
+    names = _with_source(rows, "path")
     if pc.count_distinct(names).as_py() == len(rows):
         return rows
-    paths, counts = rows["path"].to_pylist(), Counter[str]()
-    for place, (name, archive) in enumerate(zip(names.to_pylist(), catalog.file_column(rows).to_pylist(), strict=True)):
-        counts[name] += 1
-        if counts[name] > 1:
-            paths[place] = f"{archive}/#{counts[name]}{paths[place].removeprefix(archive)}"
-    return _with_column(rows, "path", pa.array(paths, pa.string()))
+    paths = rows["path"].to_pylist()
+    archives = catalog.file_column(rows).to_pylist()
+    times_seen = Counter[str]()
+    for row, name in enumerate(names.to_pylist()):
+        times_seen[name] += 1
+        if times_seen[name] > 1:
+            member = paths[row].removeprefix(archives[row])
+            paths[row] = f"{archives[row]}/#{times_seen[name]}{member}"
+    return catalog.with_column(rows, "path", pa.array(paths, pa.string()))
 
 
 def _follow_links(rows: pa.Table) -> pa.Table:
     """A link gets the row of its target, under its own path."""
     if rows["link"].null_count == len(rows):
         return rows
-    own = np.arange(len(rows))
-    step = pc.index_in(_full_names(rows, "link"), _full_names(rows, "path").combine_chunks()).fill_null(-1).to_numpy()
-    targets = step = np.where(step < 0, own, step)
+    linked_row = pc.index_in(_with_source(rows, "link"), _with_source(rows, "path").combine_chunks())
+    own_row = pa.array(np.arange(len(rows)))
+    next_row = pc.coalesce(linked_row, own_row).to_numpy()  # a row that links to nothing leads to itself
+    targets = next_row
     for _ in range(LONGEST_CHAIN):
-        targets = step[targets]
-    linked = _with_column(rows.take(targets), "path", rows["path"])
-    return _with_column(linked, "computed", rows["computed"])
+        targets = next_row[targets]
+    resolved = catalog.with_column(rows.take(targets), "path", rows["path"])
+    return catalog.with_column(resolved, "computed", rows["computed"])
+
+
+def _with_source(rows: pa.Table, column: str) -> pa.ChunkedArray:
+    """A column of paths, each with its source in front, so that equal paths of two sources differ."""
+    text = pa.large_string()
+    return pc.binary_join_element_wise(rows["source"].cast(text), rows[column].cast(text), pa.scalar("\0", text))

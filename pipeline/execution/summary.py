@@ -1,4 +1,4 @@
-"""The counts that a run ends with."""
+"""The counts that a run ends with, and the two exceptions that carry them."""
 
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ class Summary:
     new: int = 0  # new or changed, and not ignored
     new_set_aside: int = 0
     computed: int = 0  # images that went through a network
-    moved: int = 0  # rows that followed their files from a place that has gone
+    moved: int = 0  # rows that followed their files to a new folder or archive
     bad_sidecars: int = 0  # read in this run, and neither UTF-8 text nor valid JSON
     to_retry: int = 0  # set aside for now: the next run reads them again
     reasons: dict[str, int] = field(default_factory=dict)  # why files read in this run were set aside

@@ -1,3 +1,5 @@
+"""Fixtures for the pipeline's tests."""
+
 import functools
 import textwrap
 
@@ -35,3 +37,20 @@ def in_workers(monkeypatch):
     """Give it code for the worker processes to run first, as no patch made here reaches them. "" undoes it."""
     program = processes.PROGRAM
     return lambda code: monkeypatch.setattr(processes, "PROGRAM", f"{textwrap.dedent(code)}\n{program}")
+
+
+@pytest.fixture
+def failing_open(in_workers):
+    """Give it the end of a path and an error number, and the worker processes fail to open that file."""
+
+    def fail(name, code):
+        in_workers(f"""
+            import os
+            def fake(path, *arguments, real=os.open, **options):
+                if str(path).endswith({name!r}):
+                    raise OSError({code}, os.strerror({code}))
+                return real(path, *arguments, **options)
+            os.open = fake
+        """)
+
+    return fail

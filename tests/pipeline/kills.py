@@ -12,8 +12,10 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas
@@ -32,13 +34,16 @@ from tests.builders import keys_in, to_format_1
 from tests.pipeline.pictures import jpeg, write, write_tiny_weights
 
 SETS = ("vgg16", "resnet50", "siglip")
+PICTURES = 46
+DISTINCT_PICTURES = 40
+OTHER_FILES = 2  # a cut JPEG and a sidecar
 # For the run's own process and for its worker processes, each of which counts for itself.
-DEADLY = """
+KILL_AT_CALL = """
 import itertools, os, time
 calls = itertools.count()
-def deadly(call):
+def killing(call):
     return lambda *a, **k: (os.kill({run}, {sign}), time.sleep(9)) if next(calls) == {call} else call(*a, **k)
-os.fsync, os.replace, os.unlink = map(deadly, (os.fsync, os.replace, os.unlink))
+os.fsync, os.replace, os.unlink = map(killing, (os.fsync, os.replace, os.unlink))
 """
 
 
@@ -48,7 +53,7 @@ def forked(job, kill_after=None, kill_at_call=None, sign=signal.SIGKILL):
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
         if kill_at_call is not None:
-            code = DEADLY.format(run=os.getpid(), sign=int(sign), call=kill_at_call)
+            code = KILL_AT_CALL.format(run=os.getpid(), sign=int(sign), call=kill_at_call)
             exec(code, {})
             processes.PROGRAM = code + processes.PROGRAM
         try:
@@ -76,6 +81,7 @@ def contents(root):
 
 
 def assert_part_of(root, clean):
+    """Check that the store is sound and agrees with a clean run's contents. Returns how many pictures it has."""
     found = contents(root)
     for path, (*arrays, tags) in found.items():
         for array, expected in zip(arrays, clean[path], strict=False):
@@ -85,76 +91,124 @@ def assert_part_of(root, clean):
     return len(found)
 
 
-def upkeep(whole, crawl, folder, clean, chance, kills):
+class Upkeep(NamedTuple):
+    """A command to kill, and how many pictures the store must have after the kill and after a second, whole run."""
+
+    prepare: Callable[[], object]
+    job: Callable[[], object]
+    after_kill: int  # at least
+    in_the_end: int
+    disk_changes: int  # about how many the job makes
+
+
+def kill_upkeep(whole, crawl, folder, clean, chance, kills):
     """Kill a migration, a `forget` and a `merge` at a change to the disk, and then run them again."""
-    root, done = folder / "upkept", Counter()
-    doomed = [f"{crawl}/{name}" for name in sorted(clean)[3:30]]
-    left = {path: row for path, row in clean.items() if f"{crawl}/{path}" not in doomed}
+    root = folder / "upkept"
+    done = Counter()
+    to_forget = [f"{crawl}/{name}" for name in sorted(clean)[3:30]]
+    left = {path for path in clean if f"{crawl}/{path}" not in to_forget}
 
     def shrink():
         with suppress(InputError):  # the killed one may have got as far as leaving nothing to do
-            forget(root, source=doomed)
+            forget(root, source=to_forget)
 
-    jobs = {
-        "migration": (lambda: to_format_1(root), lambda: forget(root, before="2001-01-01"), 46, 46, 50),
-        "forget": (lambda: None, shrink, len(left), len(left), 70),
-        "merge": (lambda: forked(shrink), lambda: merge(whole, root), len(left), 46, 75),
+    def shard_inodes():
+        return {path: path.stat().st_ino for path in root.glob("*/*.h5")}
+
+    cases = {
+        "migration": Upkeep(
+            lambda: to_format_1(root), lambda: forget(root, before="2001-01-01"), PICTURES, PICTURES, 50
+        ),
+        "forget": Upkeep(lambda: None, shrink, len(left), len(left), 70),
+        "merge": Upkeep(lambda: forked(shrink), lambda: merge(whole, root), len(left), PICTURES, 75),
     }
-    for name, (prepare, job, at_least, in_the_end, changes) in jobs.items():
+    for name, case in cases.items():
         while done[name, "SIGKILL"] < max(1, kills // 4):
             shutil.rmtree(root, ignore_errors=True)
             shutil.copytree(whole, root)
-            prepare()
-            shards = {path: path.stat().st_ino for path in root.glob("*/*.h5")}
-            done[name, "SIGKILL"] += not forked(job, kill_at_call=chance.randrange(changes))
-            assert assert_part_of(root, clean) >= at_least and left.keys() <= contents(root).keys()
-            assert forked(job)
-            assert assert_part_of(root, clean) == in_the_end == len(pandas.read_parquet(root / "catalog")) - 2
+            case.prepare()
+            shards_before = shard_inodes()
+            done[name, "SIGKILL"] += not forked(case.job, kill_at_call=chance.randrange(case.disk_changes))
+            assert assert_part_of(root, clean) >= case.after_kill
+            assert left <= contents(root).keys()
+
+            assert forked(case.job)
+            assert assert_part_of(root, clean) == case.in_the_end
+            assert len(pandas.read_parquet(root / "catalog")) == case.in_the_end + OTHER_FILES
             store = FeatureStore(root)
             hashes = set(store.hashes(contents(root)))
             assert all(set(keys_in(store.feature_set(name))) == hashes for name in store.recipes)
-            assert name != "migration" or shards == {path: path.stat().st_ino for path in root.glob("*/*.h5")}
+            if name == "migration":
+                assert shard_inodes() == shards_before
+    return done
+
+
+def assert_complete(root, clean):
+    store = FeatureStore(root)
+    assert assert_part_of(root, clean) == PICTURES
+    assert len(store.catalog()) == PICTURES + OTHER_FILES
+    assert [len(store.feature_set(name)) for name in (*SETS, "tags")] == [DISTINCT_PICTURES] * 4
+    assert not list(root.rglob("*.tmp"))
+
+
+def kill_extract(extract, root, clean, chance, seconds):
+    """Stop `extract` six times, at a random time or change to the disk, and then let it finish."""
+    done = Counter()
+    for _ in range(6):
+        sign = signal.SIGINT if chance.random() < 0.15 else signal.SIGKILL
+        if sign == signal.SIGINT or chance.random() < 0.5:
+            ended = forked(extract, kill_after=chance.uniform(0, seconds), sign=sign)
+        else:
+            ended = forked(extract, kill_at_call=chance.randrange(45))
+        if ended:
+            shutil.rmtree(root)
+            continue
+        done["extract", sign.name] += 1
+        if (root / manifest.FILE).exists():
+            assert_part_of(root, clean)
+    assert forked(extract)
+    assert_complete(root, clean)
+    return done
+
+
+def kill_compact(root, clean, chance):
+    """Kill `compact` at a random change to the disk, and then let it finish."""
+    done = Counter()
+    if not forked(lambda: compact(root), kill_at_call=chance.randrange(36)):
+        done["compact", "SIGKILL"] += 1
+        assert assert_part_of(root, clean) == PICTURES
+    assert forked(lambda: compact(root))
+    assert_complete(root, clean)
     return done
 
 
 def main(kills, folder):
-    chance, root = random.Random(0), folder / "store"
-    files = {f"{n:02d}.jpg": jpeg(n % 40) for n in range(46)} | {"cut.jpg": jpeg(0)[:999], "a.json": b"{}"}
-    crawl, weights = write(folder / "crawl", files), write_tiny_weights(folder / "weights")
-    tasks, ledger.FLUSH_SECONDS = plan.Plan.tasks, 0
-    plan.Plan.tasks = lambda self, *_: tasks(self, 8)  # many shards and catalog parts from few images
+    chance = random.Random(0)
+    root = folder / "store"
+    files = {f"{n:02d}.jpg": jpeg(n % DISTINCT_PICTURES) for n in range(PICTURES)}
+    crawl = write(folder / "crawl", files | {"cut.jpg": jpeg(0)[:999], "a.json": b"{}"})
+    weights = write_tiny_weights(folder / "weights")
+
+    # Many shards and catalog parts, from few images.
+    ledger.FLUSH_SECONDS = 0
+    real_tasks = plan.Plan.tasks
+    plan.Plan.tasks = lambda self, *_: real_tasks(self, 8)
 
     def extract():
         pipeline.extract(crawl, root, "vgg16,resnet50,tags", weights=weights, device="cpu", quiet=True)
 
     started = time.monotonic()
     assert forked(extract)
-    seconds, clean, done = time.monotonic() - started, contents(root), Counter()
-    assert len(clean) == 46
+    seconds = time.monotonic() - started
+    clean = contents(root)
+    assert len(clean) == PICTURES
+
+    done = Counter()
     while done["extract", "SIGKILL"] < kills:
         shutil.rmtree(root)
-        for job in (extract, lambda: compact(root)):
-            for _ in range(6 if job is extract else 1):
-                sign = signal.SIGINT if chance.random() < 0.15 else signal.SIGKILL
-                if job is extract and (sign == signal.SIGINT or chance.random() < 0.5):
-                    ended = forked(job, kill_after=chance.uniform(0, seconds), sign=sign)
-                else:
-                    sign, ended = (
-                        signal.SIGKILL,
-                        forked(job, kill_at_call=chance.randrange(45 if job is extract else 36)),
-                    )
-                if ended and job is extract:
-                    shutil.rmtree(root)
-                if ended:
-                    continue
-                done["extract" if job is extract else "compact", sign.name] += 1
-                if (root / manifest.FILE).exists():
-                    assert assert_part_of(root, clean) == 46 or job is extract
-            assert forked(job)
-            assert assert_part_of(root, clean) == 46 and len(FeatureStore(root).catalog()) == 48
-            assert [len(FeatureStore(root).feature_set(name)) for name in (*SETS, "tags")] == [40] * 4
-            assert not list(root.rglob("*.tmp"))
-    done += upkeep(root, crawl, folder, clean, chance, kills)
+        done += kill_extract(extract, root, clean, chance, seconds)
+        done += kill_compact(root, clean, chance)
+    done += kill_upkeep(root, crawl, folder, clean, chance, kills)
     print(f"{done.total()} kills, nothing lost: {dict(done)}")
 
 

@@ -77,18 +77,23 @@ def _has_ended(child):
     return os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None
 
 
-class World:
+class StoreModel:
     """A crawl and its store, beside plain dictionaries and sets of what they should hold."""
 
     def __init__(self, folder, seed, weights, reference):
-        self.crawl, self.root, self.weights, self.reference = folder / "crawl", folder / "store", weights, reference
-        self.chance, self.events = random.Random(seed), Counter()
+        self.crawl = folder / "crawl"
+        self.root = folder / "store"
+        self.weights = weights
+        self.reference = reference  # each picture's right features, by hash
+        self.chance = random.Random(seed)
+        self.events = Counter()
         anchor, *self.unused = PICTURES
         self.disk = {"anchor.jpg": anchor}  # never changed or removed, so that every run has a picture
         self.stored = {}  # by path, as the last run saw it
-        self.earlier = defaultdict(set)
-        self.glimpsed = defaultdict(set)  # by path, what an interrupted run may have computed
-        self.held, self.removed = set(), set()
+        self.earlier = defaultdict(set)  # by path, the hashes that it had before
+        self.maybe_computed = defaultdict(set)  # by path, what an interrupted run may have computed
+        self.held = set()  # the hashes that must have features
+        self.removed = set()
         write(self.crawl, {"anchor.jpg": PICTURES[anchor]})
         self.put({path: self.unused.pop() for path in PATHS})
         self.extract()
@@ -123,18 +128,18 @@ class World:
         }
         self.put(changes[kind]())
 
-    def see(self, path):
+    def record_seen(self, path):
         if self.stored.get(path):
             self.earlier[path].add(self.stored[path])
         self.stored[path] = self.disk[path]
 
     def extract(self):
         assert extract(self.crawl, self.root, self.weights)
-        self.take_in_crawl()
+        self.record_whole_run()
 
-    def take_in_crawl(self):
+    def record_whole_run(self):
         for path in self.disk:
-            self.see(path)
+            self.record_seen(path)
         self.held |= set(self.disk.values()) - self.removed - {EMPTY}
 
     def interrupt(self):
@@ -146,9 +151,9 @@ class World:
         store = FeatureStore(self.root)
         rows = {row["path"]: row["content_hash"] for row in store.catalog().to_pylist()}
         for path, key in self.disk.items():
-            self.glimpsed[path].add(key)
+            self.maybe_computed[path].add(key)
             if path in rows and rows[path] == key:
-                self.see(path)
+                self.record_seen(path)
         self.held |= set(keys_in(store.arrays(SET))) & set(self.disk.values()) - self.removed
 
     def remove(self):
@@ -166,7 +171,7 @@ class World:
             self.events["refused"] += 1
             return
         erased = {content.content_hash for content in result.erased + result.blocked} - self.removed
-        assert not is_unclear and meant <= erased <= meant | (self.glimpsed[path] - elsewhere)
+        assert not is_unclear and meant <= erased <= meant | (self.maybe_computed[path] - elsewhere)
         self.events["kept"] += len(result.kept)
         self.erase(erased)
 
@@ -190,7 +195,9 @@ class World:
         were_named = {key for path in dropped for key in (self.stored.pop(path), *self.earlier.pop(path, ()))}
         named = set(self.stored.values()).union(*self.earlier.values())
         self.held -= were_named - named
-        unlisted = set().union(*(keys for path, keys in self.glimpsed.items() if path.split("/")[0] == file)) - named
+        unlisted = (
+            set().union(*(keys for path, keys in self.maybe_computed.items() if path.split("/")[0] == file)) - named
+        )
         self.held -= unlisted - set(keys_in(FeatureStore(self.root).arrays(SET)))  # a killed run's may go too
 
     def merge(self):
@@ -202,7 +209,7 @@ class World:
         merge(other, self.root)
         shutil.rmtree(other)
         self.erase({key})
-        self.take_in_crawl()
+        self.record_whole_run()
 
     def migrate(self):
         """The store is as format 1 had it, until the next step that writes."""
@@ -261,17 +268,17 @@ def main(seeds, steps, folder):
     events = Counter()
     for seed in range(seeds):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            world = World(Path(scratch), seed, weights, reference)
-            deck = [name for name, count in odds.items() for _ in range(count)] * (steps // sum(odds.values()) + 1)
-            for number, step in enumerate(world.chance.sample(deck, steps)):
+            model = StoreModel(Path(scratch), seed, weights, reference)
+            choices = [name for name, count in odds.items() for _ in range(count)] * (steps // sum(odds.values()) + 1)
+            for number, step in enumerate(model.chance.sample(choices, steps)):
                 try:
-                    getattr(world, step)()
-                    world.check()
+                    getattr(model, step)()
+                    model.check()
                 except BaseException as error:
                     error.add_note(f"seed {seed}, step {number}: {step}")
                     raise
                 events[step] += 1
-            events += world.events
+            events += model.events
     print(f"The store agreed with the model: {dict(events)}")
 
 

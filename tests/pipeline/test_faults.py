@@ -1,3 +1,5 @@
+"""Kills, full disks and failing stages end a run without losing anything."""
+
 import json
 import os
 import signal
@@ -16,9 +18,9 @@ from pipeline import repair
 from pipeline.execution import ledger, plan
 from stores import DamagedStore, FeatureStore, Pool5Error, manifest
 from stores.upkeep.verify import verify
+from tests.pipeline.helpers import command
 from tests.pipeline.inputs.test_inputs import tar
 from tests.pipeline.pictures import encode, jpeg, scene, write
-from tests.pipeline.test_extract import command
 
 NAMES = [f"{number}.jpg" for number in range(6)]
 pytestmark = pytest.mark.timeout(180)
@@ -67,12 +69,12 @@ def test_a_disk_that_fills_up_loses_nothing(
 @pytest.mark.parametrize(
     ("where", "stage", "error", "message"),
     [
-        ("workers", "pipeline.execution.task.read", "MemoryError()", "Out of memory"),
-        ("workers", "pipeline.execution.task.write_shard", "OSError(5, 'Input/output error')", "Input/output"),
+        ("workers", "pipeline.execution.tasks.run.read", "MemoryError()", r"Out of memory \(on the host\)"),
+        ("workers", "pipeline.execution.tasks.write.write_shard", "OSError(5, 'Input/output error')", "Input/output"),
         ("workers", "pipeline.tags.tagging.write", "ValueError('tagging')", "tagging"),
         ("here", "pipeline.decoding.dali.Dali._build", "MemoryError()", "Out of memory"),
         ("here", "pipeline.networks.backbone.Backbone.__call__", "RuntimeError('out of memory')", "GPU ran out of"),
-        ("here", "pipeline.execution.worker.Services.compute", "ValueError('computing')", "computing"),
+        ("here", "pipeline.execution.tasks.services.Services.compute", "ValueError('computing')", "computing"),
         ("here", "stores.catalog.writer.CatalogWriter.put", "OSError(30, 'Read-only')", "Read-only"),
     ],
 )
@@ -99,13 +101,13 @@ def test_sigterm_gives_finished_shards_their_rows_and_prints_the_counts(
     crawl, store = write(tmp_path / "crawl", {"a.tar": tar(files)} if packed else files), tmp_path / "store"
     monkeypatch.setattr("pipeline.execution.local.own_cores", lambda: 1)  # shards of 32
     in_workers(f"""
-        import os, signal, pipeline.execution.task as task
-        def write(folder, hashes, *arrays, real=task.write_shard):
+        import os, signal, pipeline.execution.tasks.write as writing
+        def write(folder, hashes, *arrays, real=writing.write_shard):
             if len(hashes) < 32:
                 os.kill({os.getpid()}, signal.SIGTERM)
                 signal.pause()
             real(folder, hashes, *arrays)
-        task.write_shard = write
+        writing.write_shard = write
     """)
     options = ["--store", store, "--features", "resnet50", "--weights", tiny_weights, "--device", "cpu", "--json"]
     result = command("extract", "--images", crawl, *options)

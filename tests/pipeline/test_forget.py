@@ -1,3 +1,5 @@
+"""`forget`: which rows and features go, and which stay."""
+
 import json
 import shutil
 import sys
@@ -7,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipeline.execution.ledger import Ledger
+from pipeline.execution.ledger import RowRecorder
 from pipeline.forget import forget
 from pipeline.remove import remove
 from stores import Busy, FeatureStore, InputError, Pool5Error, manifest
 from stores.tables import import_table
 from stores.upkeep.status import status
 from stores.upkeep.verify import verify
+from tests.pipeline.helpers import KEYS, command, everything, held
 from tests.pipeline.inputs.containers import plain_tar
 from tests.pipeline.pictures import jpeg, write
-from tests.pipeline.test_remove import KEYS, command, everything, held
 
 
 @pytest.fixture
@@ -88,7 +90,7 @@ def test_a_disk_inside_a_source_may_be_unmounted(named_by, extract, tmp_path):
 
 def test_the_features_of_a_killed_run_can_be_forgotten(root, extract, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Ledger, "flush", lambda _: 1 / 0)
+        patch.setattr(RowRecorder, "flush", lambda _: 1 / 0)
         extract([write(tmp_path / name, {"new.jpg": jpeg(n)}) for n, name in [(7, "one"), (8, "two")]])
     assert forget(root, source=tmp_path / "one").images == 1 and held(root) == [*range(7), 8]
     forget(root, before="2099-01-01")

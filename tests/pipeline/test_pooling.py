@@ -61,9 +61,9 @@ def test_filling_goes_on_where_it_stopped(dtype, tmp_path, monkeypatch):
     paths, maps = [f"{number}.jpg" for number in range(23)], np.random.default_rng(0).random((23, 2, 2, 16))
     store = build_store(tmp_path, paths, {"resnet50": maps}, shard_rows=5, dtype=dtype)
     manifest.register(tmp_path, "resnet50-mean", {"kind": "array", "shape": [16], "dtype": "float16"})
-    assert pooling.pool(store, "resnet50-mean", [store.hashes(paths[3:7])]) == 4
-    assert pooling.pool(store, "resnet50-mean", pooling.lacking(store, "resnet50-mean")) == 19
-    assert list(pooling.lacking(store, "resnet50-mean")) == []
+    assert pooling.write_means(store, "resnet50-mean", [store.hashes(paths[3:7])]) == 4
+    assert pooling.write_means(store, "resnet50-mean", pooling.hashes_to_fill(store, "resnet50-mean")) == 19
+    assert list(pooling.hashes_to_fill(store, "resnet50-mean")) == []
     assert_means(tmp_path, paths)
 
 

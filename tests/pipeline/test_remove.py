@@ -1,3 +1,5 @@
+"""`remove`: which pictures a reference means, and that no trace of them is left."""
+
 import json
 import os
 import shutil
@@ -5,32 +7,15 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from click.testing import CliRunner
 
-import cli
 from pipeline import repair
 from pipeline.remove import remove
 from stores import FeatureStore, InputError, Pool5Error, journal, removals
-from stores.keys import content_hash
 from stores.lists import read_list
-from tests.builders import keys_in, put_rows
+from tests.builders import put_rows
+from tests.pipeline.helpers import KEYS, command, everything, held
 from tests.pipeline.pictures import jpeg, write
 from tests.pipeline.store_model import tar_of
-
-KEYS = [content_hash(jpeg(number)) for number in range(12)]
-
-
-def held(root):
-    """The numbers of the pictures that have features."""
-    return sorted(KEYS.index(key) for key in keys_in(FeatureStore(root).arrays("resnet50")))
-
-
-def everything(root):
-    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
-
-
-def command(*arguments, **options):
-    return CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False, **options)
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""`verify --repair`: each kind of damage is found, and mended with no sound row lost."""
+
 import json
 import shutil
 

@@ -1,17 +1,19 @@
+"""The record of runs, `--dry-run`, `--shard` and the log."""
+
 import json
 import re
 
 import pytest
 
 import pipeline
-from pipeline.execution import space
-from pipeline.execution.ledger import Ledger
+from pipeline.execution import disk_space
+from pipeline.execution.ledger import RowRecorder
 from stores import FeatureStore, Pool5Error
 from stores.files import exclusive
 from stores.upkeep.export import export
 from stores.upkeep.status import status
+from tests.pipeline.helpers import command, everything
 from tests.pipeline.pictures import jpeg, write
-from tests.pipeline.test_remove import command, everything
 
 
 def test_a_row_keeps_the_run_that_first_saw_its_content(extract, crawl):
@@ -28,12 +30,12 @@ def test_a_row_keeps_the_run_that_first_saw_its_content(extract, crawl):
 
 
 def test_a_retry_continues_the_run_so_that_its_export_is_whole(extract, crawl, tmp_path, monkeypatch):
-    def interrupt(ledger, sources):
-        ledger.flush()
+    def interrupt(recorder, sources):
+        recorder.flush()
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Ledger, "finish", interrupt)
+        patch.setattr(RowRecorder, "finish", interrupt)
         extract(crawl)
     assert [run["outcome"] for run in status(tmp_path / "store")["runs"]] == ["unfinished"]
     with pytest.raises(Pool5Error, match="would not be whole"):
@@ -63,8 +65,8 @@ def test_a_dry_run_gives_the_counts_and_the_disk_and_changes_nothing(extract, cr
 
 
 def test_a_dry_run_samples_a_large_crawl(extract, tmp_path, monkeypatch):
-    monkeypatch.setattr(space, "SAMPLE_FILES", 20)
-    monkeypatch.setattr(space, "SAMPLE_TASK_IMAGES", 5)
+    monkeypatch.setattr(disk_space, "SAMPLE_FILES", 20)
+    monkeypatch.setattr(disk_space, "SAMPLE_TASK_IMAGES", 5)
     crawl = write(tmp_path / "crawl", {f"{n}.jpg": jpeg(0) + b"%03d" % n for n in range(100)})
     planned = extract(crawl, dry_run=True)
     assert (planned.to_compute, planned.exact) == (100, False) and "about 100 images" in str(planned)

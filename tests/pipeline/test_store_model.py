@@ -1,3 +1,5 @@
+"""A short run of `store_model.py`."""
+
 import subprocess
 import sys
 from pathlib import Path

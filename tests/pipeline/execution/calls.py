@@ -13,3 +13,10 @@ def fail(parent, how):
     if how == "raise":
         raise ValueError("no")
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def count_then_fail(parent, count):
+    for number in range(count):
+        os.pwrite(parent.memory, b"%d" % number, 0)
+        yield number
+    fail(parent, "raise")

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.execution import dask_client
+from pipeline.execution import dask_cluster
 from stores import FeatureStore, InputError
 from stores.upkeep.verify import verify
 from tests.pipeline.pictures import assert_same, encode, jpeg, scene, write, write_tiny_weights
@@ -57,7 +57,7 @@ def scheduler(tmp_path_factory):
             command = [sys.executable, "-m", "dask", *arguments, *local, "--scheduler-file", "address.json"]
             environment = os.environ | {"PYTHONPATH": str(ROOT)}
             process = subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True)
-            stack.callback(dask_client._end, [process])
+            stack.callback(dask_cluster.kill_process_group, process)
 
         start("scheduler", "--port", "0")
         for _ in range(2):
@@ -112,7 +112,7 @@ def test_a_worker_with_other_weights_or_no_sight_of_the_store_is_refused(
 
 def test_local_workers_listen_on_loopback_only_and_end_with_the_run():
     before = set(psutil.Process().children(recursive=True))
-    with dask_client._local_cluster(1, "cpu"):
+    with dask_cluster.start_local_cluster(1, "cpu"):
         started = set(psutil.Process().children(recursive=True)) - before
         sockets = [
             c for process in (psutil.Process(), *started) for c in process.net_connections() if c.status == "LISTEN"
@@ -124,9 +124,10 @@ def test_local_workers_listen_on_loopback_only_and_end_with_the_run():
 def test_each_worker_is_pinned_to_its_own_gpu(monkeypatch):
     monkeypatch.setattr("pipeline.networks.device.usable_gpus", lambda: 2)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert dask_client._devices(3, None) == ["0", "1", "0"] and dask_client._devices(2, "cpu") == ["", ""]
+    assert dask_cluster.assign_gpus(3, None) == ["0", "1", "0"]
+    assert dask_cluster.assign_gpus(2, "cpu") == ["", ""]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    assert dask_client._devices(2, "cuda") == ["5", "7"]
+    assert dask_cluster.assign_gpus(2, "cuda") == ["5", "7"]
 
 
 @pytest.mark.gpu

@@ -1,3 +1,5 @@
+"""Worker processes: calls to them, their deaths, and the cores that they get."""
+
 import os
 import signal
 import subprocess
@@ -11,12 +13,13 @@ import psutil
 import pytest
 
 from pipeline.execution import cores
-from pipeline.execution.processes import Died, Processes
-from pipeline.execution.worker import Services
+from pipeline.execution.processes import ProcessDied, ProcessLauncher
+from pipeline.execution.tasks.services import Services
+from pipeline.execution.worker import Worker
 from pipeline.networks.engine import Engine
 from stores import FeatureStore, Pool5Error
 from stores.upkeep.verify import verify
-from tests.pipeline.execution.calls import add_up, fail
+from tests.pipeline.execution.calls import add_up, count_then_fail, fail
 from tests.pipeline.pictures import encode, jpeg, scene, write
 
 pytestmark = pytest.mark.timeout(120)
@@ -37,14 +40,14 @@ pillow.resized = resized
 
 
 @pytest.fixture
-def processes():
-    with closing(Processes()) as processes:
-        yield processes
+def launcher():
+    with closing(ProcessLauncher()) as launcher:
+        yield launcher
 
 
-def test_each_child_has_its_own_answers_and_memory(processes):
+def test_each_child_has_its_own_answers_and_memory(launcher):
     def ask(count):
-        with closing(processes.start()) as child:
+        with closing(launcher.start()) as child:
             total = child.call(add_up, count, services=SimpleNamespace(double=lambda number: 2 * number))
             return total, os.pread(child.memory, 9, 0)
 
@@ -52,12 +55,33 @@ def test_each_child_has_its_own_answers_and_memory(processes):
         assert list(pool.map(ask, range(9))) == [(n * (n - 1), b"%d" % n) for n in range(9)]
 
 
-def test_a_childs_error_is_raised_and_its_death_is_named(processes):
-    with closing(processes.start()) as child:
+def test_a_childs_error_is_raised_and_its_death_is_named(launcher):
+    with closing(launcher.start()) as child:
         with pytest.raises(ValueError, match="no"):
             child.call(fail, "raise")
-        with pytest.raises(Died, match="SIGKILL"):
+        with pytest.raises(ProcessDied, match="SIGKILL"):
             child.call(fail, "die")
+
+
+def test_a_loop_in_a_child_gives_each_value_on_demand_and_then_its_error(launcher):
+    with closing(launcher.start()) as child:
+        values = child.iterate(count_then_fail, 3)
+        for number in range(3):
+            assert next(values) == number and os.pread(child.memory, 9, 0) == b"%d" % number
+        with pytest.raises(ValueError, match="no"):
+            next(values)
+
+
+def test_arrow_can_be_kept_from_importing_pandas_which_still_works_afterwards():
+    script = """
+import sys, pyarrow
+from pipeline.execution.imports import import_worker_modules
+import_worker_modules()
+table = pyarrow.table({"a": [1]})
+assert "pandas" not in sys.modules
+assert table.to_pandas()["a"].tolist() == [1]
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], check=True)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +109,7 @@ def test_a_decoder_that_crashes_hangs_or_swells_costs_only_its_file(deed, reason
 
 
 def test_a_process_that_is_killed_between_decoders_blames_no_file(extract, crawl, in_workers):
-    in_workers("import os, pipeline.execution.task as task; task.write_shard = lambda *_: os.kill(os.getpid(), 9)")
+    in_workers("import os, pipeline.execution.tasks.write as w; w.write_shard = lambda *_: os.kill(os.getpid(), 9)")
     with pytest.raises(Pool5Error, match="Out of memory"):
         extract(crawl)
 
@@ -101,19 +125,19 @@ def test_ctrl_c_ends_a_run_whose_decoder_is_stuck(extract, crawl, in_workers):
         signal.signal(signal.SIGINT, before)
 
 
-def test_nothing_goes_through_dev_shm(processes):
-    with closing(processes.start()) as child:
-        for descriptor in (child.memory, processes.common_memory):
+def test_nothing_goes_through_dev_shm(launcher):
+    with closing(launcher.start()) as child:
+        for descriptor in (child.memory, launcher.common_memory):
             assert os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:")
 
 
 def test_children_leave_the_users_script_and_folder_alone_and_end_with_a_killed_parent(tmp_path):
     script = """
 import os, socket
-from pipeline.execution.processes import Processes
+from pipeline.execution.processes import ProcessLauncher
 socket.setdefaulttimeout(0.001)
-processes = Processes()
-child = processes.start()
+launcher = ProcessLauncher()
+child = launcher.start()
 print("started", child.call(callable), flush=True)
 os.kill(os.getpid(), 9)
 """
@@ -141,12 +165,14 @@ def test_cores_are_divided_once(neighbours, quota, share, monkeypatch):
 
 def test_a_worker_that_is_closed_under_a_running_task_keeps_its_engine_until_that_ends(extract, crawl, monkeypatch):
     """As a Dask worker is. Its memory must not be unpinned under a copy, or pinned again afterwards."""
-    events, real = [], Services.compute
+    events, workers, real = [], set(), Services.compute
+    monkeypatch.setattr(Worker, "run", lambda self, task, real=Worker.run: workers.add(self) or real(self, task))
     monkeypatch.setattr(Engine, "close", lambda self, real=Engine.close: events.append("closed") or real(self))
 
     def compute(self, *arguments):
-        self._worker.close()
-        self._worker.close = lambda: None
+        (worker,) = workers
+        worker.close()
+        worker.close = lambda: None
         events.append("computing")
         return real(self, *arguments)
 

@@ -1,3 +1,5 @@
+"""Catalog rows follow files that have moved, and stay where they are for reposts."""
+
 import shutil
 
 import pytest

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 
 
 class Budget:
-    """A semaphore whose takers each name their amount. One that wants more than there is gets it all."""
+    """A semaphore of which each thread takes an amount that it names. A request for over the total gets the total."""
 
     def __init__(self, total: int) -> None:
-        self._total = self._left = total
+        self._total = total
+        self._left = total
         self._changed = threading.Condition()
 
     @contextmanager
-    def share(self, amount: int) -> Iterator[None]:
+    def reserve(self, amount: int) -> Iterator[None]:
         amount = min(amount, self._total)
         with self._changed:
             self._changed.wait_for(lambda: self._left >= amount)
