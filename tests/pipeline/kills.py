@@ -148,7 +148,8 @@ def assert_complete(root, clean):
     assert assert_part_of(root, clean) == PICTURES
     assert len(store.catalog()) == PICTURES + OTHER_FILES
     assert [len(store.feature_set(name)) for name in (*SETS, "tags")] == [DISTINCT_PICTURES] * 4
-    assert not list(root.rglob("*.tmp"))
+    leftovers = list(root.rglob("*.tmp"))
+    assert not leftovers, leftovers
 
 
 def kill_extract(extract, root, clean, chance, seconds):
