@@ -1,4 +1,12 @@
-"""The on-disk format and its readers. Nothing here imports torch or DALI."""
+"""The on-disk format and its readers. Nothing here imports torch or DALI. Start with `store.FeatureStore`.
+
+reading          store, references (from an image's name to its catalog rows), selection (rows for training)
+feature sets     sets, shard_folder, shards and hdf5 (arrays), tags
+small records    manifest (store.json and the writer's lock), runs, removals, journal
+folders          catalog/ (the files seen), index/ (lookups by key), tables/ (posts), upkeep/ (the commands)
+users' files     lists (of names), pointers (of Git LFS and DVC), hub (pretrained models)
+helpers          errors, files, parquet, keys (content hashes), names (paths as text), batches, logs
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

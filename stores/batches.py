@@ -1,4 +1,4 @@
-"""Cutting a long job into pieces that fit in memory."""
+"""Groups the items of a long job into batches that fit in memory."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def batched(items: Iterable[T], weight: Callable[[T], int], enough: int) -> Iterator[list[T]]:
-    """Runs of items, each ending as soon as their weights add up to `enough`."""
+    """Yield lists of consecutive items. A list ends as soon as its weights add up to `enough`."""
     batch: list[T] = []
     total = 0
     for item in items:
@@ -15,6 +15,7 @@ def batched(items: Iterable[T], weight: Callable[[T], int], enough: int) -> Iter
         total += weight(item)
         if total >= enough:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
     if batch:
         yield batch

@@ -22,7 +22,7 @@ class AmbiguousReference(InputError):
 
 
 class Absent(Pool5Error):
-    """A feature set has no row for the hash at `index`."""
+    """A feature set has no row for a content hash. `index` is its place in the list that was asked for."""
 
     def __init__(self, message: str, index: int = 0) -> None:
         super().__init__(message)
@@ -40,4 +40,5 @@ class DamagedStore(Pool5Error):
 
 
 def damaged(what: object, why: object) -> DamagedStore:
+    """Make the error for a damaged file, with the usual remedy."""
     return DamagedStore(f"{what} is damaged ({why}). Run `pool5 verify --repair`, then `pool5 extract`.")

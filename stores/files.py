@@ -1,4 +1,4 @@
-"""Durable writes, locks and folder listings that hold under crashes and concurrent readers."""
+"""File operations that are safe under crashes and concurrent readers: atomic writes, locks and listings."""
 
 import errno
 import fcntl
@@ -25,6 +25,7 @@ _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "t
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or the names in a folder, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -58,7 +59,7 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def write_json_gz(path: Path, value: object) -> None:
-    """gzip is there for its checksum."""
+    """Write JSON atomically. It is compressed for the sake of gzip's checksum."""
     with atomic_path(path) as temporary:
         temporary.write_bytes(gzip.compress(json.dumps(value).encode(), 1, mtime=0))
 
@@ -71,9 +72,9 @@ def read_json_gz(path: Path) -> Any:
 
 
 def version_of(path: Path) -> list[int] | None:
-    """Changes whenever the file or folder does. It is None for one that is not there."""
+    """The inode, size and change time of a file or folder, which tell when it changes. None if it is missing."""
     try:
-        with gone_as_missing():
+        with stale_as_missing():
             descriptor = os.open(path, os.O_RDONLY)  # on NFS, opening asks the server and `stat` may not
             try:
                 info = os.fstat(descriptor)
@@ -85,8 +86,8 @@ def version_of(path: Path) -> list[int] | None:
 
 
 @contextmanager
-def gone_as_missing() -> Iterator[None]:
-    """A file that another host deletes while it is open here is reported as one that is not there."""
+def stale_as_missing() -> Iterator[None]:
+    """Turn NFS's "stale file handle", for a file that another host has deleted, into FileNotFoundError."""
     try:
         yield
     except OSError as error:
@@ -97,17 +98,17 @@ def gone_as_missing() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1024)
 def is_local(folder: Path) -> bool:
-    """Whether a memory map of a file in this folder outlives the file's deletion, whoever deletes it."""
+    """Whether a folder is on a local disk. Only there does a memory map stay valid once its file is deleted."""
     import psutil
 
     real = folder.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-    mounts.sort(key=lambda mount: len(mount.mountpoint))
+    mounts.sort(key=lambda mount: len(mount.mountpoint))  # the innermost comes last
     return bool(mounts) and mounts[-1].fstype in _LOCAL_FILE_SYSTEMS
 
 
 def clear_temporaries(folder: Path) -> None:
-    """Delete what killed writers left. The caller holds the folder's lock."""
+    """Delete the temporary files that killed writers left. The caller holds the folder's lock."""
     for leftover in folder.glob(TEMPORARY):
         leftover.unlink(missing_ok=True)
 
@@ -144,17 +145,18 @@ def exclusive(lock_path: Path, option: str = "--store") -> Iterator[None]:
 
 
 def names_in(folder: Path, suffix: str | re.Pattern[str]) -> list[str]:
-    """The visible names that end with `suffix`, or that match it whole if it is a pattern."""
+    """The sorted names in a folder that end with `suffix`, or match it if it is a pattern. Dot files are left out."""
     try:
         names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except FileNotFoundError:
         return []
     if isinstance(suffix, str):
         return [name for name in names if name.endswith(suffix)]
-    return list(filter(suffix.fullmatch, names))
+    return [name for name in names if suffix.fullmatch(name)]
 
 
 def folder_bytes(folder: Path, skip: Collection[str] = ()) -> int:
+    """The size of all the files under a folder, apart from its own entries named in `skip`."""
     total = 0
     for entry in os.scandir(folder):
         if entry.name in skip:
@@ -167,8 +169,10 @@ def folder_bytes(folder: Path, skip: Collection[str] = ()) -> int:
 
 
 def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+    if count < 1000:
+        return f"{count:.0f} B"
+    for unit in ("kB", "MB", "GB"):
         count /= 1000
-    return f"{count:.1f} TB"
+        if count < 1000:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1000:.1f} TB"

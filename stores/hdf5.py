@@ -1,4 +1,4 @@
-"""The bytes of a shard: an ordinary HDF5 file whose datasets lie at known offsets.
+"""Writes a shard as an ordinary HDF5 file whose datasets lie at known offsets, and parses its header.
 
 h5py lays out an empty file once per shape. The data then goes in and comes out with plain system
 calls, so h5py's global lock and its handling of full disks are never in the way.
@@ -25,11 +25,18 @@ COLUMNS = {"keys": KEY, "checksums": np.dtype("<u8"), "scales": np.dtype("<f4")}
 
 @dataclass(frozen=True)
 class Layout:
+    """A shard's header: what its features are, and where each of its datasets starts."""
+
     rows: int
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of one row of features
     dtype: str
-    offsets: dict[str, int]
+    offsets: dict[str, int]  # in bytes, by the name of the dataset
     keys_hash: str = ""
+
+    @property
+    def columns(self) -> dict[str, np.dtype]:
+        """The datasets beside the features. Only a uint8 shard has scales."""
+        return {name: dtype for name, dtype in COLUMNS.items() if name in self.offsets}
 
     @property
     def row_bytes(self) -> int:
@@ -41,61 +48,63 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=256)
-def _skeleton(rows: int, shape: tuple[int, ...], dtype: str, columns: tuple[str, ...]) -> tuple[bytes, Layout]:
+def _empty_file(rows: int, shape: tuple[int, ...], dtype: str, columns: tuple[str, ...]) -> tuple[bytes, Layout]:
+    """HDF5's own metadata for a shard of this size, and the layout that HDF5 chose."""
     import h5py
 
-    def unfilled() -> h5py.h5p.PropDCID:
+    def create(file: h5py.File, name: str, size: tuple[int, ...], kind: object, **options: object) -> h5py.Dataset:
+        """A dataset whose space is allocated at once, and not filled."""
         settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        return settings
+        return file.create_dataset(name, size, kind, dcpl=settings, fill_time="never", **options)
 
     buffer = io.BytesIO()
-    chunks: list[int] = []
+    row_offsets: list[int] = []
     # Aligning the features, however few, also keeps HDF5 from tucking them into a gap among its own records.
     threshold = min(BLOCK, rows * math.prod(shape) * np.dtype(dtype).itemsize)
     options = {"userblock_size": BLOCK, "alignment_threshold": threshold, "alignment_interval": BLOCK}
     with h5py.File(buffer, "w", libver=("v110", "v110"), **options) as file:
-        offsets = {
-            name: file.create_dataset(name, (rows,), COLUMNS[name], dcpl=unfilled(), fill_time="never").id.get_offset()
-            for name in columns
-        }
+        offsets = {name: create(file, name, (rows,), COLUMNS[name]).id.get_offset() for name in columns}
         # A fixed shape, early allocation and no filters give HDF5's "implicit" index: chunks end to end.
-        features = file.create_dataset(
-            "features", (rows, *shape), dtype, chunks=(1, *shape), dcpl=unfilled(), fill_time="never"
-        )
-        features.id.chunk_iter(lambda chunk: chunks.append(chunk.byte_offset))
-    layout = Layout(rows, shape, dtype, {**offsets, "features": chunks[0]})
+        features = create(file, "features", (rows, *shape), dtype, chunks=(1, *shape))
+        features.id.chunk_iter(lambda chunk: row_offsets.append(chunk.byte_offset))
+    start = row_offsets[0]
+    layout = Layout(rows, shape, dtype, {**offsets, "features": start})
     metadata = buffer.getvalue()
-    if chunks != list(range(chunks[0], layout.file_bytes, layout.row_bytes)) or len(metadata) > chunks[0]:
+    is_contiguous = row_offsets == list(range(start, layout.file_bytes, layout.row_bytes))
+    if not is_contiguous or len(metadata) > start:
         raise RuntimeError(f"HDF5 {h5py.version.hdf5_version} laid out a shard in a way that cannot be mapped")
     return metadata, layout
 
 
 def write(path: Path, features: np.ndarray, columns: dict[str, np.ndarray]) -> None:
-    metadata, layout = _skeleton(len(features), features.shape[1:], features.dtype.name, tuple(columns))
-    head = bytearray(metadata.ljust(layout.offsets["features"], b"\0"))
-    header = MAGIC + json.dumps(asdict(replace(layout, keys_hash=digest(columns["keys"])))).encode()
+    metadata, layout = _empty_file(len(features), features.shape[1:], features.dtype.name, tuple(columns))
+    layout = replace(layout, keys_hash=digest(columns["keys"]))
+    head = bytearray(metadata.ljust(layout.offsets["features"], b"\0"))  # all that comes before the features
+    header = MAGIC + json.dumps(asdict(layout)).encode()
     head[:BLOCK] = header.ljust(BLOCK)
     for name, values in columns.items():
         data = values.astype(COLUMNS[name]).tobytes()
-        head[layout.offsets[name] : layout.offsets[name] + len(data)] = data
+        start = layout.offsets[name]
+        head[start : start + len(data)] = data
     body = features.reshape(-1).view(np.uint8)
     with path.open("wb") as file:
         file.write(head)
         file.flush()
-        done = _write_direct(file.fileno(), body, len(head))
-        file.seek(len(head) + done)
-        file.write(body[done:].data)
+        written = _write_direct(file.fileno(), body, len(head))
+        file.seek(len(head) + written)
+        file.write(body[written:].data)
 
 
 def _write_direct(descriptor: int, data: np.ndarray, offset: int) -> int:
-    """Write what alignment allows past the page cache, which saves a copy. Returns the bytes written."""
+    """Write the whole blocks of `data` with direct I/O, which saves a copy. Return how many bytes were written."""
     if not hasattr(os, "O_DIRECT") or offset % BLOCK or data.ctypes.data % BLOCK:
         return 0
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-        return os.pwrite(descriptor, data[: len(data) // BLOCK * BLOCK].data, offset)
+        whole_blocks = data[: len(data) // BLOCK * BLOCK]
+        return os.pwrite(descriptor, whole_blocks.data, offset)
     except OSError as error:
         if error.errno in (errno.EINVAL, errno.EFAULT):  # this file system or this memory has no direct I/O
             return 0

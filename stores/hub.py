@@ -1,4 +1,4 @@
-"""Pretrained models: pinned hub revisions, and the `--weights` folder that stands in for the hub."""
+"""Finds the files of pretrained models: on the Hugging Face hub at a pinned revision, or in a `--weights` folder."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ HOW_TO_SAVE = "`timm.models.save_for_hf(model, FOLDER, safe_serialization=True)`
 
 @dataclass(frozen=True)
 class Pretrained:
+    """The hub revision of a model, and the files of it that pool5 needs."""
+
     revision: str
     files: tuple[str, ...] = (WEIGHTS,)
 
@@ -46,9 +48,9 @@ def fetch(repo: str, weights: StrPath | None = None, files: Iterable[str] | None
 
 
 def fetch_revision(repo: str, revision: str, weights: StrPath | None, files: Iterable[str]) -> Path:
-    """As `fetch`, for any model. In the hub's cache, the folder is named after the commit."""
+    """Like `fetch`, for a model that is not in PINNED. In the hub's cache, the folder is named after the commit."""
     if weights is None:
-        paths = [_from_the_hub(repo, revision, name) for name in files]
+        paths = [_download_to_cache(repo, revision, name) for name in files]
         return paths[0].parent
     folder = Path(weights, repo).expanduser()
     for name in files:
@@ -60,7 +62,7 @@ def fetch_revision(repo: str, revision: str, weights: StrPath | None, files: Ite
     return folder
 
 
-def _from_the_hub(repo: str, revision: str, name: str) -> Path:
+def _download_to_cache(repo: str, revision: str, name: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -85,7 +87,7 @@ def _from_the_hub(repo: str, revision: str, name: str) -> Path:
 
 
 def download(repos: Iterable[str], weights: StrPath) -> None:
-    """Fill a `--weights` folder."""
+    """Copy these models from the hub into a `--weights` folder."""
     for repo in repos:
         cached = fetch(repo)
         for name in PINNED[repo].files:

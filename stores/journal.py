@@ -1,4 +1,4 @@
-"""The paths behind features that have no catalog row, so that `remove` can still find them by name.
+"""Notes of the path and hash of each image that has features but no catalog row, so that `remove` finds it by name.
 
 A shard reaches the disk before its catalog rows do, so a run notes its paths first. The notes are dropped once the
 rows are written, and kept when the run does not finish. `forget` likewise notes what it has yet to free.
@@ -16,8 +16,8 @@ from stores import parquet
 from stores.files import make_folder, names_in
 
 RUN_FOLDER = ".run"  # the current writer's scratch space
-FOLDER = ".unfinished"  # while it exists, features with no catalog row have a known cause
-FORGOTTEN = ".forgotten"  # contents whose rows `forget` dropped, and that it has not freed
+FOLDER = ".unfinished"  # the notes of interrupted runs. While it exists, features with no row are not damage.
+FORGOTTEN = ".forgotten"  # the notes of contents whose rows `forget` dropped, and that it has not freed
 SUFFIX = ".paths"
 SCHEMA = pa.schema([("path", pa.large_string()), ("content_hash", pa.string())])
 
@@ -34,9 +34,10 @@ def write(folder: Path, rows: pa.Table, prefix: str = "") -> Path:
 
 
 def drop_notes(root: Path, tasks: Collection[int]) -> None:
-    """The catalog now has these tasks' rows."""
+    """Delete the notes of these tasks, once the catalog has their rows."""
     for path in files(root, RUN_FOLDER):
-        if int(path.name.partition("-")[0]) in tasks:
+        task = int(path.name.partition("-")[0])
+        if task in tasks:
             path.unlink()
 
 
@@ -52,7 +53,7 @@ def read(paths: Iterable[Path]) -> Iterator[tuple[Path, pa.Table]]:
 
 
 def end_run(root: Path, finished: bool) -> None:
-    """Clear the scratch space. The caller holds the store's lock."""
+    """Delete the scratch space, but keep the notes of a run that did not finish. The caller holds the store's lock."""
     if not finished and (root / RUN_FOLDER).exists():
         try:
             make_folder(root / FOLDER)

@@ -1,9 +1,12 @@
-"""Progress messages on standard error."""
+"""Formats the progress messages that go to standard error."""
 
 import sys
 import time
 
 
 def log_line(message: str) -> str:
-    """A terminal shows a message as it comes. Anywhere else it is read later, so it starts with the time."""
-    return message if sys.stderr.isatty() else f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {message}"
+    """Put the time before a message, unless it goes to a terminal, where it is read as it comes."""
+    if sys.stderr.isatty():
+        return message
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return f"{now} {message}"

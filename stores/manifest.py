@@ -1,4 +1,4 @@
-"""store.json: the format version, and the recipe behind each feature set."""
+"""Reads and writes store.json (the format version and each feature set's recipe), and makes and locks a store."""
 
 import json
 import os
@@ -21,7 +21,7 @@ FILE = "store.json"
 EMBEDDING = "siglip"  # the array set that every tag set is made from
 DEFAULT_TAGS = "tags"
 RUN_FOLDER = journal.RUN_FOLDER
-_NO_OBSTACLE = ("lost+found", "catalog")  # a volume's root has one, and a killed `create` leaves the other
+_ALLOWED_IN_NEW_STORE = ("lost+found", "catalog")  # a volume's root has the first; a killed `create` leaves the other
 Recipe = dict[str, Any]
 
 
@@ -39,24 +39,19 @@ def read(root: Path) -> dict[str, Any]:
         return parse(root / FILE)
     except (FileNotFoundError, NotADirectoryError):
         if root.is_dir() and _was_a_store(root):
-            raise beyond_use(root, "is missing") from None
+            raise damage_error(root, "is missing") from None
         raise InputError(
             f"There is no store at {root}. Make one with `pool5 extract --images DIR`, or name another with --store."
         ) from None
     except ValueError as error:
-        raise beyond_use(root, f"is damaged ({error})") from None
-
-
-def existing(root: Path) -> Path:
-    """The same folder, or the error for one that is no store."""
-    read(root)
-    return root
+        raise damage_error(root, f"is damaged ({error})") from None
 
 
 def parse(path: Path) -> dict[str, Any]:
     """Raises ValueError, naming the field, for anything but a well-formed file."""
     manifest = json.loads(path.read_bytes())
-    if (version := _field(manifest, "format", int, "it")) > FORMAT:
+    version = _field(manifest, "format", int, "it")
+    if version > FORMAT:
         raise InputError(
             f"{path.parent} has store format {version}, and this pool5 reads format {FORMAT}. Upgrade pool5."
         )
@@ -64,35 +59,43 @@ def parse(path: Path) -> dict[str, Any]:
         raise ValueError(f"there is no format {version}")
     for name, entry in _field(manifest, "feature_sets", dict, "it").items():
         _field(entry, "computed_with", list, name)
-        recipe = _field(entry, "recipe", dict, name)
-        if (kind := _field(recipe, "kind", str, name)) == "tags":
-            _field(recipe, "vocabulary_hash", str, name)
-        elif kind != "array":
-            raise ValueError(f"{name} has the unknown kind {kind!r}")
-        elif _field(recipe, "dtype", str, name) not in ("float16", "uint8"):
-            raise ValueError(f"{name} has the unknown dtype {recipe['dtype']!r}")
-        elif not all(isinstance(size, int) and size > 0 for size in _field(recipe, "shape", list, name)):
-            raise ValueError(f"{name} has the impossible shape {recipe['shape']}")
+        _validate_recipe(name, _field(entry, "recipe", dict, name))
     return manifest
 
 
+def _validate_recipe(name: str, recipe: Recipe) -> None:
+    kind = _field(recipe, "kind", str, name)
+    if kind == "tags":
+        _field(recipe, "vocabulary_hash", str, name)
+        return
+    if kind != "array":
+        raise ValueError(f"{name} has the unknown kind {kind!r}")
+    dtype = _field(recipe, "dtype", str, name)
+    if dtype not in ("float16", "uint8"):
+        raise ValueError(f"{name} has the unknown dtype {dtype!r}")
+    shape = _field(recipe, "shape", list, name)
+    if not all(isinstance(size, int) and size > 0 for size in shape):
+        raise ValueError(f"{name} has the impossible shape {shape}")
+
+
 def _field(fields: object, name: str, kind: type, owner: str) -> Any:
+    """The value of a field, which must be of this type. `owner` is for the message."""
     if not isinstance(fields, dict) or not isinstance(fields.get(name), kind):
         raise ValueError(f'{owner} has no valid "{name}"')
     return fields[name]
 
 
-def spare(root: Path) -> dict[str, Any] | None:
-    """The store's second copy of the file. Stores of release 0.1.0 have none."""
+def read_spare(root: Path) -> dict[str, Any] | None:
+    """The spare copy of store.json, or None if it is unusable. Stores of release 0.1.0 have none."""
     try:
         return parse(root / SPARES / FILE)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 
-def beyond_use(root: Path, fault: str) -> DamagedStore:
+def damage_error(root: Path, fault: str) -> DamagedStore:
     """The error for a store.json that is missing or wrong."""
-    if spare(root):
+    if read_spare(root):
         return DamagedStore(f"{root / FILE} {fault}. Run `pool5 verify --repair`, which restores it.")
     return DamagedStore(
         f"{root / FILE} {fault}. Correct it, or restore it from a copy of the store. If you have no copy, extract one "
@@ -102,12 +105,15 @@ def beyond_use(root: Path, fault: str) -> DamagedStore:
 
 def _was_a_store(root: Path) -> bool:
     """Whether a folder has more of a store in it than a killed `create` leaves."""
-    names = parts.on_disk(root / parts.FOLDER) if (root / parts.FOLDER).is_dir() else []
-    return any(parquet.may_have_rows(root / parts.FOLDER / name) for name in names) or spare(root) is not None
+    folder = root / parts.FOLDER
+    names = parts.on_disk(folder) if folder.is_dir() else []
+    has_rows = any(parquet.may_have_rows(folder / name) for name in names)
+    return has_rows or read_spare(root) is not None
 
 
 def write(root: Path, manifest: dict[str, Any]) -> None:
-    for folder in [root / SPARES, root] if manifest["feature_sets"] else [root]:  # an empty store has nothing to lose
+    folders = [root / SPARES, root] if manifest["feature_sets"] else [root]  # an empty store needs no spare
+    for folder in folders:
         with atomic_path(folder / FILE) as temporary:
             temporary.write_text(json.dumps(manifest, indent=2) + "\n")
 
@@ -151,15 +157,16 @@ def register_all(root: Path, sets: dict[str, Recipe], computed_with: dict[str, s
 
 
 def metadata_names(root: Path) -> list[str]:
-    """The crawl's further fields that any run has asked for."""
+    """The names that any run has given to `--metadata`."""
     return read(root).get("metadata", [])
 
 
 def add_metadata_names(root: Path, names: list[str]) -> list[str]:
-    """Later runs keep these fields too. Returns all the names."""
+    """Record these `--metadata` names, so that later runs keep those fields too. Return all the names."""
     manifest = read(root)
     before = manifest.get("metadata", [])
-    if (after := list(dict.fromkeys([*before, *names]))) != before:
+    after = list(dict.fromkeys([*before, *names]))
+    if after != before:
         write(root, manifest | {"metadata": after})
     return after
 
@@ -183,30 +190,36 @@ def create(store: StrPath) -> None:
         raise InputError(f"{root} is a file. Give --store a folder.")
     make_folder(root)
     if _was_a_store(root):
-        read(root)  # says how to get the file back
-    others = [name for name in os.listdir(root) if not name.startswith(".") and name not in _NO_OBSTACLE]
-    if set(names_in(root / parts.FOLDER, "")) - {parts.LIST, *parts.on_disk(root / parts.FOLDER)}:
-        others.append(parts.FOLDER)
-    if others and FILE not in others:
-        raise InputError(f"{root} holds other files ({others[0]}) and no {FILE}. Give --store a new or empty folder.")
+        read(root)  # raises the error that says how to get store.json back
+    _refuse_other_files(root)
     with exclusive(root / ".lock"):
         if not (root / FILE).exists():
-            CatalogWriter(root, afresh=True).commit()  # so that no catalog at all always means damage
+            CatalogWriter(root, afresh=True).commit()  # an empty catalog, so that a missing one always means damage
             write(root, {"format": FORMAT, "feature_sets": {}})
+
+
+def _refuse_other_files(root: Path) -> None:
+    """A new store must not be made among a user's own files."""
+    others = [name for name in os.listdir(root) if not name.startswith(".") and name not in _ALLOWED_IN_NEW_STORE]
+    catalog_files = set(names_in(root / parts.FOLDER, ""))
+    if catalog_files - {parts.LIST, *parts.on_disk(root / parts.FOLDER)}:
+        others.append(parts.FOLDER)
+    if others and FILE not in others:  # or else another command has just made the store
+        raise InputError(f"{root} holds other files ({others[0]}) and no {FILE}. Give --store a new or empty folder.")
 
 
 @contextmanager
 def locked(store: StrPath) -> Iterator[None]:
-    """Be the store's one writer, and clear away the temporary files that a killed one left."""
+    """Hold the store's lock, as its only writer. First delete the temporary files that a killed writer left."""
     root = locate(store)
-    names = [*recipes(root), parts.FOLDER, "vocabularies", f"{SPARES}/{parts.FOLDER}", "."]
-    names += [path.name for path in root.glob(".*") if path.is_dir()]
+    folders = [*recipes(root), parts.FOLDER, "vocabularies", f"{SPARES}/{parts.FOLDER}", "."]
+    folders += [path.name for path in root.glob(".*") if path.is_dir()]
     with exclusive(root / ".lock"):
         journal.end_run(root, finished=False)
-        for name in names:
-            clear_temporaries(root / name)
+        for folder in folders:
+            clear_temporaries(root / folder)
         if any((root / "tables").glob(TEMPORARY)):
-            with suppress(Busy), exclusive(root / "tables" / ".lock"):  # or else an `import` is at work
+            with suppress(Busy), exclusive(root / "tables" / ".lock"):  # if it is busy, they are a running import's
                 clear_temporaries(root / "tables")
         try:
             yield
@@ -218,7 +231,7 @@ def locked(store: StrPath) -> Iterator[None]:
 
 @contextmanager
 def writing(store: StrPath) -> Iterator[None]:
-    """`locked`, on a store that is in today's format and whose indexes are up to date, before and after."""
+    """Hold the store's lock, migrate it to today's format, and bring its indexes up to date before and after."""
     root = locate(store)
     with locked(root):
         migrate(root)
@@ -229,12 +242,12 @@ def writing(store: StrPath) -> Iterator[None]:
 
 def migrate(root: Path) -> None:
     """Bring a format 1 store to format 2, and finish what a killed writer began. No shard is read but for its keys."""
-    raise_format(root)
+    set_format_number(root)
     CatalogWriter(root).commit()
 
 
-def raise_format(root: Path) -> None:
-    """Before any other change, so that an earlier release refuses the store and does not misread it."""
+def set_format_number(root: Path) -> None:
+    """Call this before any other change, so that an earlier release refuses the store and does not misread it."""
     manifest = read(root)
     if manifest["format"] != FORMAT:
         make_folder(root / journal.FOLDER)  # format 1 kept no record of its interrupted runs

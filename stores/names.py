@@ -1,4 +1,4 @@
-"""File names as text: any bytes in, valid Unicode out, and back again."""
+"""Paths as text: escaping their undecodable bytes, joining and comparing them, and showing them in messages."""
 
 import os
 import re
@@ -15,6 +15,7 @@ def escape(path: str) -> str:
 
 
 def unescape(text: str) -> str:
+    """Undo `escape`, which gives a path that the file system knows."""
     if text.isascii() and "\\" not in text:
         return text
     return os.fsdecode(_ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), text.encode()))
@@ -30,9 +31,10 @@ def holds(folder: str, path: str) -> bool:
 
 
 def split_names(names: str | Iterable[str], tidy: Callable[[str], str] = str) -> list[str]:
-    """From a list, or from text that joins them by commas. Each is given once."""
+    """The distinct, non-empty names in a list or in comma-separated text, each passed through `tidy`."""
     parts = names.split(",") if isinstance(names, str) else names
-    return list(dict.fromkeys(filter(None, (tidy(name.strip()) for name in parts))))
+    tidied = [tidy(part.strip()) for part in parts]
+    return list(dict.fromkeys(name for name in tidied if name))
 
 
 def printable(text: str) -> str:
@@ -46,4 +48,6 @@ def printable(text: str) -> str:
 def listed(lines: Sequence[str], most: int = 10) -> str:
     """The first lines as an indented list, to follow a colon."""
     shown = "".join(f"\n  {printable(line)}" for line in lines[:most])
-    return shown + (f"\n  and {len(lines) - most:,} more" if len(lines) > most else "")
+    if len(lines) > most:
+        shown += f"\n  and {len(lines) - most:,} more"
+    return shown

@@ -1,4 +1,4 @@
-"""The store's Parquet files: written atomically with page checksums, which every read checks."""
+"""Writes the store's Parquet files atomically and with page checksums, and checks those on every read."""
 
 import os
 import struct
@@ -11,9 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stores.errors import DamagedStore, damaged
-from stores.files import atomic_path, gone_as_missing
+from stores.files import atomic_path, stale_as_missing
 
 ROW_GROUP = 32_768  # also the most rows that one damaged page can cost
+_FILE_END = b"PAR1"
+_SCHEMA_NAME = b"\x18\x06schema"  # the first name in a footer, in Thrift's encoding
+_FOOTER_START = 0x15  # the first byte of a footer, which is a few bytes before that name
 
 
 def write(path: Path, table: pa.Table, row_group: int | None = None) -> None:
@@ -37,10 +40,11 @@ def write_parts(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> in
 
 @contextmanager
 def _opened(path: Path, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
-    """The file, or `data` in its place."""
+    """Open the file, or `data` in its place. A failure to read it inside the block is raised as DamagedStore."""
     try:
-        with gone_as_missing(), pa.OSFile(os.fsencode(path)) if data is None else pa.BufferReader(data) as file:
-            yield pq.ParquetFile(file, page_checksum_verification=True)
+        with stale_as_missing(), pa.OSFile(os.fsencode(path)) if data is None else pa.BufferReader(data) as file:
+            # Pre-buffering hands every read to another thread, which costs more than reading a small shard.
+            yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, not the file's
             raise
@@ -58,14 +62,18 @@ def read(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
 def take(path: Path, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
     """These rows, in this order. Only their row groups are read."""
     with _opened(path) as file:
-        sizes = np.array([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
-        groups = np.searchsorted(sizes.cumsum(), rows, "right")
-        is_read = np.isin(np.arange(len(sizes)), groups)
-        table = file.read_row_groups(np.flatnonzero(is_read).tolist(), columns, use_threads=False)
-        if len(table) != sizes[is_read].sum() or len(columns) != table.num_columns or groups.max() >= len(sizes):
+        metadata = file.metadata
+        sizes = np.array([metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)])
+        group_of_row = sizes.cumsum().searchsorted(rows, "right")
+        groups = sorted(set(group_of_row.tolist()))
+        if groups[-1] >= len(sizes):
             raise damaged(path, "rows or columns are missing")
-        skipped = np.where(is_read, 0, sizes).cumsum()
-        return table.take(rows - skipped[groups])
+        table = file.read_row_groups(groups, columns, use_threads=False)
+        if len(table) != sizes[groups].sum() or len(columns) != table.num_columns:
+            raise damaged(path, "rows or columns are missing")
+    skipped_sizes = sizes.copy()
+    skipped_sizes[groups] = 0
+    return table.take(rows - skipped_sizes.cumsum()[group_of_row])
 
 
 def parts(path: Path, rows: int, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
@@ -81,25 +89,30 @@ def parts(path: Path, rows: int, columns: Sequence[str] | None = None) -> Iterat
 
 def salvage(path: Path) -> list[pa.Table]:
     """The row groups that can still be read."""
-    for data in _mended(path.read_bytes()):
-        groups, count = [], 0
-        with suppress(DamagedStore), _opened(path, data) as file:
-            count = file.num_row_groups
-        for group in range(count):
-            with suppress(DamagedStore), _opened(path, data) as file:
-                groups.append(file.read_row_group(group))
-        if groups:
+    for data in _with_mended_ends(path.read_bytes()):
+        if groups := _readable_groups(path, data):
             return groups
     return []
 
 
-def _mended(data: bytes) -> Iterator[bytes]:
-    """A file as it is, then with its last eight bytes made again: the footer's length, and Parquet's mark."""
+def _readable_groups(path: Path, data: bytes) -> list[pa.Table]:
+    count = 0
+    with suppress(DamagedStore), _opened(path, data) as file:
+        count = file.num_row_groups
+    groups = []
+    for number in range(count):
+        with suppress(DamagedStore), _opened(path, data) as file:
+            groups.append(file.read_row_group(number))
+    return groups
+
+
+def _with_mended_ends(data: bytes) -> Iterator[bytes]:
+    """Yield a file as it is, and then with each guess at its last eight bytes, which give the footer's length."""
     yield data
-    if (schema := data.rfind(b"\x18\x06schema")) > 0:  # the first name in a footer, a few bytes from its start
-        for start in range(schema, max(schema - 12, 0), -1):
-            if data[start] == 0x15:  # the footer's first field
-                yield data + struct.pack("<I", len(data) - start) + b"PAR1"
+    name_at = data.rfind(_SCHEMA_NAME)
+    for start in range(name_at, max(name_at - 12, 0), -1):
+        if data[start] == _FOOTER_START:
+            yield data + struct.pack("<I", len(data) - start) + _FILE_END
 
 
 def schema(path: Path) -> pa.Schema:
@@ -108,6 +121,7 @@ def schema(path: Path) -> pa.Schema:
 
 
 def may_have_rows(path: Path) -> bool:
+    """False only for a readable file with no rows."""
     with suppress(DamagedStore):
         return row_count(path) > 0
     return True

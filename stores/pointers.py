@@ -1,4 +1,4 @@
-"""The small files that version control leaves in place of large ones that were not fetched."""
+"""Recognises the pointer files that Git LFS, git-annex and DVC leave in place of files that were not fetched."""
 
 import os
 import re
@@ -14,24 +14,28 @@ _ANNEX = re.compile(rb"(/|[\w./-]*\.git/([\w./-]+/)?)annex/objects/")  # a point
 
 
 def describe(head: bytes) -> str | None:
-    """What kind of pointer begins so, and the remedy."""
+    """Given a file's first bytes, name its kind of pointer and the remedy. Return None for any other file."""
     if _LFS.match(head):
         return "a Git LFS pointer; run git lfs pull"
     return "a git-annex pointer; run git annex get" if _ANNEX.match(head) else None
 
 
 def describe_link(path: StrPath) -> str | None:
-    """The same for a link whose target is missing."""
-    return describe(os.fsencode(os.readlink(path))) if os.path.islink(path) else None
+    """Like `describe`, for a symbolic link whose target is missing."""
+    if not os.path.islink(path):
+        return None
+    return describe(os.fsencode(os.readlink(path)))
 
 
 def check(path: StrPath) -> None:
     """Refuse a pointer that was given as a table."""
-    with suppress(OSError):  # the table's reader has the words for that
+    with suppress(OSError):  # the table's reader reports a file that cannot be read
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 pointer = describe(file.read(HEAD_BYTES))
+        elif os.path.exists(f"{path}.dvc"):
+            pointer = DVC
         else:
-            pointer = DVC if os.path.exists(f"{path}.dvc") else describe_link(path)
+            pointer = describe_link(path)
         if pointer:
             raise InputError(f"{path} is only {pointer}.")

@@ -23,19 +23,24 @@ def copies(root: Path) -> tuple[Path, Path]:
 
 
 def lines(path: Path) -> set[str]:
-    return set(path.read_text("utf-8-sig", "replace").lower().split()) if path.exists() else set()
+    """The lines of one copy, whether they are hashes or not."""
+    if not path.exists():
+        return set()
+    return set(path.read_text("utf-8-sig", "replace").lower().split())
 
 
 def read(root: Path) -> frozenset[str]:
     states = [path.stat() for path in copies(root) if path.exists()]
-    return _read(root, tuple((state.st_ino, state.st_size, state.st_ctime_ns) for state in states))
+    version = tuple((state.st_ino, state.st_size, state.st_ctime_ns) for state in states)
+    return _read_cached(root, version)
 
 
 @functools.lru_cache(maxsize=2)  # every lookup asks, and a blocklist can be long
-def _read(root: Path, version: tuple) -> frozenset[str]:
-    hashes = frozenset().union(*map(lines, copies(root)))
+def _read_cached(root: Path, version: tuple) -> frozenset[str]:
+    path, spare = copies(root)
+    hashes = frozenset(lines(path) | lines(spare))
     if not all(map(HASH.fullmatch, hashes)):
-        raise DamagedStore(f"{root / FILE} has a line that is not a content hash. Run `pool5 verify --repair`.")
+        raise DamagedStore(f"{path} has a line that is not a content hash. Run `pool5 verify --repair`.")
     return hashes
 
 
@@ -61,7 +66,7 @@ def _index(removed: frozenset[str]) -> KeyIndex:
 
 
 def despite(root: Path, job: Callable[[frozenset[str]], T]) -> T:
-    """Call `job` with the removed hashes, and again if it failed while a `remove` added to them."""
+    """Call `job` with the removed hashes, and call it again if it failed because a `remove` ran meanwhile."""
     while True:
         removed = read(root)
         try:

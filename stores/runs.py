@@ -44,8 +44,10 @@ def parse(path: Path) -> list[Run]:
 
 
 def read(root: Path) -> list[Run]:
-    path = next((path for path in copies(root) if path.exists()), None)
-    return parse(path) if path else []
+    for path in copies(root):
+        if path.exists():
+            return parse(path)
+    return []
 
 
 def write(root: Path, runs: list[Run]) -> None:
@@ -56,12 +58,13 @@ def write(root: Path, runs: list[Run]) -> None:
 
 
 def begin(root: Path, command: str, inputs: list[str], now: datetime, shard: str | None = None) -> Run:
-    """The caller holds the store's lock."""
+    """Record the start of a run, or continue the last one like it. The caller holds the store's lock."""
     alike = [run for run in read(root) if (run.command, run.inputs, run.shard) == (command, inputs, shard)]
     if alike and alike[-1].outcome != DONE:
         run = replace(alike[-1], ended=None, outcome=UNFINISHED)
     else:
-        run = Run(f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}", command, text_of(now), inputs, shard)
+        run_id = f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}"
+        run = Run(run_id, command, text_of(now), inputs, shard)
     record(root, run)
     return run
 
@@ -73,9 +76,11 @@ def end(root: Path, run: Run, outcome: str, counts: dict[str, int]) -> None:
 def record(root: Path, *new: Run) -> None:
     """Make these the last runs, in place of any with the same ids."""
     ids = {run.id for run in new}
-    write(root, [*(run for run in read(root) if run.id not in ids), *new])
+    others = [run for run in read(root) if run.id not in ids]
+    write(root, [*others, *new])
 
 
 def as_json(run: Run, stored_by_run: dict[str, int]) -> dict:
-    """The record, with how many of the store's stored files are from this run now."""
-    return asdict(run) | {"stored": sum(stored_by_run.get(name, 0) for name in (run.id, *run.merged))}
+    """The run's record, with the number of stored files that still come from it."""
+    stored = sum(stored_by_run.get(run_id, 0) for run_id in (run.id, *run.merged))
+    return asdict(run) | {"stored": stored}

@@ -25,7 +25,7 @@ ATTEMPTS = 100  # of a read whose shards a writer keeps replacing
 
 
 class Located(NamedTuple, Generic[S]):
-    """Some of the rows asked for: their shard, their rows in it, and their places among those asked for."""
+    """The keys of a lookup that are in one shard: their rows there, and their places among the keys asked for."""
 
     shard: S
     rows: np.ndarray
@@ -33,45 +33,56 @@ class Located(NamedTuple, Generic[S]):
 
 
 class FeatureSet(Generic[S]):
-    """Lookups go through the saved index. One that misses looks at the folder for shards that the index lacks."""
+    """A folder of shards with its index.
+
+    Lookups go through the saved index. When one misses, the folder is searched for shards that the index lacks.
+    """
 
     shard_type: type[S]
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._shards = ShardFolder(folder, self.shard_type)
+        self._shard_folder = ShardFolder(folder, self.shard_type)
         self._index = Index.load(folder.parent / FOLDER / folder.name)
 
     def refresh(self) -> Index:
-        """Catch up with the folder."""
-        self._index = index = self._shards.follow(self._index.latest())
+        """Bring the index in memory up to date with the folder, and return it."""
+        index = self._shard_folder.updated(self._index.latest())
+        self._index = index
         return index
 
-    def save_index(self, in_one_segment: bool = False, tidied: int | None = None) -> None:
-        """Catch up with the folder and save the index. The caller holds the store's lock."""
-        index = self._shards.spread(self._shards.follow(self._index.latest(), may_save=True))
-        if tidied not in (None, index.tidied):
-            index = replace(index, tidied=tidied or 0, is_saved=False)
+    def save_index(self, in_one_segment: bool = False, deduplicated_below: int | None = None) -> None:
+        """Bring the index up to date with the folder, and save it. The caller holds the store's lock."""
+        index = self._shard_folder.updated(self._index.latest(), may_save=True)
+        index = self._shard_folder.rebalance(index)
+        if deduplicated_below is not None and deduplicated_below != index.deduplicated_below:
+            index = replace(index, deduplicated_below=deduplicated_below, is_saved=False)
         self._index = index.save(in_one_segment)
 
     @property
     def damage(self) -> list[DamagedStore]:
         """One error for each new file that could not be indexed."""
         self.refresh()
-        return list(self._shards.damage.values())
+        return list(self._shard_folder.damage.values())
+
+    def require_undamaged(self) -> None:
+        """Raise the error for the first shard that could not be indexed, if there is one."""
+        if damage := self.damage:
+            raise damage[0]
 
     def __len__(self) -> int:
-        """Its rows. A key can have two after an interrupted `compact`."""
+        """The number of rows. A key can have two after an interrupted `compact`."""
         return self.refresh().count
 
     def shard(self, name: str) -> S:
         return self.shard_type(self.folder / name)
 
     def has(self, hashes: Hashes) -> np.ndarray:
+        """A mask of the hashes that have a row."""
         return self.retrying(lambda index: index.has(packed(hashes)), self.refresh())
 
     def had(self, hashes: Hashes) -> np.ndarray:
-        """`has` as of the last look at the index, for a worker that asks often and needs no news."""
+        """Like `has`, but it does not look for new shards first. It is for a worker that asks often."""
         return self.retrying(lambda index: index.has(packed(hashes)), self._index)
 
     def retrying(self, job: Callable[[Index], T], index: Index | None = None) -> T:
@@ -89,59 +100,69 @@ class FeatureSet(Generic[S]):
         It raises FileNotFoundError if a writer replaces a shard meanwhile: see `retrying`.
         """
         index = self.refresh()
-        for group in _batches(index, index.files if names is None else names):
-            shards = [self.shard(name) for name in group]
+        for batch in _batches(index, names):
+            shards = [self.shard(name) for name in batch]
             files, rows = index.first(packed(join([shard.keys for shard in shards])))
             start = 0
-            for name, shard in zip(group, shards, strict=True):
-                own = slice(start, start := start + len(shard.keys))
-                yield shard, (files[own] == index.files[name].id) & (rows[own] == np.arange(len(shard.keys)))
+            for name, shard in zip(batch, shards, strict=True):
+                stop = start + len(shard.keys)
+                leads_to_shard = files[start:stop] == index.files[name].id
+                leads_to_row = rows[start:stop] == np.arange(len(shard.keys))
+                yield shard, leads_to_shard & leads_to_row
+                start = stop
 
     def key_batches(self, names: Iterable[str] | None = None) -> Iterator[np.ndarray]:
         """The keys of all the shards, or of these, in batches."""
-        index = self.refresh()
-        for group in _batches(index, index.files if names is None else names):
-            yield join([self.shard(name).keys for name in group])
+        for batch in _batches(self.refresh(), names):
+            yield join([self.shard(name).keys for name in batch])
 
     def lacking(self, origin: "FeatureSet") -> Iterator[np.ndarray]:
         """The keys of `origin` that this set has no row for, in batches. The caller may add them as they come."""
-        mine, theirs = self.refresh(), origin.refresh()
-        if mine.fingerprint == theirs.fingerprint:
+        ours = self.refresh()
+        theirs = origin.refresh()
+        if ours.fingerprint == theirs.fingerprint:
             return
-        has_twin = np.isin(theirs.files.key_sums, mine.files.key_sums)  # as when they were written together
-        for keys in origin.key_batches(theirs.files.where(~has_twin)):
-            keys = keys[~self.has(keys)]
-            if len(keys):
-                yield keys[np.sort(np.unique(keys, return_index=True)[1])]
+        # Shards that were written together have the same keys, and need not be read.
+        has_same_keys = np.isin(theirs.files.key_sums, ours.files.key_sums)
+        for keys in origin.key_batches(theirs.files.where(~has_same_keys)):
+            missing = keys[~self.has(keys)]
+            if len(missing):
+                _, first_places = np.unique(missing, return_index=True)
+                yield missing[np.sort(first_places)]
 
     def read(self, keys: np.ndarray, read: Callable[[Iterator[Located[S]]], T]) -> T:
-        """Call `read` with where the rows are, and again if a writer moves them meanwhile."""
+        """Call `read` with the locations of these keys, and call it again if a writer moves them meanwhile."""
 
         def attempt(index: Index) -> T:
             files, rows = index.first(packed(keys))
-            if files.min(initial=0) < 0:
+            if (files < 0).any():
                 index = self.refresh()
                 files, rows = index.first(packed(keys))
-            if files.min(initial=0) < 0:
-                raise self._why_absent(keys, files < 0)
+            if (files < 0).any():
+                raise self._absence_error(keys, files < 0)
             return read(
-                Located(self.shard(index.files.name_of(file)), rows[some], some) for file, some in grouped(files)
+                Located(self.shard(index.files.name_of(file)), rows[places], places) for file, places in grouped(files)
             )
 
         return self.retrying(attempt, self._index)
 
-    def _why_absent(self, keys: np.ndarray, absent: np.ndarray) -> Pool5Error:
-        first = int(absent.argmax())
-        return next(iter(self._shards.damage.values()), None) or Absent(
-            f"{self.folder} has no row for {absent.sum():,} of the images asked for (the first has content "
+    def _absence_error(self, keys: np.ndarray, is_absent: np.ndarray) -> Pool5Error:
+        """A damaged shard, if there is one, is the likeliest reason why keys are absent."""
+        if damage := list(self._shard_folder.damage.values()):
+            return damage[0]
+        first = int(is_absent.argmax())
+        return Absent(
+            f"{self.folder} has no row for {is_absent.sum():,} of the images asked for (the first has content "
             f"hash {keys[first].decode()}). Run `pool5 extract --features {self.folder.name}` on their crawl; "
             "if it has been run, a shard is missing: run `pool5 verify`.",
             first,
         )
 
 
-def _batches(index: Index, names: Iterable[str]) -> Iterator[list[str]]:
-    return batched([name for name in names if name in index.files], lambda n: index.files[n].entries, KEYS_AT_ONCE)
+def _batches(index: Index, names: Iterable[str] | None) -> Iterator[list[str]]:
+    """The names of all the indexed shards, or of these, in batches of about KEYS_AT_ONCE keys."""
+    indexed = index.files.names if names is None else [name for name in names if name in index.files]
+    return batched(indexed, lambda name: index.files[name].entries, KEYS_AT_ONCE)
 
 
 class ArraySet(FeatureSet[ArrayShard]):
@@ -151,7 +172,8 @@ class ArraySet(FeatureSet[ArrayShard]):
 
     def __init__(self, folder: Path, shape: tuple[int, ...], dtype: str) -> None:
         super().__init__(folder)
-        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
 
     def shard(self, name: str) -> ArrayShard:
         shard = super().shard(name)
@@ -168,7 +190,7 @@ class ArraySet(FeatureSet[ArrayShard]):
         return Selection(self, keys, np.zeros(len(keys), bool) if blank is None else blank, mapped)
 
     def select_unless_removed(self, keys: np.ndarray, mapped: bool = True) -> Selection:
-        """Pictures that have been removed are zeros, so that `remove` does not end a training run."""
+        """Like `select`, but removed pictures read as zeros, so that `remove` does not end a training run."""
         root = self.folder.parent
         return removals.despite(root, lambda removed: self.select(keys, removals.among(keys, removed), mapped))
 
@@ -186,15 +208,17 @@ class TagSet(FeatureSet[TagShard]):
         keys = as_keys(hashes)
 
         def read(found: Iterator[Located[TagShard]]) -> pa.Table:
-            tables, order = [], []
-            for shard, rows, places in found:
-                tables.append(shard.take(rows))
-                order.append(places)
-                if (as_keys(tables[-1]["content_hash"]) != keys[places]).any():
-                    raise damaged(shard.path, "it has other rows than the index says")
-            if not tables:
+            located = list(found)
+            if not located:
                 return pa.table({name: [] for name in COLUMNS})
-            return pa.concat_tables(tables).take(np.argsort(np.concatenate(order)))
+            by_shard = pa.concat_tables([shard.take(rows) for shard, rows, _ in located])
+            order = np.concatenate([places for _, _, places in located])
+            table = by_shard.take(np.argsort(order))
+            is_wrong = as_keys(table["content_hash"]) != keys
+            if is_wrong.any():
+                culprit = next(shard for shard, _, places in located if is_wrong[places].any())
+                raise damaged(culprit.path, "it has other rows than the index says")
+            return table
 
         return self.read(keys, read)
 
@@ -203,4 +227,6 @@ class TagSet(FeatureSet[TagShard]):
 
 
 def open_set(folder: Path, recipe: dict) -> ArraySet | TagSet:
-    return TagSet(folder) if recipe["kind"] == "tags" else ArraySet(folder, tuple(recipe["shape"]), recipe["dtype"])
+    if recipe["kind"] == "tags":
+        return TagSet(folder)
+    return ArraySet(folder, tuple(recipe["shape"]), recipe["dtype"])

@@ -1,4 +1,4 @@
-"""Shards of feature arrays: written once, checksummed by row, read through memory maps."""
+"""Shards of feature arrays: HDF5 files that are written once and have a checksum for each row."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,11 @@ import xxhash
 
 from stores import hdf5
 from stores.errors import damaged
-from stores.files import atomic_path, gone_as_missing, is_local, version_of
+from stores.files import atomic_path, is_local, stale_as_missing, version_of
 from stores.keys import KEY, Hashes, as_keys, digest
+
+_INFINITY_BITS = 0x7C00  # of a float16
+_NEGATIVE_INFINITY_BITS = 0xFC00
 
 
 class NonFinite(ValueError):
@@ -44,18 +48,21 @@ class Rows:
         label = self.keys[row] + (b"" if self.scales is None else self.scales[row].tobytes())
         return xxhash.xxh3_64_intdigest(self.features[row].data, xxhash.xxh3_64_intdigest(label))
 
-    def sound(self) -> np.ndarray:
+    def is_sound(self) -> np.ndarray:
+        """A mask of the rows that pass their checksums."""
         return self.computed_checksums() == self.checksums
 
     def computed_checksums(self) -> np.ndarray:
-        """`checksum` for all rows, with no Python for each."""
+        """`checksum` for all rows, with no Python code run for each."""
         labels = self.keys.tolist()
         if self.scales is not None:
-            labels = map(bytes.__add__, labels, self.scales.view("V4").tolist())
+            scale_bytes = self.scales.view("V4").tolist()
+            labels = map(bytes.__add__, labels, scale_bytes)
         seeds = map(xxhash.xxh3_64_intdigest, labels)
         return np.fromiter(map(xxhash.xxh3_64_intdigest, self.features, seeds), np.uint64, len(self.keys))
 
     def save(self, folder: Path) -> Path:
+        """Write the rows as a shard, with the checksums that they have."""
         columns = {"keys": self.keys, "checksums": self.checksums}
         if self.scales is not None:
             columns["scales"] = self.scales
@@ -65,13 +72,23 @@ class Rows:
         return path
 
 
+class Inspection(NamedTuple):
+    """What a full check of one shard found."""
+
+    problem: str | None
+    keys: np.ndarray | None = None  # all of them, if there is no problem
+    sound_rows: Rows | None = None  # of an array shard, as far as any can be read
+
+
 def write_shard(folder: Path, hashes: Hashes, features: np.ndarray, scales: np.ndarray | None = None) -> Path:
-    if features.dtype != (np.float16 if scales is None else np.uint8) or len(features) != len(hashes):
+    """Checksum new features and write them as a shard. Raises NonFinite for an infinity or a NaN."""
+    dtype = np.float16 if scales is None else np.uint8
+    if features.dtype != dtype or len(features) != len(hashes):
         raise ValueError("a shard takes one float16 row, or one uint8 row and its scale, per hash")
     scales = None if scales is None else scales.astype(np.float32)
     rows = Rows(as_keys(hashes), np.empty(len(features), np.uint64), np.ascontiguousarray(features), scales)
     bad = np.zeros(len(features), bool) if scales is None else ~np.isfinite(scales)
-    for row in range(len(features)):  # both looks at a row while it is in the CPU's cache
+    for row in range(len(features)):  # one loop for both steps, while the row is in the CPU's cache
         rows.checksums[row] = rows.checksum(row)
         if scales is None:
             bad[row] = not _is_finite(rows.features[row])
@@ -80,14 +97,17 @@ def write_shard(folder: Path, hashes: Hashes, features: np.ndarray, scales: np.n
     return rows.save(folder)
 
 
-def _is_finite(halves: np.ndarray) -> bool:
-    """float16 arithmetic is slow in numpy. Infinities and NaNs are the largest bit patterns of each sign."""
-    largest = halves.view(np.uint16).max()
-    return largest < 0x7C00 or (largest < 0xFC00 and halves.view(np.int16).max() < 0x7C00)
+def _is_finite(values: np.ndarray) -> bool:
+    """float16 arithmetic is slow in NumPy, so this compares bits. Infinities and NaNs are each sign's largest."""
+    largest = values.view(np.uint16).max()
+    if largest < _INFINITY_BITS:  # no value is negative, either
+        return True
+    largest_positive = values.view(np.int16).max()
+    return largest < _NEGATIVE_INFINITY_BITS and largest_positive < _INFINITY_BITS
 
 
 class ArrayShard:
-    """One HDF5 file. Opening it reads its header alone, and no file descriptor stays open."""
+    """One HDF5 file of an array set. Opening it reads only its header, and no file descriptor stays open."""
 
     suffix = ".h5"
 
@@ -104,7 +124,7 @@ class ArrayShard:
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
-        with gone_as_missing():
+        with stale_as_missing():
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 yield descriptor
@@ -129,100 +149,113 @@ class ArrayShard:
 
     def _column(self, descriptor: int, name: str, start: int, stop: int) -> np.ndarray:
         values = np.empty(stop - start, hdf5.COLUMNS[name])
-        self._fill(descriptor, values, self.layout.offsets[name] + start * values.itemsize)
+        self._read_into(descriptor, values, self.layout.offsets[name] + start * values.itemsize)
         return values
 
-    def _fill(self, descriptor: int, array: np.ndarray, offset: int) -> None:
+    def _read_into(self, descriptor: int, array: np.ndarray, offset: int) -> None:
         if os.preadv(descriptor, [array.view(np.uint8).data], offset) != array.nbytes:
             raise damaged(self.path, "it is shorter than its header says")
 
     def map(self) -> Rows:
-        """All the rows, unchecked."""
+        """All the rows, memory-mapped. Their checksums are not checked."""
         data = _map(self.path)
         self._check_size(len(data))
         return _view(data, self.layout, self.layout.rows)
 
-    def take(self, index: np.ndarray) -> Rows:
-        """A checked copy of these rows, by plain reads."""
+    def take(self, rows: np.ndarray) -> Rows:
+        """A checked copy of these rows, made by plain reads."""
         layout = self.layout
-        features = np.empty((len(index), *layout.shape), layout.dtype)
-        start, stop = int(index.min()), int(index.max()) + 1
+        features = np.empty((len(rows), *layout.shape), layout.dtype)
+        lowest = int(rows.min())
+        stop = int(rows.max()) + 1
+        gaps = np.flatnonzero(rows[1:] != rows[:-1] + 1) + 1
         with self._opened() as descriptor:
-            names = [name for name in hdf5.COLUMNS if name in layout.offsets]
-            columns = {name: self._column(descriptor, name, start, stop)[index - start] for name in names}
-            gaps = np.flatnonzero(index[1:] != index[:-1] + 1) + 1
-            for first, end in pairwise([0, *gaps.tolist(), len(index)]):  # neighbours come in one read
-                offset = layout.offsets["features"] + int(index[first]) * layout.row_bytes
-                self._fill(descriptor, features[first:end], offset)
-        rows = Rows(features=features, **columns)
-        if not rows.sound().all():
+            columns = {name: self._column(descriptor, name, lowest, stop)[rows - lowest] for name in layout.columns}
+            for start, end in pairwise([0, *gaps.tolist(), len(rows)]):  # consecutive rows come in one read
+                offset = layout.offsets["features"] + int(rows[start]) * layout.row_bytes
+                self._read_into(descriptor, features[start:end], offset)
+        taken = Rows(features=features, **columns)
+        if not taken.is_sound().all():
             raise damaged(self.path, "a row fails its checksum")
-        return rows
+        return taken
 
     @staticmethod
-    def merge(folder: Path, parts: Sequence[Rows]) -> Path:
-        def joined(field: str) -> np.ndarray:
-            return np.concatenate([getattr(part, field) for part in parts])
-
-        scales = None if parts[0].scales is None else joined("scales")
-        return Rows(joined("keys"), joined("checksums"), joined("features"), scales).save(folder)
+    def write(folder: Path, pieces: Sequence[Rows]) -> Path:
+        """Write these rows as one new shard."""
+        keys = np.concatenate([piece.keys for piece in pieces])
+        checksums = np.concatenate([piece.checksums for piece in pieces])
+        features = np.concatenate([piece.features for piece in pieces])
+        scales = [piece.scales for piece in pieces if piece.scales is not None]
+        return Rows(keys, checksums, features, np.concatenate(scales) if scales else None).save(folder)
 
     @staticmethod
-    def keys_of(path: Path) -> np.ndarray | None:
+    def salvage_keys(path: Path) -> np.ndarray | None:
         """All the keys of a file that may be damaged, or None if they cannot be trusted."""
         with path.open("rb") as file:
             try:
                 layout = hdf5.parse_header(file.read(hdf5.BLOCK))
             except ValueError:
                 return None
-        keys = _map(path)[layout.offsets["keys"] :][: layout.rows * KEY.itemsize]
+        start = layout.offsets["keys"]
+        keys = _map(path)[start : start + layout.rows * KEY.itemsize]
         return keys.view(KEY) if digest(keys) == layout.keys_hash else None
 
-    @classmethod
-    def inspect(cls, path: Path) -> tuple[str | None, Rows | None]:
-        """What is wrong with a file, if anything, and then its rows that are still sound."""
-        # Our header and HDF5's own metadata lead to the same rows, so either one can be lost.
-        mapped, problem = None, None
-        data = _map(path)
+    @staticmethod
+    def inspect(path: Path) -> Inspection:
+        """Check the whole file. Our header and HDF5's own metadata lead to the same rows, so either can be lost."""
+        problem, ours = _inspect_by_header(path)
         try:
-            layout = hdf5.parse_header(data[: hdf5.BLOCK].tobytes())
-            whole = max(0, min(layout.rows, (len(data) - layout.offsets["features"]) // layout.row_bytes))
-            mapped = _view(data, layout, whole)
-            sound = mapped.sound()
-            if len(data) != layout.file_bytes:
-                problem = f"it has {len(data):,} bytes and should have {layout.file_bytes:,}"
-            elif not sound.all() or digest(mapped.keys) != layout.keys_hash:
-                problem = f"{(~sound).sum()} of its {layout.rows} rows fail their checksum"
-            mapped = mapped[sound] if problem else mapped
-        except ValueError as error:
-            problem = str(error)
-        try:
-            plain = _read_with_h5py(path, slice(None) if problem else slice(-1, None))
+            # Where our header shows no fault, the last row is enough to show that h5py agrees with it.
+            theirs = _read_with_h5py(path, slice(None) if problem else slice(-1, None))
         except (OSError, KeyError, RuntimeError):
             if version_of(path) is None:  # a writer has replaced it meanwhile
                 raise FileNotFoundError(path) from None
-            return problem or "h5py cannot read it", mapped
-        if problem is None:
-            return (None, None) if plain.sound().all() else ("h5py reads other values from it", mapped)
-        plain = plain[plain.sound()]
-        return problem, mapped if mapped is not None and len(mapped.keys) >= len(plain.keys) else plain
+            return Inspection(problem or "h5py cannot read it", sound_rows=ours)
+        if ours is not None and problem is None:
+            if not theirs.is_sound().all():
+                return Inspection("h5py reads other values from it", sound_rows=ours)
+            return Inspection(problem=None, keys=ours.keys, sound_rows=ours)
+        theirs = theirs[theirs.is_sound()]
+        ours_has_more = ours is not None and len(ours.keys) >= len(theirs.keys)
+        return Inspection(problem, sound_rows=ours if ours_has_more else theirs)
+
+
+def _inspect_by_header(path: Path) -> tuple[str | None, Rows | None]:
+    """What is wrong with a shard as our own header describes it, if anything, and its sound rows."""
+    data = _map(path)
+    try:
+        layout = hdf5.parse_header(data[: hdf5.BLOCK].tobytes())
+        rows_that_fit = (len(data) - layout.offsets["features"]) // layout.row_bytes
+        rows = _view(data, layout, max(0, min(layout.rows, rows_that_fit)))
+        is_sound = rows.is_sound()
+    except ValueError as error:
+        return str(error), None
+    if len(data) != layout.file_bytes:
+        return f"it has {len(data):,} bytes and should have {layout.file_bytes:,}", rows[is_sound]
+    if not is_sound.all() or digest(rows.keys) != layout.keys_hash:
+        return f"{(~is_sound).sum()} of its {layout.rows} rows fail their checksum", rows[is_sound]
+    return None, rows
 
 
 def _map(path: Path) -> np.ndarray:
-    if not is_local(path.parent):  # there, touching the map of a deleted file would kill the process
-        with gone_as_missing():
+    """The bytes of a file, memory-mapped where that is safe."""
+    if not is_local(path.parent):  # on a network disk, touching the map of a deleted file would kill the process
+        with stale_as_missing():
             return np.frombuffer(path.read_bytes(), np.uint8)
     # Unlike Python's mmap, Arrow's keeps no descriptor: thousands of shards fit under any `ulimit -n`.
     with pa.memory_map(os.fsencode(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
 
-def _view(data: np.ndarray, layout: hdf5.Layout, rows: int) -> Rows:
-    def part(name: str, dtype: np.dtype, row_bytes: int) -> np.ndarray:
-        return data[layout.offsets[name] :][: rows * row_bytes].view(dtype)
+def _view(data: np.ndarray, layout: hdf5.Layout, count: int) -> Rows:
+    """The first `count` rows in a shard's bytes, with no copy."""
 
-    columns = {name: part(name, kind, kind.itemsize) for name, kind in hdf5.COLUMNS.items() if name in layout.offsets}
-    features = part("features", np.dtype(layout.dtype), layout.row_bytes).reshape(rows, *layout.shape)
+    def dataset(name: str, row_bytes: int) -> np.ndarray:
+        start = layout.offsets[name]
+        return data[start : start + count * row_bytes]
+
+    columns = {name: dataset(name, dtype.itemsize).view(dtype) for name, dtype in layout.columns.items()}
+    features = dataset("features", layout.row_bytes).view(layout.dtype).reshape(count, *layout.shape)
     return Rows(features=features, **columns)
 
 

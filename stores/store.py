@@ -1,6 +1,6 @@
-"""FeatureStore: reading a store from Python."""
+"""FeatureStore, the class with which Python code reads a store."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import compress
 from pathlib import Path
@@ -54,23 +54,11 @@ class FeatureStore:
         return self._read(name, images, tags.tags)
 
     def catalog(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """One row per file seen, with a column for each further field that `--metadata` named."""
-
-        def read(now: Catalog) -> pa.Table:
-            fields = {metadata.column_name(name, self.recipes): name for name in now.metadata_fields}
-            known = [*catalog.SCHEMA.names, *fields]
-            wanted = list(columns or known)
-            if unknown := set(wanted) - set(known):
-                raise InputError(f"The catalog has no column {unknown.pop()!r}. It has: {', '.join(known)}.")
-            kinds = {fields[name]: now.metadata_fields[fields[name]] for name in wanted if name in fields}
-            table = now.table(list(dict.fromkeys("metadata" if name in fields else name for name in wanted)))
-            further = metadata.expand(table["metadata"], kinds) if kinds else {}
-            return pa.table({name: further[fields[name]] if name in fields else table[name] for name in wanted})
-
-        return self.current_catalog().retrying(read)
+        """One row per file seen, with a column for each field that `--metadata` named."""
+        return self.current_catalog().retrying(lambda snapshot: _catalog_table(snapshot, columns, self.recipes))
 
     def current_catalog(self) -> Catalog:
-        """For reading the catalog a part at a time, or through its index."""
+        """A snapshot of the catalog as it is now, for reading it a part at a time or through its index."""
         if self._catalog is None or not self._catalog.is_current():
             self._catalog = Catalog(self.root)
         return self._catalog
@@ -79,22 +67,26 @@ class FeatureStore:
         return self.current_catalog().sources
 
     def run_records(self) -> list[runs.Run]:
-        """Oldest first. Rows whose run has no record, as those of format 1, get one that is made from them."""
+        """The runs, oldest first. A run that has rows but no record, as in format 1, gets one made from its rows."""
         records = runs.read(self.root)
         recorded = {run.id for run in records}
-        made: dict[str, runs.Run] = {}
+        inferred: dict[str, runs.Run] = {}
         for part in self.current_catalog().parts.values():
-            for name in part.runs.keys() - recorded:
-                started = runs.text_of(datetime.fromtimestamp(part.oldest, UTC))
-                run = made.setdefault(name, runs.Run(name, "extract", started, [], outcome=runs.DONE))
-                run.inputs.extend({part.source} - set(run.inputs))
-        return [*made.values(), *records]
+            for run_id in part.runs.keys() - recorded:
+                if run_id not in inferred:
+                    started = runs.text_of(datetime.fromtimestamp(part.oldest, UTC))
+                    inferred[run_id] = runs.Run(run_id, "extract", started, [], outcome=runs.DONE)
+                if part.source not in inferred[run_id].inputs:
+                    inferred[run_id].inputs.append(part.source)
+        return [*inferred.values(), *records]
 
     def select(self, name: str, hashes: Hashes) -> Selection:
-        """Rows by content hash, mapped for gathering many batches from."""
-        arrays, keys = self.arrays(name), as_keys(hashes)
-        if (gone := keys[removals.among(keys, removals.read(self.root))]).size:
-            raise InputError(f"{gone[0].decode()} has no features. It was {catalog.REMOVED}.")
+        """The rows of these content hashes, memory-mapped for gathering many batches from."""
+        arrays = self.arrays(name)
+        keys = as_keys(hashes)
+        removed = keys[removals.among(keys, removals.read(self.root))]
+        if len(removed):
+            raise InputError(f"{removed[0].decode()} has no features. It was {catalog.REMOVED}.")
         return arrays.select(keys)
 
     def resolve(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[Match | None]:
@@ -104,21 +96,28 @@ class FeatureStore:
     def matches(self, images: Iterable[StrPath], within: StrPath | None = None) -> list[list[Match]]:
         """Every catalog row that each image names. The first is the one that `resolve` gives."""
         texts = _texts(images)
-        found = self.current_catalog().retrying(lambda now: Resolver(now, within, self._unlisted).matches(texts))
-        return self._up_to_date(found)
 
-    def _up_to_date(self, found: list[list[Match]]) -> list[list[Match]]:
+        def find(snapshot: Catalog) -> list[list[Match]]:
+            return Resolver(snapshot, within, self._matches_without_rows).matches(texts)
+
+        return self._with_current_statuses(self.current_catalog().retrying(find))
+
+    def _with_current_statuses(self, found: list[list[Match]]) -> list[list[Match]]:
         """Correct the catalog where it lags: after an interrupted `remove`, or when a lost folder is back."""
         removed = removals.read(self.root)
         lost = [str(match.content_hash) for matches in found for match in matches if match.reason == catalog.LOST]
-        back = self.holding(lost) if lost else {}
+        found_again = self.holding(lost) if lost else {}
+        if not removed and not found_again:
+            return found
 
         def corrected(match: Match) -> Match:
             if match.content_hash in removed:
                 return match._replace(status=catalog.IGNORED, reason=catalog.REMOVED)
-            return match._replace(status=catalog.STORED, reason=None) if match.content_hash in back else match
+            if match.content_hash in found_again:
+                return match._replace(status=catalog.STORED, reason=None)
+            return match
 
-        return [list(map(corrected, matches)) for matches in found] if removed or back else found
+        return [list(map(corrected, matches)) for matches in found]
 
     def holding(self, hashes: list[str]) -> dict[str, list[str]]:
         """The feature sets that have a row for each hash. Hashes that none has are left out."""
@@ -128,29 +127,28 @@ class FeatureStore:
                 sets.setdefault(key, []).append(name)
         return sets
 
-    def _unlisted(self, hashes: list[str]) -> dict[str, Match]:
-        """Contents that have no catalog row, as when their file was overwritten."""
+    def _matches_without_rows(self, hashes: list[str]) -> dict[str, Match]:
+        """A match for each of these hashes that the store knows with no catalog row, as of an overwritten file."""
         known = removals.read(self.root).intersection(hashes).union(self.holding(hashes))
-        return {key: Match(key, catalog.STORED, None, key) for key in known}
+        return {key: Match(content_hash=key, status=catalog.STORED, reason=None, path=key) for key in known}
 
     def hashes(self, images: Iterable[StrPath]) -> list[str]:
         """The content hash of each image. One that is not stored is an error that says why."""
-        images, hashes = _texts(images), []
-        for image, match in zip(images, self.resolve(images), strict=True):
+        texts = _texts(images)
+        hashes = []
+        for text, match in zip(texts, self.resolve(texts), strict=True):
             if match is None:
-                raise InputError(f"{image!r} is not in the store {self.root}. Run `pool5 extract` on its crawl.")
-            elif match.status != catalog.STORED or match.content_hash is None:
-                raise InputError(
-                    f"{match.path} has no features. It was {match.status.replace('_', ' ')}: {match.reason}."
-                )
-            else:
-                hashes.append(match.content_hash)
+                raise InputError(f"{text!r} is not in the store {self.root}. Run `pool5 extract` on its crawl.")
+            if match.status != catalog.STORED or match.content_hash is None:
+                status = match.status.replace("_", " ")
+                raise InputError(f"{match.path} has no features. It was {status}: {match.reason}.")
+            hashes.append(match.content_hash)
         return hashes
 
     def feature_set(self, name: str) -> ArraySet | TagSet:
         if name not in self._sets:
             if name not in self.recipes:
-                self.recipes = manifest.recipes(self.root)
+                self.recipes = manifest.recipes(self.root)  # an `extract` may have added it since
             if name not in self.recipes:
                 raise InputError(
                     f"The store {self.root} has no {name} (it has: {', '.join(self.recipes) or 'nothing yet'}). "
@@ -166,20 +164,40 @@ class FeatureStore:
         return arrays
 
     def _read(self, name: str, images: Iterable[StrPath], read: Callable[[list[str]], T]) -> T:
-        images = _texts(images)
+        """Call `read` with the content hashes of these images."""
+        texts = _texts(images)
         try:
-            return read(images if self._are_keys(name, images) else self.hashes(images))
+            hashes = texts if self._are_stored_hashes(name, texts) else self.hashes(texts)
+            return read(hashes)
         except Absent as error:
-            raise Pool5Error(f"{images[error.index]!r} has no {name}. {error}") from None
+            raise Pool5Error(f"{texts[error.index]!r} has no {name}. {error}") from None
 
-    def _are_keys(self, name: str, images: list[str]) -> bool:
-        """Whether all are content hashes that the set may give out, so that the catalog need not be loaded."""
-        held = self.feature_set(name)
-        return (
-            all(map(HASH.fullmatch, images))
-            and bool(held.had(images).all() or held.has(images).all())
-            and removals.read(self.root).isdisjoint(images)  # an interrupted `remove` leaves rows behind
-        )
+    def _are_stored_hashes(self, name: str, texts: list[str]) -> bool:
+        """Whether all are content hashes that can be read from this set, so that the catalog need not be loaded."""
+        feature_set = self.feature_set(name)
+        if not all(map(HASH.fullmatch, texts)):
+            return False
+        if not (feature_set.had(texts).all() or feature_set.has(texts).all()):
+            return False
+        return removals.read(self.root).isdisjoint(texts)  # an interrupted `remove` leaves rows behind
+
+
+def _catalog_table(snapshot: Catalog, columns: Sequence[str] | None, feature_sets: Collection[str]) -> pa.Table:
+    """These columns of the whole catalog, or all. The crawl's fields come out of the JSON in `metadata`."""
+    kinds = snapshot.metadata_fields
+    field_of_column = {metadata.column_name(field, feature_sets): field for field in kinds}
+    known = [*catalog.SCHEMA.names, *field_of_column]
+    wanted = list(columns or known)
+    if unknown := set(wanted) - set(known):
+        raise InputError(f"The catalog has no column {unknown.pop()!r}. It has: {', '.join(known)}.")
+
+    stored_columns = ["metadata" if name in field_of_column else name for name in wanted]
+    table = snapshot.table(list(dict.fromkeys(stored_columns)))
+    fields = [field_of_column[name] for name in wanted if name in field_of_column]
+    expanded = metadata.expand(table["metadata"], {field: kinds[field] for field in fields}) if fields else {}
+    return pa.table(
+        {name: expanded[field_of_column[name]] if name in field_of_column else table[name] for name in wanted}
+    )
 
 
 def _texts(images: Iterable[StrPath]) -> list[str]:

@@ -11,12 +11,15 @@ import pyarrow as pa
 from stores import parquet
 from stores.errors import DamagedStore
 from stores.keys import Hashes, as_keys, digest
+from stores.shards import Inspection
 
 COLUMNS = ["content_hash", "labels", "scores", "mids"]
 ROW_GROUP = 2048  # reading one image's tags decodes this many
 
 
 class Tag(NamedTuple):
+    """A label of an image, with its score and its Knowledge Graph id, if it has one."""
+
     label: str
     score: float
     mid: str | None
@@ -24,16 +27,18 @@ class Tag(NamedTuple):
 
 def write_tags(folder: Path, hashes: Hashes, columns: Mapping[str, pa.Array]) -> Path:
     """`columns` holds the list columns `labels`, `scores` and `mids`."""
-    return TagShard.merge(folder, [pa.table({"content_hash": pa.array(as_keys(hashes)).cast(pa.string()), **columns})])
+    table = pa.table({"content_hash": pa.array(as_keys(hashes)).cast(pa.string()), **columns})
+    return TagShard.write(folder, [table])
 
 
 def to_tags(table: pa.Table) -> list[list[Tag]]:
-    columns = (table[name].to_pylist() for name in ("labels", "scores", "mids"))
-    return [list(map(Tag, *row)) for row in zip(*columns, strict=True)]
+    """The tags of each row of a table that has a tag shard's columns."""
+    rows = zip(table["labels"].to_pylist(), table["scores"].to_pylist(), table["mids"].to_pylist(), strict=True)
+    return [list(map(Tag, labels, scores, mids)) for labels, scores, mids in rows]
 
 
 class TagShard:
-    """One Parquet file."""
+    """One Parquet file of a tag set. It has the methods that FeatureSet uses on an ArrayShard."""
 
     suffix = ".parquet"
 
@@ -48,29 +53,30 @@ class TagShard:
     def size(self) -> int:
         return self.path.stat().st_size
 
-    def take(self, index: np.ndarray) -> pa.Table:
-        return parquet.take(self.path, index, COLUMNS)
+    def take(self, rows: np.ndarray) -> pa.Table:
+        return parquet.take(self.path, rows, COLUMNS)
 
     @staticmethod
-    def merge(folder: Path, parts: Sequence[pa.Table]) -> Path:
-        table = pa.concat_tables(parts)
+    def write(folder: Path, pieces: Sequence[pa.Table]) -> Path:
+        """Write these rows as one new shard."""
+        table = pa.concat_tables(pieces)
         path = folder / f"{digest(as_keys(table['content_hash']))}.parquet"
         parquet.write(path, table, ROW_GROUP)
         return path
 
     @classmethod
-    def keys_of(cls, path: Path) -> np.ndarray | None:
+    def salvage_keys(cls, path: Path) -> np.ndarray | None:
         """All the keys of a file that may be damaged, or None if they cannot be trusted."""
         try:
             return cls(path).keys
         except DamagedStore:
             return None
 
-    @classmethod
-    def inspect(cls, path: Path) -> tuple[str | None, None]:
-        """What is wrong with a file, if anything. Nothing is salvaged: tags are made again from the embeddings."""
+    @staticmethod
+    def inspect(path: Path) -> Inspection:
+        """Check the whole file. No rows are salvaged, as tags can be made again from the embeddings."""
         try:
-            parquet.read(path, COLUMNS)
+            table = parquet.read(path, COLUMNS)
         except DamagedStore:
-            return "it is not readable Parquet, or fails its checksums", None
-        return None, None
+            return Inspection("it is not readable Parquet, or fails its checksums")
+        return Inspection(problem=None, keys=as_keys(table["content_hash"]))

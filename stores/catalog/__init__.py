@@ -1,4 +1,7 @@
-"""The catalog: one row for each file seen, in write-once Parquet parts that each hold rows of one source."""
+"""The catalog: one row for each file seen, in write-once Parquet parts that each hold rows of one source.
+
+`reader` and `writer` are the way in, and `parts` keeps the list of the parts. This namespace re-exports `columns`.
+"""
 
 from stores.catalog.columns import (
     CRAWL_COLUMNS,

@@ -1,15 +1,23 @@
 """The catalog's columns and values, and operations on tables of its rows."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-STORED, SET_ASIDE, IGNORED = "stored", "set_aside", "ignored"
+# Values of `status`
+STORED = "stored"
+SET_ASIDE = "set_aside"
+IGNORED = "ignored"
+
+# Values of `reason` that the store itself gives
 REMOVED = "removed on request"
 LOST = "features lost: run extract again"
 DROPPED = "no longer in its archive"
+
 TIME = pa.timestamp("us", "UTC")
 SCHEMA = pa.schema(
     [
@@ -28,7 +36,7 @@ SCHEMA = pa.schema(
         ("stamp", pa.int64()),  # changes whenever the file, or its archive, does
         ("retry", pa.bool_()),  # the next run reads it again, changed or not
         ("features", pa.string()),  # the array sets that were written for it, joined by commas
-        ("earlier", pa.string()),  # the hashes that this path had before, likewise, so that `remove` finds them
+        ("earlier", pa.string()),  # the hashes that this path had before, joined by commas, for `remove`
         ("earlier_seen", pa.string()),  # when each of those was first seen, in seconds since 1970
         ("run", pa.string()),  # the run in which this path first held this content
         ("first_seen", TIME),
@@ -44,7 +52,7 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def full_paths(rows: pa.Table) -> pa.ChunkedArray:
-    """`names.full_path` for a whole table. It tells one row from another."""
+    """The source and the path of each row, joined. No two rows of the catalog have the same full path."""
     return _under_source(rows, rows["path"])
 
 
@@ -54,6 +62,7 @@ def file_column(rows: pa.Table) -> pa.ChunkedArray:
 
 
 def full_files(rows: pa.Table) -> pa.ChunkedArray:
+    """Like `full_paths`, but an archive's member gets the full path of the archive."""
     return _under_source(rows, file_column(rows))
 
 
@@ -64,21 +73,26 @@ def _under_source(rows: pa.Table, paths: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def is_under(paths: pa.ChunkedArray, place: str) -> np.ndarray:
     """Which full paths are this file, or anything in this folder or archive."""
-    return pc.or_(pc.equal(paths, place), pc.starts_with(paths, place.removesuffix("/") + "/")).to_numpy()
+    is_inside = pc.starts_with(paths, place.removesuffix("/") + "/")
+    return pc.or_(pc.equal(paths, place), is_inside).to_numpy()
 
 
 def has_reason(rows: pa.Table, *reasons: str) -> pa.ChunkedArray:
     return pc.is_in(rows["reason"], pa.array(reasons))
 
 
+def _distinct(column: pa.ChunkedArray) -> list:
+    return column.drop_null().unique().to_pylist()
+
+
 def promised_sets(features: pa.ChunkedArray) -> set[str]:
-    """All the sets that a `features` column names."""
-    return {name for names in features.drop_null().unique().to_pylist() for name in names.split(",") if name}
+    """All the feature sets that a `features` column names."""
+    return {name for names in _distinct(features) for name in names.split(",") if name}
 
 
 def promises(features: pa.ChunkedArray, name: str) -> np.ndarray:
-    """Which values of a `features` column name this set."""
-    values = [names for names in features.drop_null().unique().to_pylist() if name in names.split(",")]
+    """A writable mask of the values of a `features` column that name this set."""
+    values = [names for names in _distinct(features) if name in names.split(",")]
     return pc.is_in(features, pa.array(values, pa.string())).to_numpy().copy()
 
 
@@ -89,11 +103,12 @@ def with_column(rows: pa.Table, name: str, values: Column) -> pa.Table:
 def with_values(rows: pa.Table, mask: np.ndarray | Column | bool, **values: object) -> pa.Table:
     """The table with the given columns set to one value each in the rows of `mask`."""
     for name, value in values.items():
-        rows = with_column(rows, name, pc.if_else(mask, pa.scalar(value, rows.schema.field(name).type), rows[name]))
+        scalar = pa.scalar(value, rows.schema.field(name).type)
+        rows = with_column(rows, name, pc.if_else(mask, scalar, rows[name]))
     return rows
 
 
-def with_cells(rows: pa.Table, name: str, cells: dict[int, object]) -> pa.Table:
+def with_cells(rows: pa.Table, name: str, cells: Mapping[int, object]) -> pa.Table:
     """The table with new values in some rows of one column."""
     mask = np.zeros(len(rows), bool)
     mask[list(cells)] = True
@@ -103,7 +118,8 @@ def with_cells(rows: pa.Table, name: str, cells: dict[int, object]) -> pa.Table:
 
 def with_all_columns(rows: pa.Table) -> pa.Table:
     """The table in the catalog's schema, with nulls for the columns that it lacks."""
-    columns = [rows[f.name] if f.name in rows.schema.names else pa.nulls(len(rows), f.type) for f in SCHEMA]
+    present = rows.schema.names
+    columns = [rows[field.name] if field.name in present else pa.nulls(len(rows), field.type) for field in SCHEMA]
     return pa.table(columns, SCHEMA)
 
 
@@ -114,10 +130,11 @@ def codes(values: Column) -> np.ndarray:
 
 def tally(column: Column) -> dict[str, int]:
     """How often each value occurs, commonest first."""
-    pairs = [(item["values"], item["counts"]) for item in pc.value_counts(column.drop_null()).to_pylist()]
-    return dict(sorted(pairs, key=lambda pair: -pair[1]))
+    counts = Counter({item["values"]: item["counts"] for item in pc.value_counts(column.drop_null()).to_pylist()})
+    return dict(counts.most_common())
 
 
 def reason_tally(reasons: pa.ChunkedArray) -> dict[str, int]:
-    """Reasons by kind, which is the part before the colon."""
-    return tally(pc.list_element(pc.split_pattern(reasons.drop_null(), ":", max_splits=1), 0))
+    """How often each kind of reason occurs. The kind is the part before the colon."""
+    halves = pc.split_pattern(reasons.drop_null(), ":", max_splits=1)
+    return tally(pc.list_element(halves, 0))

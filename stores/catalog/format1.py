@@ -15,9 +15,12 @@ COLUMNS = SCHEMA.names[: SCHEMA.names.index("earlier") + 1]
 
 
 def part_names(folder: Path) -> list[str]:
-    """None, unless they are the catalog. Format 2 parts are beside them only while a migration is unfinished."""
+    """The format 1 parts in a folder, if they are its catalog.
+
+    They are if there are no other parts, or if the others are those of an unfinished migration.
+    """
     names = parts.on_disk(folder)
-    old = list(filter(parts.FORMAT_1_NAME.fullmatch, names))
+    old = [name for name in names if parts.FORMAT_1_NAME.fullmatch(name)]
     return old if old == names or (folder / parts.PENDING).exists() else []
 
 
@@ -27,9 +30,10 @@ def read(folder: Path, names: list[str]) -> pa.Table:
 
 
 def upgraded(rows: pa.Table, path: Path) -> pa.Table:
-    """Format 1 kept no dates. Its rows were first seen no later than their part was written."""
+    """A part's rows with today's columns. Format 1 kept no dates, so they get the time when the part was written."""
     seconds = int(path.stat().st_mtime)
     rows = columns.with_all_columns(rows)
     run = f"format-1-{xxhash.xxh32_hexdigest(path.read_bytes())}"  # so that two stores' rows never share one
     rows = columns.with_values(rows, True, run=run, first_seen=datetime.fromtimestamp(seconds, UTC))
-    return columns.with_column(rows, "earlier_seen", pc.replace_substring_regex(rows["earlier"], "[^,]+", str(seconds)))
+    earlier_seen = pc.replace_substring_regex(rows["earlier"], "[^,]+", str(seconds))  # one time for each hash
+    return columns.with_column(rows, "earlier_seen", earlier_seen)

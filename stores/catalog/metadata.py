@@ -1,4 +1,4 @@
-"""The crawl's further fields. A row keeps them as one JSON object, and readers get a column for each."""
+"""The crawl's fields that `--metadata` names. A row keeps them as one JSON object; readers get a column for each."""
 
 import json
 from collections.abc import Collection, Iterable
@@ -11,11 +11,14 @@ TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "number": pa.float64(), "
 PREFIX = "crawl_"  # for a field whose name is taken, such as img2dataset's `width`
 
 
-def _objects(column: pa.ChunkedArray) -> list[dict]:
-    return json.loads(f"[{','.join(column.fill_null('{}').to_pylist())}]")
+def _parse(column: pa.ChunkedArray) -> list[dict]:
+    """The object of each row. Parsing them as one JSON array saves a call for each."""
+    texts = column.fill_null("{}").to_pylist()
+    return json.loads("[" + ",".join(texts) + "]")
 
 
 def _kind(value: object) -> str:
+    """The key in TYPES for a JSON value."""
     if isinstance(value, bool):
         return "boolean"
     if isinstance(value, int):
@@ -24,16 +27,23 @@ def _kind(value: object) -> str:
 
 
 def common_kinds(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """For each field, the narrowest kind that holds all its values."""
+    """From (field, kind) pairs, the narrowest kind of each field that holds all its values."""
     found: dict[str, str] = {}
-    for name, kind in dict.fromkeys(pairs):
-        both = {kind, found.get(name, kind)}
-        found[name] = kind if len(both) == 1 else "number" if both == {"integer", "number"} else "text"
+    for field, kind in dict.fromkeys(pairs):
+        both = {kind, found.get(field, kind)}
+        if len(both) == 1:
+            found[field] = kind
+        elif both == {"integer", "number"}:
+            found[field] = "number"
+        else:
+            found[field] = "text"
     return found
 
 
 def kinds(column: pa.ChunkedArray) -> dict[str, str]:
-    return common_kinds((name, _kind(value)) for row in _objects(column.drop_null()) for name, value in row.items())
+    """The kind of each field in a `metadata` column."""
+    rows = _parse(column.drop_null())
+    return common_kinds((field, _kind(value)) for row in rows for field, value in row.items())
 
 
 def column_name(field: str, feature_sets: Collection[str]) -> str:
@@ -41,14 +51,14 @@ def column_name(field: str, feature_sets: Collection[str]) -> str:
 
 
 def expand(column: pa.ChunkedArray, fields: dict[str, str]) -> dict[str, pa.Array]:
-    """A column for each of these fields, given with their kinds. Lists and objects are JSON text."""
-    rows = _objects(column) if fields else []
-    found = {}
-    for name, kind in fields.items():
-        values = [row.get(name) for row in rows]
+    """A column for each of these fields, which are given with their kinds. Lists and objects become JSON text."""
+    rows = _parse(column) if fields else []
+    expanded = {}
+    for field, kind in fields.items():
+        values = [row.get(field) for row in rows]
         if kind == "text":
             values = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
         elif kind == "number":
             values = [value if value is None else float(value) for value in values]
-        found[name] = pa.array(values, TYPES[kind])
-    return found
+        expanded[field] = pa.array(values, TYPES[kind])
+    return expanded

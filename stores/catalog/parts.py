@@ -1,5 +1,6 @@
 """The list of the catalog's parts, with a summary of each. Replacing this one file is what changes the catalog."""
 
+import posixpath
 import re
 import uuid
 from pathlib import Path
@@ -19,18 +20,19 @@ LIST = "_parts.json.gz"  # pandas skips names that start with an underscore
 PENDING = ".pending"  # while it exists, parts that are not on the list are a killed writer's
 ROWS = 16_384  # changing one row rewrites its part
 NAME = re.compile(r"([0-9]{4,6}/)?[0-9]{10}-[0-9a-f]{8}\.parquet")
+SUBFOLDER = re.compile(r"[0-9]{4,6}")
 FORMAT_1_NAME = re.compile(r"[0-9]{10}\.parquet")
 
 
 class Part(NamedTuple):
-    """What can be known of a part without opening it."""
+    """The summary of a part that the list holds, so that most questions need not open the part."""
 
     name: str
     source: str
     rows: int
     size: int  # in bytes
-    statuses: dict[str, int]
-    reasons: dict[str, int]  # why files were set aside
+    statuses: dict[str, int]  # the rows of each status
+    reasons: dict[str, int]  # the files set aside for each kind of reason
     removed: int  # rows of contents that were removed on request
     unread: int  # rows of files that could not be read
     runs: dict[str, int]  # the stored files of each run that has a row here
@@ -38,22 +40,24 @@ class Part(NamedTuple):
     newest: float
     first_path: str  # in alphabetical order
     last_path: str
-    metadata: dict[str, str]  # the kind of each further field
+    metadata: dict[str, str]  # the kind of each `--metadata` field
 
     def may_hold(self, place: str) -> bool:
         """Whether it can have rows of this file, or of anything in this folder or archive."""
         if holds(place, self.source):
             return True
-        inside = place[len(self.source.removesuffix("/")) + 1 :]
-        return holds(self.source, place) and self.first_path[: len(inside)] <= inside <= self.last_path
+        if not holds(self.source, place):
+            return False
+        path = place[len(self.source.removesuffix("/")) + 1 :]
+        return self.first_path[: len(path)] <= path <= self.last_path
 
 
 def summarise(name: str, rows: pa.Table, size: int) -> Part:
-    """`rows` are all of one source."""
-    earlier = pc.list_flatten(pc.split_pattern(rows["earlier_seen"].drop_null(), ",")).cast(pa.int64())
-    seen = pc.min_max(rows["first_seen"].cast(pa.int64())).as_py()
+    """The summary of a part of `size` bytes. Its rows must all be of one source."""
+    earlier_seconds = pc.list_flatten(pc.split_pattern(rows["earlier_seen"].drop_null(), ",")).cast(pa.int64())
+    microseconds = pc.min_max(rows["first_seen"].cast(pa.int64())).as_py()
     paths = pc.min_max(rows["path"]).as_py()
-    stored = rows["run"].filter(pc.equal(rows["status"], STORED))
+    runs_of_stored = rows["run"].filter(pc.equal(rows["status"], STORED))
     return Part(
         name=name,
         source=rows["source"][0].as_py() if len(rows) else "",
@@ -63,9 +67,9 @@ def summarise(name: str, rows: pa.Table, size: int) -> Part:
         reasons=columns.reason_tally(rows["reason"].filter(pc.equal(rows["status"], SET_ASIDE))),
         removed=int(columns.has_reason(rows, REMOVED).to_numpy().sum()),
         unread=int(is_unread(rows).to_numpy().sum()),
-        runs=dict.fromkeys(columns.tally(rows["run"]), 0) | columns.tally(stored),
-        oldest=min([(seen["min"] or 0) / 1e6, *earlier.to_pylist()]),
-        newest=(seen["max"] or 0) / 1e6,
+        runs=dict.fromkeys(columns.tally(rows["run"]), 0) | columns.tally(runs_of_stored),
+        oldest=min([(microseconds["min"] or 0) / 1e6, *earlier_seconds.to_pylist()]),
+        newest=(microseconds["max"] or 0) / 1e6,
         first_path=paths["min"] or "",
         last_path=paths["max"] or "",
         metadata=metadata.kinds(rows["metadata"]),
@@ -73,13 +77,17 @@ def summarise(name: str, rows: pa.Table, size: int) -> Part:
 
 
 def is_unread(rows: pa.Table) -> pa.ChunkedArray:
+    """A mask of the rows whose files could not be read."""
     return pc.and_(rows["retry"].fill_null(False), pc.is_null(rows["content_hash"]))
 
 
 def split(rows: pa.Table) -> list[pa.Table]:
-    """The rows as parts should hold them."""
-    by_source = [rows.filter(pc.equal(rows["source"], source)) for source in rows["source"].unique()]
-    return [some[start : start + ROWS] for some in by_source for start in range(0, len(some), ROWS)]
+    """Cut rows into parts, each with one source and at most ROWS rows."""
+    pieces = []
+    for source in rows["source"].unique():
+        of_source = rows.filter(pc.equal(rows["source"], source))
+        pieces += [of_source[start : start + ROWS] for start in range(0, len(of_source), ROWS)]
+    return pieces
 
 
 def new_name(number: int) -> str:
@@ -89,7 +97,8 @@ def new_name(number: int) -> str:
 
 
 def number_of(name: str) -> int:
-    return int(name.rpartition("/")[2][:10])
+    """The number in a part's name. Later parts have higher ones."""
+    return int(posixpath.basename(name)[:10])
 
 
 def folders(root: Path) -> tuple[Path, Path]:
@@ -97,9 +106,16 @@ def folders(root: Path) -> tuple[Path, Path]:
     return root / FOLDER, root / SPARES / FOLDER
 
 
+def copies(root: Path, name: str) -> tuple[Path, Path]:
+    """The path of a part, and that of its spare copy."""
+    folder, spares = folders(root)
+    return folder / name, spares / name
+
+
 def on_disk(folder: Path) -> list[str]:
     """The files that are named as parts of either format, oldest first."""
     names = names_in(folder, ".parquet")
-    for subfolder in names_in(folder, re.compile("[0-9]{4,6}")):
+    for subfolder in names_in(folder, SUBFOLDER):
         names += [f"{subfolder}/{name}" for name in names_in(folder / subfolder, ".parquet")]
-    return sorted((name for name in names if NAME.fullmatch(name) or FORMAT_1_NAME.fullmatch(name)), key=number_of)
+    names = [name for name in names if NAME.fullmatch(name) or FORMAT_1_NAME.fullmatch(name)]
+    return sorted(names, key=number_of)

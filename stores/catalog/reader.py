@@ -1,4 +1,4 @@
-"""Reading the catalog as it stood at one moment."""
+"""Reads the catalog as it stood at one moment."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ from stores.catalog import columns, entries, format1, metadata, parts, row_block
 from stores.catalog.columns import SCHEMA, Column
 from stores.catalog.parts import Part
 from stores.errors import Absent, Busy, damaged
-from stores.files import gone_as_missing, read_json_gz, version_of
+from stores.files import read_json_gz, stale_as_missing, version_of
 from stores.index import Hits, Index, NewFile, grouped
 from stores.keys import Hashes, packed
 from stores.names import full_path
@@ -27,7 +27,7 @@ ATTEMPTS = 20  # of a read whose parts a writer keeps replacing
 
 
 class Match(NamedTuple):
-    """What a lookup gives of a row."""
+    """The fields of a catalog row that a lookup returns."""
 
     content_hash: str | None
     status: str
@@ -38,11 +38,14 @@ class Match(NamedTuple):
 
 
 class Catalog:
-    """The parts that were listed when it was opened. Reading one that a writer has since replaced is an error
-    that `retrying` deals with."""
+    """A snapshot of the catalog: the parts that were listed when it was opened.
+
+    Reading a part that a writer has since replaced raises FileNotFoundError, which `retrying` handles.
+    """
 
     def __init__(self, root: Path) -> None:
-        self.root, self.folder = root, root / parts.FOLDER
+        self.root = root
+        self.folder = root / parts.FOLDER
         self.parts: dict[str, Part] = {}
         self._in_memory: dict[str, pa.Table] = {}  # a format 1 catalog, as the parts that a migration would write
         while True:
@@ -60,16 +63,19 @@ class Catalog:
         return self._version() == self.version
 
     def _load(self) -> None:
-        if version_of(self.folder / parts.LIST) is None and (names := format1.part_names(self.folder)):
-            tables = parts.split(format1.read(self.folder, names))
+        has_list = version_of(self.folder / parts.LIST) is not None
+        format1_parts = [] if has_list else format1.part_names(self.folder)
+        if format1_parts:
+            tables = parts.split(format1.read(self.folder, format1_parts))
             self._in_memory = {f"in memory {number}": rows for number, rows in enumerate(tables)}
             self.parts = {name: parts.summarise(name, rows, 0) for name, rows in self._in_memory.items()}
         else:
-            with gone_as_missing():
-                self.parts = {part.name: part for part in map(Part._make, read_json_gz(self.folder / parts.LIST))}
+            with stale_as_missing():
+                listed = [Part(*fields) for fields in read_json_gz(self.folder / parts.LIST)]
+            self.parts = {part.name: part for part in listed}
 
     def retrying(self, job: Callable[["Catalog"], T]) -> T:
-        """Call `job`, and call it again with the catalog as it is now if a writer has taken something from under it."""
+        """Call `job`, and call it again with a new snapshot if a writer has deleted a part or a row that it needed."""
         catalog = self
         for _ in range(ATTEMPTS):
             try:
@@ -86,17 +92,18 @@ class Catalog:
 
     @property
     def metadata_fields(self) -> dict[str, str]:
-        """The kind of each further field of the crawl."""
+        """The kind of each `--metadata` field."""
         return metadata.common_kinds(pair for part in self.parts.values() for pair in part.metadata.items())
 
     def total(self, counts_of: Callable[[Part], dict[str, int]]) -> dict[str, int]:
-        """A count that each part's summary has, summed, commonest first."""
+        """Add up a tally that each part's summary has. The commonest comes first."""
         total = Counter[str]()
         for part in self.parts.values():
             total.update(counts_of(part))
         return dict(total.most_common())
 
     def read(self, part: str, names: Sequence[str] = SCHEMA.names) -> pa.Table:
+        """These columns of one part."""
         if part in self._in_memory:
             return self._in_memory[part].select(names)
         try:
@@ -107,6 +114,7 @@ class Catalog:
             raise
 
     def table(self, names: Sequence[str] = SCHEMA.names, of_parts: Iterable[str] | None = None) -> pa.Table:
+        """These columns of all the parts, or of these."""
         tables = [self.read(part, names) for part in (self.parts if of_parts is None else of_parts)]
         return pa.concat_tables(tables) if tables else SCHEMA.empty_table().select(names)
 
@@ -117,34 +125,39 @@ class Catalog:
 
     @cached_property
     def index(self) -> Index:
-        return self._indexed(Index.load(self.root / index.FOLDER / parts.FOLDER))
+        return self._index_of_parts(Index.load(self.root / index.FOLDER / parts.FOLDER))
 
-    def _indexed(self, known: Index, may_save: bool = False) -> Index:
-        """The index with exactly this catalog's parts."""
+    def _index_of_parts(self, known: Index, may_save: bool = False) -> Index:
+        """Change an index so that it has exactly this snapshot's parts."""
+        outdated = set(known.files).difference(self.parts)
         new = (self._entries(name) for name in self.parts if name not in known.files)
-        return known.without(set(known.files).difference(self.parts)).with_files(new, may_save)
+        return known.without(outdated).with_files(new, may_save)
 
     def _entries(self, part: str) -> NewFile:
-        return NewFile(part, self.parts[part].size, *entries.of_part(self.read(part, entries.COLUMNS)))
+        keys, rows = entries.of_part(self.read(part, entries.COLUMNS))
+        return NewFile(part, self.parts[part].size, keys, rows)
 
     def parts_of(self, hits: Hits) -> list[str]:
-        """Oldest first."""
+        """The names of the parts that these hits are in, oldest first."""
         return [self.index.files.name_of(file) for file in np.unique(hits.files).tolist()]
 
     def matches(self, hits: Hits, queries: int) -> list[list[Match]]:
-        """The rows that each query hit, oldest first."""
+        """For each of so many queries, the rows that it hit, oldest first."""
         found: list[list[Match]] = [[] for _ in range(queries)]
         for file, places in grouped(hits.files):
             part = self.parts[self.index.files.name_of(file)]
-            pairs = sorted(set(zip(hits.rows[places].tolist(), hits.queries[places].tolist(), strict=True)))
-            rows = self._rows(part, [row for row, _ in pairs])
-            for (_, query), (path, content, status, reason, earlier) in zip(pairs, rows, strict=True):
-                found[query].append(Match(content, status, reason, full_path(part.source, path), part.source, earlier))
+            rows_and_queries = sorted(set(zip(hits.rows[places].tolist(), hits.queries[places].tolist(), strict=True)))
+            values = self._lookup_columns(part, [row for row, _ in rows_and_queries])
+            for (_, query), (path, key, status, reason, earlier) in zip(rows_and_queries, values, strict=True):
+                found[query].append(Match(key, status, reason, full_path(part.source, path), part.source, earlier))
         return found
 
-    def _rows(self, part: Part, rows: list[int]) -> Iterable[tuple]:
-        is_few = len(rows) <= max(1, part.rows // row_blocks.BLOCK_ROWS // 4)
-        if is_few and (found := row_blocks.read(row_blocks.path_of(self.root, part.name), rows)):
+    def _lookup_columns(self, part: Part, rows: list[int]) -> Iterable[tuple]:
+        """The `row_blocks.COLUMNS` of these rows. For more than a few, it is faster to read the part itself."""
+        blocks = part.rows // row_blocks.BLOCK_ROWS
+        is_few = len(rows) <= max(1, blocks // 4)
+        found = row_blocks.read(row_blocks.path_of(self.root, part.name), rows) if is_few else None
+        if found:
             return found
         table = self.read(part.name, row_blocks.COLUMNS).take(rows)
         return zip(*(column.to_pylist() for column in table.columns), strict=True)
@@ -153,11 +166,12 @@ class Catalog:
         """The rows that have each of these distinct contents now."""
         return self.matches(self.index.find(packed(hashes)), len(hashes))
 
-    def names(self, hashes: Hashes) -> np.ndarray:
-        """Which contents some path holds or once held."""
-        named = self.index.has(packed(hashes))
-        named[~named] = self.index.has(entries.earlier_keys(hashes)[~named])
-        return named
+    def is_named(self, hashes: Hashes) -> np.ndarray:
+        """A mask of the contents that some path holds or once held."""
+        is_named = self.index.has(packed(hashes))
+        others = ~is_named
+        is_named[others] = self.index.has(entries.earlier_keys(hashes)[others])
+        return is_named
 
     def parts_with(self, full_paths: Column) -> list[str]:
         """The parts that may have rows of these distinct files or archives."""
@@ -166,6 +180,7 @@ class Catalog:
     def of_files(self, full_paths: Column, names: Sequence[str]) -> Iterator[pa.Table]:
         """The rows of these files, and of the members of those that are archives, in batches."""
         wanted = pc.unique(full_paths).cast(pa.string())
+        names = list(dict.fromkeys(["source", "path", "archive", *names]))
         for batch in self.batches(self.parts_with(wanted)):
-            rows = self.table(list(dict.fromkeys(["source", "path", "archive", *names])), batch)
+            rows = self.table(names, batch)
             yield rows.filter(pc.is_in(columns.full_files(rows), wanted))

@@ -1,4 +1,4 @@
-"""Changing the catalog. Only the parts that hold a changed row are written again, and `commit` shows all at once."""
+"""Changes the catalog. Only the parts that hold a changed row are written again."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -16,7 +16,10 @@ from stores.index import Index, NewFile
 
 
 class CatalogWriter(Catalog):
-    """The caller holds the store's lock, and has no other writer open. Its own reads see its changes."""
+    """A catalog that can be changed. Its own reads see the changes at once, and other readers see them on `commit`.
+
+    The caller holds the store's lock, and has no other writer open.
+    """
 
     def __init__(self, root: Path, afresh: bool = False) -> None:
         """With `afresh` it starts empty, and `commit` deletes every part that is there now."""
@@ -29,13 +32,13 @@ class CatalogWriter(Catalog):
         self._to_delete: list[str] = []
         self.written: list[str] = []  # the parts that it has added
         if afresh or not (self.folder / parts.LIST).exists():
-            self._to_delete = [name for folder in parts.folders(root) for name in parts.on_disk(folder)]
+            self._to_delete = _parts_and_spares_on_disk(root)
         self._last_number = max(map(parts.number_of, self._to_delete or self.parts), default=0)
         if afresh or self._to_delete:  # this is the migration of a format 1 catalog, too
             self.parts = {}
             self._begin()
-            while self._in_memory:
-                self.add(self._in_memory.pop(next(iter(self._in_memory))))
+            for name in list(self._in_memory):
+                self.add(self._in_memory.pop(name))
 
     def _load(self) -> None:
         if not self._afresh:
@@ -44,14 +47,16 @@ class CatalogWriter(Catalog):
     @property
     def index(self) -> Index:
         if self.parts.keys() != set(self._index.files):
-            self._index = self._indexed(self._index, may_save=True)
+            self._index = self._index_of_parts(self._index, may_save=True)
         return self._index
 
     def _entries(self, part: str) -> NewFile:
+        """A writer saves a part's row blocks when it indexes the part."""
         row_blocks.write(row_blocks.path_of(self.root, part), self.read(part, row_blocks.COLUMNS))
         return super()._entries(part)
 
     def _begin(self) -> None:
+        """Before the first change, leave the file that tells the next writer to clean up if this one is killed."""
         if not self._is_changed:
             make_folder(self.folder)
             (self.folder / parts.PENDING).touch()
@@ -59,15 +64,15 @@ class CatalogWriter(Catalog):
             self._is_changed = True
 
     def add(self, rows: pa.Table) -> None:
-        """Rows of files that the catalog has no row for."""
-        for some in parts.split(rows):
-            self._write(some)
+        """Add rows of files that the catalog has no row for."""
+        for piece in parts.split(rows):
+            self._write(piece)
 
     def _write(self, rows: pa.Table) -> None:
         self._begin()
         self._last_number += 1
         name = parts.new_name(self._last_number)
-        path, spare = (folder / name for folder in parts.folders(self.root))
+        path, spare = parts.copies(self.root, name)
         parquet.write(path, rows)
         copy_file(path, spare)
         self.parts[name] = parts.summarise(name, rows, path.stat().st_size)
@@ -87,18 +92,22 @@ class CatalogWriter(Catalog):
         if not len(rows):
             return
         rows = rows.select(SCHEMA.names)
-        old = self.take_out(pa.chunked_array([*columns.full_paths(rows).chunks, *columns.full_files(rows).chunks]))
-        self.add(history.latest(ordered(old, rows) if ordered else pa.concat_tables([old, rows])))
+        paths_and_files = pa.chunked_array([*columns.full_paths(rows).chunks, *columns.full_files(rows).chunks])
+        old = self.take_out(paths_and_files)
+        joined = ordered(old, rows) if ordered else pa.concat_tables([old, rows])
+        self.add(history.latest(joined))
 
     def take_out(self, full_paths: pa.ChunkedArray) -> pa.Table:
         """Drop the rows with these paths and those of these archives' members, and return them."""
         wanted = pc.unique(full_paths)
         taken = [SCHEMA.empty_table()]
         for batch in self.batches(self.parts_with(wanted)):
-            names = self.table(["source", "path", "archive"], batch)
-            is_wanted = pc.or_(pc.is_in(columns.full_paths(names), wanted), pc.is_in(columns.full_files(names), wanted))
+            paths = self.table(["source", "path", "archive"], batch)
+            is_wanted = pc.or_(pc.is_in(columns.full_paths(paths), wanted), pc.is_in(columns.full_files(paths), wanted))
+            start = 0
             for part in batch:
-                mask, is_wanted = is_wanted[: self.parts[part].rows], is_wanted[self.parts[part].rows :]
+                mask = is_wanted.slice(start, self.parts[part].rows)
+                start += len(mask)
                 if pc.any(mask).as_py():
                     rows = self.read(part)
                     taken.append(rows.filter(mask))
@@ -119,9 +128,10 @@ class CatalogWriter(Catalog):
                         self.drop(name)
 
     def commit(self, in_one_segment: bool = False) -> None:
-        """Make the changes count, and bring the index up to date."""
+        """Show all the changes to readers at once, and bring the index up to date."""
         if self._is_changed:
-            for name in [name for name, part in self.parts.items() if not part.rows]:
+            empty = [name for name, part in self.parts.items() if not part.rows]
+            for name in empty:
                 self.drop(name)
             if not self.parts:
                 self._write(SCHEMA.empty_table())  # so that other programs still find the columns
@@ -130,14 +140,15 @@ class CatalogWriter(Catalog):
         self._index = self.index.save(in_one_segment)
         if self._is_changed:
             _delete(self.root, self._to_delete)
-            self._to_delete, self._is_changed = [], False
+            self._to_delete = []
+            self._is_changed = False
 
 
 def _delete(root: Path, names: Iterable[str]) -> None:
-    """Delete parts that are not on the list, with their copies."""
+    """Delete parts that are not on the list, with their copies, and then the PENDING file."""
     folders = set()
     for name in names:
-        for path in *(folder / name for folder in parts.folders(root)), row_blocks.path_of(root, name):
+        for path in [*parts.copies(root, name), row_blocks.path_of(root, name)]:
             if path.exists():
                 path.unlink()
                 folders.add(path.parent)
@@ -148,9 +159,15 @@ def _delete(root: Path, names: Iterable[str]) -> None:
 
 def clear_leftovers(root: Path) -> None:
     """Delete the parts that a killed writer had not yet listed, or not yet deleted."""
-    if (root / parts.FOLDER / parts.PENDING).exists() and (root / parts.FOLDER / parts.LIST).exists():
-        listed = Catalog(root).parts.keys()
-        for top in *parts.folders(root), row_blocks.folder_of(root):
-            for folder in top, *top.glob("[0-9]*[0-9]"):
-                clear_temporaries(folder)
-        _delete(root, {name for folder in parts.folders(root) for name in parts.on_disk(folder)} - listed)
+    folder = root / parts.FOLDER
+    if not (folder / parts.PENDING).exists() or not (folder / parts.LIST).exists():
+        return
+    listed = Catalog(root).parts.keys()
+    for top in [*parts.folders(root), row_blocks.folder_of(root)]:
+        for place in [top, *top.glob("[0-9]*[0-9]")]:
+            clear_temporaries(place)
+    _delete(root, set(_parts_and_spares_on_disk(root)) - listed)
+
+
+def _parts_and_spares_on_disk(root: Path) -> list[str]:
+    return [name for folder in parts.folders(root) for name in parts.on_disk(folder)]

@@ -1,6 +1,9 @@
-"""An index on disk from keys to the rows of write-once files. It can always be made again from those files."""
+"""An index on disk from 16-byte keys to the rows of write-once files. It can always be made again from those files.
 
+The catalog has one over its parts, and each feature set has one over its shards.
+"""
+
+from stores.index.flags import EntryFlags
 from stores.index.index import FOLDER, Hits, Index, NewFile, grouped, key_sum
-from stores.index.marks import Marks
 
-__all__ = ["FOLDER", "Hits", "Index", "Marks", "NewFile", "grouped", "key_sum"]
+__all__ = ["FOLDER", "EntryFlags", "Hits", "Index", "NewFile", "grouped", "key_sum"]

@@ -1,8 +1,7 @@
-"""damaged/: where `verify --repair` puts the files that it takes out of use, and how `remove` reaches into them."""
+"""The folder damaged/, where `verify --repair` puts the files that it takes out of use, and erasing images there."""
 
 import os
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
 
 from stores import removals
@@ -15,10 +14,13 @@ FOLDER = "damaged"
 
 
 def keep_copy(root: Path, path: Path) -> None:
-    """Copy a file that is about to be replaced or taken away. An earlier one of the same name stays."""
+    """Copy a file that is about to be replaced or deleted into damaged/. It is numbered if its name is taken."""
     target = root / FOLDER / path.relative_to(root)
-    names = (target.with_name(f"{target.name}.{number}") if number else target for number in count())
-    copy_file(path, next(name for name in names if not name.exists()))
+    number = 0
+    while target.exists():
+        number += 1
+        target = target.with_name(f"{path.name}.{number}")
+    copy_file(path, target)
 
 
 def move(root: Path, path: Path) -> None:
@@ -31,37 +33,46 @@ def stray_shards(folder: Path, suffix: str) -> list[Path]:
     found = []
     for parent, _, names in os.walk(folder):
         inside = os.path.relpath(parent, folder)
-        is_read = inside == "." or SUBFOLDER.fullmatch(inside)
-        copies = [name for name in names if suffix in name and not name.startswith(".")]
-        found += [Path(parent, name) for name in copies if not (is_read and name.endswith(suffix))]
+        is_shard_folder = inside == "." or SUBFOLDER.fullmatch(inside)
+        for name in names:
+            looks_like_shard = suffix in name and not name.startswith(".")
+            is_read = is_shard_folder and name.endswith(suffix)
+            if looks_like_shard and not is_read:
+                found.append(Path(parent, name))
     return sorted(found)
 
 
 def shards(root: Path) -> list[Path]:
-    """The files set aside that can hold features or tags."""
+    """The files in damaged/ that can hold features or tags."""
     folders = [folder for folder in (root / FOLDER).glob("[!.]*") if folder.name not in ("catalog", "vocabularies")]
     return sorted(path for folder in folders for path in folder.rglob("*") if path.is_file())
 
 
+def _is_tag_shard(path: Path) -> bool:
+    return TagShard.suffix in path.name  # a copy can have more after its suffix
+
+
 def holding(paths: Iterable[Path], removed: frozenset[str], or_unknown: bool) -> list[Path]:
     """The files that hold a removed picture and, with `or_unknown`, those whose keys are too damaged to tell."""
-    found = []
-    for path in paths:
-        keys = (TagShard if TagShard.suffix in path.name else ArrayShard).keys_of(path)
-        if or_unknown if keys is None else removals.among(keys, removed).any():
-            found.append(path)
-    return found
+
+    def may_hold(path: Path) -> bool:
+        keys = TagShard.salvage_keys(path) if _is_tag_shard(path) else ArrayShard.salvage_keys(path)
+        if keys is None:
+            return or_unknown
+        return bool(removals.among(keys, removed).any())
+
+    return [path for path in paths if may_hold(path)]
 
 
 def scrub(root: Path, path: Path, removed: frozenset[str]) -> None:
-    """Replace a file by its sound rows of other pictures. A damaged row could be anyone's, so those go too."""
-    if TagShard.suffix not in path.name:  # tags can be made again
-        problem, rows = ArrayShard.inspect(path)
-        rows = rows if problem else ArrayShard(path).map()
-        if rows is not None and (others := ~removals.among(rows.keys, removed)).any():
-            inside = path.parent.relative_to(root)
-            folder = path.parent if inside.parts[0] == FOLDER else root / FOLDER / inside
-            if rows[others].save(folder) == path:
-                return
+    """Replace a file by its sound rows of other pictures, in damaged/. A damaged row could be anyone's, so it goes."""
+    rows = None if _is_tag_shard(path) else ArrayShard.inspect(path).sound_rows  # tags can be made again
+    if rows is not None:
+        is_kept = ~removals.among(rows.keys, removed)
+        inside = path.parent.relative_to(root)
+        folder = path.parent if inside.parts[0] == FOLDER else root / FOLDER / inside
+        saved = rows[is_kept].save(folder) if is_kept.any() else None
+        if saved == path:
+            return
     path.unlink()
     sync(path.parent)

@@ -1,4 +1,4 @@
-"""A date that a user gives to a command."""
+"""Parses the date of an option such as `--since`."""
 
 from datetime import UTC, date, datetime
 
@@ -9,7 +9,8 @@ from stores.tables.times import time_parser
 def moment(given: str | date, option: str) -> datetime:
     """A day means its first moment, and a time with no zone is in UTC. An ambiguous spelling is refused."""
     try:
-        if isinstance(given, str) and given.strip().isdigit() and len(given.strip()) < 8:
+        digits = given.strip() if isinstance(given, str) else ""
+        if digits.isdigit() and len(digits) < len("20240131"):  # a year or a count of days is no timestamp
             raise ValueError(f"{given!r} is not a date. Write it as 2024-01-31 or 2024-01-31T14:30:00Z")
         parsed = time_parser([given])(given)
     except ValueError as error:

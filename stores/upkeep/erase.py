@@ -1,19 +1,18 @@
-"""Carrying out removed.txt in the catalog and the shards."""
+"""Erases the contents that removed.txt lists from the catalog, the shards and the files out of use."""
 
-from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from stores import catalog, parquet, removals
+from stores.catalog.reader import Catalog
 from stores.catalog.writer import CatalogWriter
-from stores.index import Marks
+from stores.index import EntryFlags, grouped
 from stores.keys import packed
 from stores.store import FeatureStore
 from stores.upkeep import aside
-from stores.upkeep.compact import drop_rows
+from stores.upkeep.rewrite import drop_rows
 
 ERASED_COLUMNS = ("features", "width", "height", "format", "progressive", "caption", "metadata")
 
@@ -26,42 +25,54 @@ def erased(rows: pa.Table, removed: frozenset[str]) -> pa.Table:
     return catalog.with_values(rows, is_removed, status=catalog.IGNORED, reason=catalog.REMOVED, retry=False, **blank)
 
 
-def marked_as_removed(rows: pa.Table) -> list[str]:
+def marked_as_removed(snapshot: Catalog, part: str) -> list[str]:
+    """The content hashes of the rows that a part marks as removed."""
+    rows = snapshot.read(part, ["content_hash", "reason"])
     return rows["content_hash"].filter(catalog.has_reason(rows, catalog.REMOVED)).drop_null().to_pylist()
 
 
 def erase_removed(store: FeatureStore) -> None:
-    """This also finishes an interrupted `remove`, and restores a lost list. The caller holds the store's lock."""
+    """Erase all that removed.txt lists. The caller holds the store's lock.
+
+    This also finishes an interrupted `remove`, and restores a lost removed.txt from the catalog.
+    """
     writer = CatalogWriter(store.root)
-    for part in _parts_at_odds(writer):
-        if lost := set(marked_as_removed(writer.read(part, ["content_hash", "reason"]))) - removals.read(store.root):
-            removals.add(store.root, lost)
-    if not (removed := removals.read(store.root)):
+    for part in _parts_that_disagree(writer):
+        if unlisted := set(marked_as_removed(writer, part)) - removals.read(store.root):
+            removals.add(store.root, unlisted)
+    removed = removals.read(store.root)
+    if not removed:
         return
-    for part in _parts_at_odds(writer):
+    for part in _parts_that_disagree(writer):
         writer.replace(part, erased(writer.read(part), removed))
     writer.commit()
-    for feature_set in map(store.feature_set, store.recipes):
-        doomed = Marks(feature_set.refresh()).mark(packed(list(removed)))
-        if doomed.count:
-            drop_rows(feature_set, doomed)
+    for name in store.recipes:
+        feature_set = store.feature_set(name)
+        dropped = EntryFlags(feature_set.refresh())
+        dropped.flag_keys(packed(list(removed)))
+        if dropped.count:
+            drop_rows(feature_set, dropped)
     for path in aside.holding(aside.shards(store.root), removed, or_unknown=False):
         aside.scrub(store.root, path, removed)
 
 
-def _parts_at_odds(writer: CatalogWriter) -> list[str]:
-    """Those that have more or fewer rows of removed contents than rows marked as removed."""
-    hits = writer.index.find(packed(list(removals.read(writer.root))))
-    files, counts = np.unique(hits.files, return_counts=True)
-    held = Counter(dict(zip(map(writer.index.files.name_of, files.tolist()), counts.tolist(), strict=True)))
-    return [name for name, part in writer.parts.items() if part.removed != held[name]]
+def _parts_that_disagree(writer: CatalogWriter) -> list[str]:
+    """The parts that have more or fewer rows of contents in removed.txt than rows marked as removed."""
+    index = writer.index
+    hits = index.find(packed(list(removals.read(writer.root))))
+    listed_rows = {index.files.name_of(file): len(places) for file, places in grouped(hits.files)}
+    return [name for name, part in writer.parts.items() if part.removed != listed_rows.get(name, 0)]
 
 
 def files_out_of_use(store: FeatureStore, hashes: frozenset[str]) -> list[Path]:
     """The damaged or stray copies of shards that may hold these contents."""
-    sets = map(store.feature_set, store.recipes)
-    strays = [path for held in sets for path in aside.stray_shards(held.folder, held.shard_type.suffix)]
-    return aside.holding(aside.shards(store.root) + strays, hashes, or_unknown=True) if hashes else []
+    if not hashes:
+        return []
+    paths = aside.shards(store.root)
+    for name in store.recipes:
+        feature_set = store.feature_set(name)
+        paths += aside.stray_shards(feature_set.folder, feature_set.shard_type.suffix)
+    return aside.holding(paths, hashes, or_unknown=True)
 
 
 def ban(store: FeatureStore, hashes: frozenset[str]) -> None:
@@ -74,10 +85,12 @@ def ban(store: FeatureStore, hashes: frozenset[str]) -> None:
 
 
 def _scrub_catalog_copies(root: Path) -> None:
-    """Cut the catalog files that a repair set aside down to their readable rows, less the removed captions."""
-    for path in sorted(filter(Path.is_file, (root / aside.FOLDER / "catalog").rglob("*"))):
-        groups = [group for group in parquet.salvage(path) if group.schema == catalog.SCHEMA]
+    """Cut the catalog files in damaged/ down to their readable rows, with the removed contents erased."""
+    paths = [path for path in (root / aside.FOLDER / "catalog").rglob("*") if path.is_file()]
+    for path in sorted(paths):
+        readable = parquet.salvage(path)
+        groups = [group for group in readable if group.schema == catalog.SCHEMA]
         if groups:
             parquet.write(path, erased(pa.concat_tables(groups), removals.read(root)))
-        elif b"caption" in path.read_bytes() or not parquet.salvage(path):
+        elif not readable or b"caption" in path.read_bytes():  # a readable part of format 1 has no captions, and stays
             path.unlink()

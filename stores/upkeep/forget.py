@@ -1,11 +1,9 @@
-"""Retention: dropping old rows from the catalog, and freeing the contents that nothing else names. It bans nothing."""
+"""`forget`: drops old rows from the catalog, and frees the features that nothing else names. It bans nothing."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +18,15 @@ from stores.catalog.reader import ROWS_AT_ONCE, Catalog
 from stores.catalog.writer import CatalogWriter
 from stores.errors import InputError, Pool5Error
 from stores.files import StrPath, exclusive, human_bytes, make_folder
-from stores.index import Marks
+from stores.index import EntryFlags
 from stores.keys import KeyIndex, as_keys, content_hash, packed
 from stores.names import listed
 from stores.store import FeatureStore
 from stores.tables.imported import pictures_in_tables
 from stores.upkeep import recipes
-from stores.upkeep.compact import drop_rows
+from stores.upkeep.rewrite import drop_rows
+
+PARTS_AT_ONCE = 16  # whose archives are marked as unfinished together
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Criteria:
 
     places: Sequence[str] = ()  # folders, archives or files, as the catalog spells them
     before: datetime | None = None
-    has_gone: Callable[[str, list[str]], list[bool]] | None = None  # asked of files, by source and path
+    has_gone: Callable[[str, list[str]], list[bool]] | None = None  # given a source and paths, which files are missing
 
 
 @dataclass
@@ -51,7 +51,8 @@ class Forgotten:
     in_doubt: list[str] = field(default_factory=list)  # folders that `--missing` passed over
 
     def __str__(self) -> str:
-        dropped, freed = ("Would drop", "free") if self.dry_run else ("Dropped", "freed")
+        dropped = "Would drop" if self.dry_run else "Dropped"
+        freed = "free" if self.dry_run else "freed"
         lines = [
             f"{dropped} {self.rows:,} catalog rows, and {freed} {self.images:,} images ({human_bytes(self.bytes)})."
             + listed([f"{count:,} rows of {source}" for source, count in self.sources.items()])
@@ -69,180 +70,236 @@ class Forgotten:
 
 def forget(store: StrPath, criteria: Criteria, dry_run: bool = False) -> Forgotten:
     root = manifest.locate(store)
-    with ExitStack() as stack:
-        if dry_run:
-            return Catalog(manifest.existing(root)).retrying(lambda now: Forgetting(now, criteria).result)
-        stack.enter_context(manifest.writing(root))
+    if dry_run:
+        snapshot = FeatureStore(root).current_catalog()
+        return snapshot.retrying(lambda current: ForgetPlan(current, criteria).summary(dry_run=True))
+    with manifest.writing(root):
         make_folder(root / "tables")
-        stack.enter_context(exclusive(root / "tables" / ".lock"))
-        writer = CatalogWriter(root)
-        forgetting = Forgetting(writer, criteria)
-        forgetting.carry_out(writer)
-        return forgetting.result
+        with exclusive(root / "tables" / ".lock"):  # so that no `import` names a picture while it is being freed
+            writer = CatalogWriter(root)
+            plan = ForgetPlan(writer, criteria)
+            plan.carry_out(writer)
+            return plan.summary(dry_run=False)
 
 
-class Forgetting:
-    """What one `forget` comes to. Making it changes nothing."""
+class ForgetPlan:
+    """The catalog rows and the features that one `forget` drops. Making a plan changes nothing."""
 
-    def __init__(self, now: Catalog, criteria: Criteria) -> None:
-        self._catalog, self._criteria = now, criteria
-        self._store = store = FeatureStore(now.root)
-        self._rows, self._earlier = Marks(now.index), Marks(now.index)  # of the catalog, that go
-        self._doomed = {name: Marks(store.feature_set(name).refresh()) for name in store.recipes}
-        self._kept_prefix = f"kept-{_version_of_tables(now.root)}-"  # notes that need no second look while it stands
-        notes = journal.files(now.root, journal.FORGOTTEN)
-        self._old_notes = [path for path in notes if not path.name.startswith(self._kept_prefix)]
-        self._unfinished = [] if criteria.has_gone else journal.files(now.root, journal.FOLDER)
-        self._sources = Counter[str]()
-        self._promised: set[str] = set()  # the feature sets of the rows that go
-        self._unmatched = set(criteria.places)
-        self._parts = [part.name for part in now.parts.values() if self._may_match(part) and self._mark(part)]
+    def __init__(self, snapshot: Catalog, criteria: Criteria) -> None:
+        self._catalog = snapshot
+        self._criteria = criteria
+        self._store = FeatureStore(snapshot.root)
+        self._dropped_rows = EntryFlags(snapshot.index)
+        self._dropped_earlier = EntryFlags(snapshot.index)  # by a hash's place in `entries.earlier_hashes`
+        self._dropped_features = {
+            name: EntryFlags(self._store.feature_set(name).refresh()) for name in self._store.recipes
+        }
+
+        # The notes of contents that were kept for a table need no second look until the tables change.
+        self._kept_prefix = f"kept-{_version_of_tables(snapshot.root)}-"
+        notes = journal.files(snapshot.root, journal.FORGOTTEN)
+        self._notes_of_forgets = [path for path in notes if not path.name.startswith(self._kept_prefix)]
+        self._notes_of_killed_runs = [] if criteria.has_gone else journal.files(snapshot.root, journal.FOLDER)
+
+        self._unmatched_places = set(criteria.places)
+        self._rows_by_source = Counter[str]()
+        self._sets_of_dropped_rows: set[str] = set()
+        self._changed_parts: list[str] = []
+        for part in snapshot.parts.values():
+            if self._may_match(part):
+                self._flag_rows(part)
+
         self._kept_images = 0
-        self._kept = list(map(self._mark_contents, self._candidates()))  # a mask for each batch
+        self._kept_masks = [self._flag_features(contents) for contents in self._candidates()]
         self._refuse_mistakes()
 
-    @property
-    def result(self) -> Forgotten:
+    def summary(self, dry_run: bool) -> Forgotten:
+        features = self._dropped_features.values()
         return Forgotten(
-            dry_run=not isinstance(self._catalog, CatalogWriter),
-            rows=self._sources.total(),
-            sources=dict((+self._sources).most_common()),
-            images=max((marks.count for marks in self._doomed.values()), default=0),
-            bytes=sum(marks.size for marks in self._doomed.values()),
+            dry_run=dry_run,
+            rows=self._rows_by_source.total(),
+            sources={source: count for source, count in self._rows_by_source.most_common() if count},
+            images=max((flags.count for flags in features), default=0),
+            bytes=sum(flags.size for flags in features),
             kept_for_tables=self._kept_images,
         )
 
     def _may_match(self, part: Part) -> bool:
-        places, before = self._criteria.places, self._criteria.before
-        if places:
-            return any(map(part.may_hold, places))
+        if self._criteria.places:
+            return any(part.may_hold(place) for place in self._criteria.places)
+        before = self._criteria.before
         return before is None or part.oldest < before.timestamp()
 
-    def _mark(self, part: Part) -> bool:
-        """Flag the part's rows and earlier contents that go, and say whether there are any."""
-        places, before, has_gone = self._criteria.places, self._criteria.before, self._criteria.has_gone
+    def _flag_rows(self, part: Part) -> None:
+        """Flag the rows of a part that meet the criteria, and likewise the earlier contents of its rows."""
+        criteria = self._criteria
         rows = self._catalog.read(part.name, ["source", "path", "archive", "first_seen", "earlier_seen", "features"])
-        chosen = self._in_places(catalog.full_paths(rows), filter(part.may_hold, places))
-        if has_gone and chosen.any():
+        is_dropped = self._match_places(catalog.full_paths(rows), filter(part.may_hold, criteria.places))
+        if criteria.has_gone and is_dropped.any():
             files = catalog.file_column(rows)
-            paths = files.filter(chosen).unique()
-            chosen &= pc.is_in(files, paths.filter(has_gone(part.source, paths.to_pylist()))).to_numpy()
+            asked = files.filter(is_dropped).unique()
+            missing = asked.filter(criteria.has_gone(part.source, asked.to_pylist()))
+            is_dropped &= pc.is_in(files, missing).to_numpy()
 
-        times = pc.split_pattern(rows["earlier_seen"], ",").combine_chunks()
-        owners = pc.list_parent_indices(times).to_numpy()
-        earlier = chosen[owners]
-        if before is not None:
-            chosen &= pc.less(rows["first_seen"], pa.scalar(before, catalog.TIME)).to_numpy()
-            earlier &= chosen[owners] | (pc.list_flatten(times).cast(pa.int64()).to_numpy() < before.timestamp())
-        self._rows.of(part.name)[: len(chosen)] = chosen
-        self._earlier.of(part.name)[: len(earlier)] = earlier
-        self._sources[part.source] += int(chosen.sum())
-        self._promised |= catalog.promised_sets(rows["features"].filter(chosen))
-        return bool(chosen.any() or earlier.any())
+        earlier_times = pc.split_pattern(rows["earlier_seen"], ",").combine_chunks()
+        row_of_earlier = pc.list_parent_indices(earlier_times).to_numpy()
+        is_earlier_dropped = is_dropped[row_of_earlier]
+        if criteria.before is not None:
+            is_dropped &= pc.less(rows["first_seen"], pa.scalar(criteria.before, catalog.TIME)).to_numpy()
+            is_old = pc.list_flatten(earlier_times).cast(pa.int64()).to_numpy() < criteria.before.timestamp()
+            is_earlier_dropped &= is_old | is_dropped[row_of_earlier]
 
-    def _dropped_contents(self, batch: list[str]) -> pa.Table:
-        """The contents that these parts lose, each with its path."""
-        tables = [journal.SCHEMA.empty_table()]
-        for name in batch:
-            rows = self._catalog.read(name, ["source", "path", "content_hash", "earlier"])
-            paths = catalog.full_paths(rows)
-            held = pa.table([paths, rows["content_hash"]], journal.SCHEMA)
-            tables.append(held.filter(self._rows.of(name)[: len(rows)]).drop_null())
-            hashes = pc.split_pattern(rows["earlier"], ",").combine_chunks()
-            once_held = pa.table([paths.take(pc.list_parent_indices(hashes)), pc.list_flatten(hashes)], journal.SCHEMA)
-            tables.append(once_held.filter(self._earlier.of(name)[: len(once_held)]))
-        return pa.concat_tables(tables)
+        self._dropped_rows.of_file(part.name)[: len(rows)] = is_dropped
+        self._dropped_earlier.of_file(part.name)[: len(row_of_earlier)] = is_earlier_dropped
+        self._rows_by_source[part.source] += int(is_dropped.sum())
+        self._sets_of_dropped_rows |= catalog.promised_sets(rows["features"].filter(is_dropped))
+        if is_dropped.any() or is_earlier_dropped.any():
+            self._changed_parts.append(part.name)
+
+    def _match_places(self, full_paths: pa.ChunkedArray, places: Iterable[str]) -> np.ndarray:
+        """Which paths are in these places (all, if the criteria give none). A place with a match is noted as found."""
+        is_in_place = np.full(len(full_paths), not self._criteria.places)
+        for place in places:
+            is_under = catalog.is_under(full_paths, place)
+            if is_under.any():
+                self._unmatched_places.discard(place)
+            is_in_place |= is_under
+        return is_in_place
 
     def _candidates(self) -> Iterator[pa.Table]:
-        """The contents that may go, with their paths: from the catalog, from earlier notes and from killed runs."""
-        yield from map(self._dropped_contents, self._catalog.batches(self._parts))
-        killed = (notes.filter(self._chosen_notes(path, notes)) for path, notes in journal.read(self._unfinished))
-        noted = chain((notes for _, notes in journal.read(self._old_notes)), killed)
-        yield from map(pa.concat_tables, batched(noted, len, ROWS_AT_ONCE))
+        """The path and hash of each content that may be freed. Every call yields the same batches."""
+        for batch in self._catalog.batches(self._changed_parts):
+            yield pa.concat_tables([self._dropped_contents(part) for part in batch])
+        for tables in batched(self._noted_contents(), len, ROWS_AT_ONCE):
+            yield pa.concat_tables(tables)
 
-    def _chosen_notes(self, path: Path, notes: pa.Table) -> np.ndarray:
-        places, before = self._criteria.places, self._criteria.before
+    def _dropped_contents(self, part: str) -> pa.Table:
+        """The current and the earlier contents that a part loses."""
+        rows = self._catalog.read(part, ["source", "path", "content_hash", "earlier"])
+        paths = catalog.full_paths(rows)
+        current = pa.table([paths, rows["content_hash"]], journal.SCHEMA)
+        current = current.filter(self._dropped_rows.of_file(part)[: len(current)]).drop_null()
+        hashes = pc.split_pattern(rows["earlier"], ",").combine_chunks()
+        earlier = pa.table([paths.take(pc.list_parent_indices(hashes)), pc.list_flatten(hashes)], journal.SCHEMA)
+        earlier = earlier.filter(self._dropped_earlier.of_file(part)[: len(earlier)])
+        return pa.concat_tables([current, earlier])
+
+    def _noted_contents(self) -> Iterator[pa.Table]:
+        """All that earlier `forget`s did not free, and the contents of killed runs that meet the criteria."""
+        for _, notes in journal.read(self._notes_of_forgets):
+            yield notes
+        for path, notes in journal.read(self._notes_of_killed_runs):
+            yield notes.filter(self._matching_notes(path, notes))
+
+    def _matching_notes(self, path: Path, notes: pa.Table) -> np.ndarray:
+        """Which notes of a killed run meet the criteria. Their date is that of their file."""
+        before = self._criteria.before
         is_old = before is None or path.stat().st_mtime < before.timestamp()
-        return self._in_places(notes["path"], places) & is_old
+        return self._match_places(notes["path"], self._criteria.places) & is_old
 
-    def _in_places(self, full_paths: pa.ChunkedArray, places: Iterable[str]) -> np.ndarray:
-        chosen = np.full(len(full_paths), not self._criteria.places)
-        for place in places:
-            if (under := catalog.is_under(full_paths, place)).any():
-                self._unmatched.discard(place)
-            chosen |= under
-        return chosen
-
-    def _mark_contents(self, contents: pa.Table) -> np.ndarray:
-        """Flag the rows of features that go. Returns which contents stay only because a table names them."""
-        self._in_places(contents["path"], list(self._unmatched))  # a killed `forget` has left only its notes
+    def _flag_features(self, contents: pa.Table) -> np.ndarray:
+        """Flag the features of the contents that nothing will name. Return a mask of those that only a table names."""
+        self._match_places(contents["path"], list(self._unmatched_places))  # a killed `forget` left only its notes
         hashes = as_keys(contents["content_hash"].unique())
-        unnamed = np.ones(len(hashes), bool)
-        for keys, going in (packed(hashes), self._rows), (entries.earlier_keys(hashes), self._earlier):
+        hashes = hashes[~self._stay_in_catalog(hashes)]
+        is_in_table = _are_in_tables(self._store.root, hashes)
+        self._kept_images += int(is_in_table.sum())
+        freed = packed(hashes[~is_in_table])
+        for flags in self._dropped_features.values():
+            flags.flag_keys(freed)
+        return KeyIndex(hashes[is_in_table]).has(contents["content_hash"])
+
+    def _stay_in_catalog(self, hashes: np.ndarray) -> np.ndarray:
+        """Which contents the catalog will still name, as a path's current or earlier one."""
+        stays = np.zeros(len(hashes), bool)
+        lookups = [(packed(hashes), self._dropped_rows), (entries.earlier_keys(hashes), self._dropped_earlier)]
+        for keys, dropped in lookups:
             hits = self._catalog.index.find(keys)
-            unnamed[hits.queries[~going.at(hits)]] = False
-        hashes = hashes[unnamed]
-        places, in_tables = KeyIndex(hashes), np.zeros(len(hashes), bool)
-        for named in pictures_in_tables(self._store.root) if len(hashes) else ():
-            found = places.find(named)
-            in_tables[found[found >= 0]] = True
-        self._kept_images += int(in_tables.sum())
-        for marks in self._doomed.values():
-            marks.mark(packed(hashes[~in_tables]))
-        return KeyIndex(hashes[in_tables]).has(contents["content_hash"])
+            stays[hits.queries[~dropped.of_hits(hits)]] = True
+        return stays
 
     def _refuse_mistakes(self) -> None:
-        if self._unmatched:
+        if self._unmatched_places:
             raise InputError(
-                f"Nothing was forgotten, as the store has no rows from {min(self._unmatched)}. "
+                f"Nothing was forgotten, as the store has no rows from {min(self._unmatched_places)}. "
                 f"Give --source one of its sources, or a folder or an archive in one:{listed(self._catalog.sources)}"
             )
         recipes.require_every_shard(self._store)
-        for folder in recipes.absent_sets(self._store, self._promised):
+        if absent := recipes.absent_sets(self._store, self._sets_of_dropped_rows):
             raise Pool5Error(
-                f"Nothing was forgotten, as {folder} is missing or empty. Mount it and run this again. "
+                f"Nothing was forgotten, as {absent[0]} is missing or empty. Mount it and run this again. "
                 "If it is gone for good, run `pool5 verify --repair`."
             )
 
     def carry_out(self, writer: CatalogWriter) -> None:
-        """The contents are noted first, so that the next `forget` can finish one that is killed."""
+        """The contents are noted first and the notes deleted last, so the next `forget` can finish a killed one."""
+        spent_notes = [*self._notes_of_forgets, *self._note_candidates()]
+        archives = [self._rewrite_part(writer, part) for part in self._changed_parts]
+        _mark_as_unfinished(writer, archives)
+        writer.commit()
+        for name, flags in self._dropped_features.items():
+            drop_rows(self._store.feature_set(name), flags)
+        spent_notes += self._trim_notes_of_killed_runs()
+        for path in spent_notes:
+            path.unlink()
+
+    def _note_candidates(self) -> list[Path]:
+        """Write the candidates to the journal. Return the files to delete once the features are freed."""
         folder = self._store.root / journal.FORGOTTEN
-        notes = list(self._old_notes)
-        for contents, is_kept in zip(self._candidates(), self._kept, strict=True):
+        written = []
+        for contents, is_kept in zip(self._candidates(), self._kept_masks, strict=True):
             if is_kept.any():
                 journal.write(folder, contents.filter(is_kept), self._kept_prefix)
             if not is_kept.all():
-                notes.append(journal.write(folder, contents.filter(~is_kept)))
-        archives = [self._drop_from(writer, name) for name in self._parts]
-        # An archive that lost some of its rows must not pass for finished, or they would be as good as banned.
-        for start in range(0, len(archives), 16):
-            if len(left := writer.take_out(pa.chunked_array(archives[start : start + 16], pa.string()))):
-                writer.add(catalog.with_values(left, True, metadata_stamp=None))
-        writer.commit()
-        for name, marks in self._doomed.items():
-            drop_rows(self._store.feature_set(name), marks)
-        for path, killed in journal.read(self._unfinished):
-            if (chosen := self._chosen_notes(path, killed)).any():
-                notes.append(path)
-                if not chosen.all():
-                    journal.write(path.parent, killed.filter(~chosen))
-        for path in notes:
-            path.unlink()
+                written.append(journal.write(folder, contents.filter(~is_kept)))
+        return written
 
-    def _drop_from(self, writer: CatalogWriter, part: str) -> pa.Array:
-        """Write the part without what goes. Returns the archives that lost rows."""
+    def _rewrite_part(self, writer: CatalogWriter, part: str) -> pa.Array:
+        """Write a part without its flagged rows and earlier contents. Return the archives that lost rows."""
         rows = writer.read(part)
-        going, earlier_going = self._rows.of(part)[: len(rows)], iter(self._earlier.of(part))
-        staying = {}
+        is_dropped = self._dropped_rows.of_file(part)[: len(rows)]
+        earlier_flags = iter(self._dropped_earlier.of_file(part))  # one for each hash, row after row
+        kept_earlier = {}
         for row in np.flatnonzero(pc.is_valid(rows["earlier"]).to_numpy()).tolist():
             earlier = history.earlier_of(rows["earlier"][row].as_py(), rows["earlier_seen"][row].as_py())
-            staying[row] = {key: seen for key, seen in earlier.items() if not next(earlier_going)}
-        writer.replace(part, history.with_earlier(rows, staying).filter(~going))
-        return catalog.full_files(rows.filter(going).filter(pc.field("archive").is_valid())).unique()
+            kept_earlier[row] = {key: seen for key, seen in earlier.items() if not next(earlier_flags)}
+        writer.replace(part, history.with_earlier(rows, kept_earlier).filter(~is_dropped))
+        dropped_members = rows.filter(is_dropped).filter(pc.field("archive").is_valid())
+        return catalog.full_files(dropped_members).unique()
+
+    def _trim_notes_of_killed_runs(self) -> list[Path]:
+        """Return the files of notes that have a match. Their other notes are first copied into new files."""
+        spent = []
+        for path, notes in journal.read(self._notes_of_killed_runs):
+            is_match = self._matching_notes(path, notes)
+            if is_match.any():
+                spent.append(path)
+                if not is_match.all():
+                    journal.write(path.parent, notes.filter(~is_match))
+        return spent
+
+
+def _mark_as_unfinished(writer: CatalogWriter, archives: list[pa.Array]) -> None:
+    """Have the next run read these archives again. Otherwise the members that were forgotten would never come back."""
+    for start in range(0, len(archives), PARTS_AT_ONCE):
+        members = writer.take_out(pa.chunked_array(archives[start : start + PARTS_AT_ONCE], pa.string()))
+        if len(members):
+            writer.add(catalog.with_values(members, True, metadata_stamp=None))
+
+
+def _are_in_tables(root: Path, keys: np.ndarray) -> np.ndarray:
+    """Which of these distinct keys an imported table names."""
+    is_named = np.zeros(len(keys), bool)
+    if len(keys):
+        positions = KeyIndex(keys)
+        for pictures in pictures_in_tables(root):
+            found = positions.find(pictures)
+            is_named[found[found >= 0]] = True
+    return is_named
 
 
 def _version_of_tables(root: Path) -> str:
-    files = [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(root.glob("tables/*.parquet"))
-    ]
-    return content_hash(repr(files).encode())
+    """A hash that changes whenever an imported table does."""
+    paths = sorted(root.glob("tables/*.parquet"))
+    states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return content_hash(repr(states).encode())

@@ -1,6 +1,6 @@
-"""Erasing images from a store, for deletion requests."""
+"""`remove`: erases images from a store for good, for deletion requests."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -19,6 +19,8 @@ from stores.upkeep.targets import Crawl, choose
 
 # Gives the paths of other contents that look like these hashes, and how many of the hashes it could not compare.
 FindNear = Callable[[FeatureStore, Sequence[str]], tuple[dict[str, list[str]], int]]
+LISTED_PATHS = 3  # of one picture
+LISTED_LINES = 20  # of each list but that of the erased pictures
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,10 @@ class Content:
     feature_sets: list[str]
 
     def __str__(self) -> str:
-        more = f" and {len(self.paths) - 3:,} more" if len(self.paths) > 3 else ""
-        return f"{self.content_hash}  {', '.join(self.paths[:3])}{more}".rstrip()
+        paths = ", ".join(self.paths[:LISTED_PATHS])
+        if len(self.paths) > LISTED_PATHS:
+            paths += f" and {len(self.paths) - LISTED_PATHS:,} more"
+        return f"{self.content_hash}  {paths}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Removal:
     not_compared: int  # images whose near-duplicates were not looked for
 
     def __str__(self) -> str:
-        erased, blocked = ("Would erase", "Would block") if self.dry_run else ("Erased", "Blocked")
+        erased = "Would erase" if self.dry_run else "Erased"
+        blocked = "Would block" if self.dry_run else "Blocked"
         sections: dict[str, Sequence[object]] = {
             f"{blocked} these, which had no features in the store": self.blocked,
             "Kept these earlier contents, which other paths hold now (give the hash to erase one)": self.kept,
@@ -57,20 +62,25 @@ class Removal:
             "Could not read these files, so run this again if they have changed since the last run": self.unread,
         }
         count = len(self.erased)
-        lines = [f"{erased} {count:,} image{'s' * (count != 1)}{':' if count else '.'}"]
-        lines[0] += listed(list(map(str, self.erased)), count)
-        lines += [f"{title}:{listed(list(map(str, items)), 20)}" for title, items in sections.items() if items]
+        noun = "image" if count == 1 else "images"
+        lines = [f"{erased} {count:,} {noun}:{_list(self.erased, count)}" if count else f"{erased} 0 images."]
+        lines += [f"{title}:{_list(items)}" for title, items in sections.items() if items]
         if self.unnamed:
             lines.append(f"Images with features and no catalog row: {self.unnamed:,}. `pool5 verify` explains.")
         lines.append("Nothing was changed." if self.dry_run else "Later runs will ignore them under any name.")
-        if near := list(map(str, self.near_duplicates)):
-            lines.append(f"These near-duplicates stay in the store (give the hash to erase one):{listed(near, 20)}")
+        if self.near_duplicates:
+            title = "These near-duplicates stay in the store (give the hash to erase one)"
+            lines.append(f"{title}:{_list(self.near_duplicates)}")
         if self.not_compared:
             lines.append(
                 f"Images whose near-duplicates were not looked for: {self.not_compared:,}. "
                 "In a store with tags, `pool5 search --like FILE` finds those of a picture on disk."
             )
         return "\n".join(lines)
+
+
+def _list(items: Sequence[object], most: int = LISTED_LINES) -> str:
+    return listed([str(item) for item in items], most)
 
 
 def remove(
@@ -88,40 +98,46 @@ def remove(
     with nullcontext() if dry_run else manifest.writing(store):
         reader = FeatureStore(store)
         recipes.require_every_shard(reader)
-        may_have_orphans = journal.is_unfinished(reader.root) or manifest.read(reader.root)["format"] == 1
-        orphans = unnamed.unnamed(reader, reader.current_catalog()) if may_have_orphans else as_keys([])
-        targets = choose(reader, list(map(str, images)), crawl, KeyIndex(orphans))
+        may_have_unnamed = journal.is_unfinished(reader.root) or manifest.read(reader.root)["format"] == 1
+        unnamed_keys = unnamed.find(reader, reader.current_catalog()) if may_have_unnamed else as_keys([])
+        targets = choose(reader, list(map(str, images)), crawl, KeyIndex(unnamed_keys))
         hashes = frozenset(targets.erase)
         near, not_compared = find_near(reader, sorted(hashes)) if find_near else ({}, 0)
-        sets = reader.holding([*targets.erase, *targets.keep, *near])
-        contents = [Content(key, paths, sets.get(key, [])) for key, paths in sorted(targets.erase.items())]
+        sets_by_hash = reader.holding([*targets.erase, *targets.keep, *near])
         files = files_out_of_use(reader, hashes)
         if not dry_run:
-            absent = recipes.absent_sets(reader, _promised_sets(reader, hashes))
+            absent = recipes.absent_sets(reader, _sets_in_catalog(reader, hashes))
             ban(reader, hashes)
             if absent:
                 raise Pool5Error(
                     f"The images are blocked, but {absent[0]} is missing or empty, so their features there were not "
                     "erased. Mount it and run this again. If it is gone for good, run `pool5 verify --repair`."
                 )
+
+    def contents(paths_by_hash: Iterable[tuple[str, list[str]]]) -> list[Content]:
+        return [Content(key, paths, sets_by_hash.get(key, [])) for key, paths in paths_by_hash]
+
+    banned = contents(sorted(targets.erase.items()))
     return Removal(
         dry_run=dry_run,
-        erased=[content for content in contents if content.feature_sets],
-        blocked=[content for content in contents if not content.feature_sets],
-        kept=[Content(key, paths, sets.get(key, [])) for key, paths in sorted(targets.keep.items())],
+        erased=[content for content in banned if content.feature_sets],
+        blocked=[content for content in banned if not content.feature_sets],
+        kept=contents(sorted(targets.keep.items())),
         scrubbed=[escape(str(path)) for path in files],
         unread=sorted(crawl.unread),
-        unnamed=int((~removals.among(orphans, hashes)).sum()),
-        near_duplicates=[Content(key, paths, sets.get(key, [])) for key, paths in near.items()],
+        unnamed=int((~removals.among(unnamed_keys, hashes)).sum()),
+        near_duplicates=contents(near.items()),
         not_compared=not_compared,
     )
 
 
-def _promised_sets(store: FeatureStore, hashes: frozenset[str]) -> set[str]:
+def _sets_in_catalog(store: FeatureStore, hashes: frozenset[str]) -> set[str]:
     """The sets that the catalog says these contents are in."""
-    now = store.current_catalog()
+    snapshot = store.current_catalog()
+    keys = list(hashes)
     found: set[str] = set()
-    for part in now.parts_of(now.index.find(packed(list(hashes)))):
-        rows = now.read(part, ["content_hash", "features"])
-        found |= catalog.promised_sets(rows["features"].filter(pc.is_in(rows["content_hash"], pa.array(list(hashes)))))
+    for part in snapshot.parts_of(snapshot.index.find(packed(keys))):
+        rows = snapshot.read(part, ["content_hash", "features"])
+        is_wanted = pc.is_in(rows["content_hash"], pa.array(keys))
+        found |= catalog.promised_sets(rows["features"].filter(is_wanted))
     return found

@@ -1,5 +1,6 @@
-"""Which contents a request to `remove` means."""
+"""Decides which contents the references given to `remove` mean."""
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stores import journal, removals
-from stores.catalog.reader import Match
 from stores.errors import AmbiguousReference, InputError
 from stores.keys import HASH, KeyIndex
 from stores.names import listed
@@ -19,7 +19,10 @@ Contents = dict[str, str]  # a content hash by full path
 
 
 class Crawl:
-    """What the crawl's files hold that the catalog has not seen. This one sees no files: see pipeline.remove."""
+    """Looks at the crawl's files for contents that the catalog has not seen.
+
+    This base class sees no files. The subclass in pipeline.remove reads them.
+    """
 
     unread: Collection[str] = ()  # files that are there and could not be read
 
@@ -28,26 +31,26 @@ class Crawl:
         return None
 
     def contents(self, paths: Collection[str]) -> Contents:
-        """Of those among these paths that are new or changed."""
+        """The contents of those among these paths that are new or changed."""
         return {}
 
     def search(self, references: Collection[str], in_any_archive: bool) -> Contents:
-        """Of the new files in the store's sources that these references could name."""
+        """The contents of the new files in the store's sources that these references could name."""
         return {}
 
     def beside(self, paths: Collection[str]) -> Contents:
-        """Of the new and changed files in the same folders as these."""
+        """The contents of the new and changed files in the same folders as these."""
         return {}
 
 
 @dataclass
-class History:
-    """What one path holds and has held."""
+class PathHistory:
+    """The content hashes that one path holds and has held."""
 
-    stored: str | None = None  # by its catalog row
-    on_disk: str | None = None  # if the catalog has not seen that
+    stored: str | None = None  # as its catalog row says
+    on_disk: str | None = None  # if the file is new, or has changed since
     earlier: set[str] = field(default_factory=set)
-    in_store: bool = False
+    in_store: bool = False  # whether the catalog or the journal knows the path
 
     @property
     def current(self) -> set[str]:
@@ -60,7 +63,7 @@ class History:
 
 @dataclass
 class Targets:
-    """The outcome, as the paths behind each content hash."""
+    """The contents to erase and to keep, each with its paths."""
 
     erase: dict[str, list[str]]
     keep: dict[str, list[str]]  # earlier contents that these other paths hold now
@@ -69,22 +72,24 @@ class Targets:
 def choose(store: FeatureStore, images: Sequence[str], crawl: Crawl, unnamed: KeyIndex) -> Targets:
     """What to erase. `unnamed` holds the features that have no catalog row."""
     references = _with_hashes_for_urls(store, list(dict.fromkeys(map(tidy, images))))
-    hash_like = [text.lower() for text in references if HASH.fullmatch(text.lower())]
-    known = removals.read(store.root).intersection(hash_like).union(store.holding(hash_like))
-    names = [text for text in references if text.lower() not in known]  # a file can be named like a hash
-    paths, histories = _follow(store, names, crawl, unnamed)
+    hash_like = [text for text in references if HASH.fullmatch(text.lower())]
+    lowered = [text.lower() for text in hash_like]
+    known_hashes = removals.read(store.root).intersection(lowered).union(store.holding(lowered))
+    names = [text for text in references if text.lower() not in known_hashes]  # a file can be named like a hash
+    paths, histories = _find_paths(store, names, crawl, unnamed)
 
-    hashes = {text.lower() for text in references if HASH.fullmatch(text.lower()) and not paths.get(text)}
+    hashes = {text.lower() for text in hash_like if not paths.get(text)}
     names = [text for text in names if text.lower() not in hashes]
-    if unknown := [text for text in names if not any(histories[path].contents for path in paths[text])]:
+    unknown = [text for text in names if not any(histories[path].contents for path in paths[text])]
+    if unknown:
         raise InputError(
             f"Nothing was removed, as these are neither images in the store {store.root}, nor pictures on disk, nor "
             f"content hashes of 32 hexadecimal digits. Correct them, or leave them out:{listed(unknown)}"
         )
     for text in names:
-        _refuse_several(text, {path: histories[path] for path in paths[text]})
+        _refuse_ambiguous(text, {path: histories[path] for path in paths[text]})
     named = {path: histories[path] for text in names for path in paths[text]}
-    return _sort_out(store, hashes, named, crawl)
+    return _erase_or_keep(store, hashes, named, crawl)
 
 
 def _with_hashes_for_urls(store: FeatureStore, references: list[str]) -> list[str]:
@@ -98,22 +103,32 @@ def _with_hashes_for_urls(store: FeatureStore, references: list[str]) -> list[st
     return [hashes.get(text, text) for text in references]
 
 
-def _follow(
+def _find_paths(
     store: FeatureStore, references: list[str], crawl: Crawl, unnamed: KeyIndex
-) -> tuple[dict[str, set[str]], dict[str, History]]:
+) -> tuple[dict[str, set[str]], dict[str, PathHistory]]:
     """The full paths that each reference names, and the history of each of those."""
     paths: dict[str, set[str]] = defaultdict(set)
-    histories: dict[str, History] = defaultdict(History)
-    files = {text: path for text in references if (path := crawl.locate(text))}
-    asked = [*references, *files.values()]
-    for text, matches in zip([*references, *files], store.matches(asked), strict=True):
-        for match in matches:
-            _add_row(histories[match.path], match)
-            paths[text].add(match.path)
-    for text, path in files.items():
-        paths[text].add(path)
+    histories: dict[str, PathHistory] = defaultdict(PathHistory)
 
-    noted = _noted(store, asked)
+    # A reference can be a path from the current folder.
+    local_files = {}
+    for text in references:
+        if path := crawl.locate(text):
+            local_files[text] = path
+            paths[text].add(path)
+
+    # The catalog is asked for each reference, and for the full path of each of those files.
+    asked = [*references, *local_files.values()]
+    for text, matches in zip([*references, *local_files], store.matches(asked), strict=True):
+        for match in matches:
+            paths[text].add(match.path)
+            history = histories[match.path]
+            history.stored = match.content_hash
+            history.earlier.update(match.earlier.split(",") if match.earlier else [])
+            history.in_store = True
+
+    # The journal has the paths of features with no catalog row.
+    noted = _journal_notes(store, asked)
     for path, key in noted:
         histories[path].earlier.add(key)
         histories[path].in_store = True
@@ -123,37 +138,37 @@ def _follow(
     # A file with no row counts if it has features, or if the reference can mean nothing else.
     names = [text for text in references if not HASH.fullmatch(text.lower())]
     unmatched = {text for text in names if not paths[text]}
-    found = crawl.search(names if len(unnamed) else unmatched, in_any_archive=bool(len(unnamed)))
-    has_features = dict(zip(found, unnamed.has(list(found.values())), strict=True))
-    for text, path in ending_with(names, found):
+    has_unnamed = len(unnamed) > 0
+    new_files = crawl.search(names if has_unnamed else unmatched, in_any_archive=has_unnamed)
+    has_features = dict(zip(new_files, unnamed.has(list(new_files.values())), strict=True))
+    for text, path in ending_with(names, new_files):
         if text in unmatched or has_features[path]:
             paths[text].add(path)
 
-    for path, key in (found | crawl.contents(set().union(*paths.values()) - found.keys())).items():
+    # Any of the other paths may have changed on disk since the last run.
+    other_paths = set().union(*paths.values()) - new_files.keys()
+    for path, key in (new_files | crawl.contents(other_paths)).items():
         histories[path].on_disk = key
     return paths, histories
 
 
-def _noted(store: FeatureStore, references: list[str]) -> list[tuple[str, str]]:
-    """The journal's paths and contents, for the features that no catalog row names and that may be meant."""
-    found: list[tuple[str, str]] = []
-    names = pa.array([text.rpartition("/")[2] for text in references], pa.large_string())
+def _journal_notes(store: FeatureStore, references: list[str]) -> list[tuple[str, str]]:
+    """The journal's (path, hash) of each content with features and no row, if its file's name is a reference's."""
+    file_names = pa.array([posixpath.basename(text) for text in references], pa.large_string())
     folders = journal.FOLDER, journal.RUN_FOLDER, journal.FORGOTTEN
+    found: list[tuple[str, str]] = []
     for _, notes in journal.read(path for folder in folders for path in journal.files(store.root, folder)):
-        notes = notes.filter(pc.is_in(pc.replace_substring_regex(notes["path"], "(?s).*/", ""), names))
-        notes = notes.filter(~store.current_catalog().names(notes["content_hash"]))
-        held = store.holding(notes["content_hash"].to_pylist()).keys() - removals.read(store.root)
-        found += [(row["path"], row["content_hash"]) for row in notes.to_pylist() if row["content_hash"] in held]
+        noted_names = pc.replace_substring_regex(notes["path"], "(?s).*/", "")
+        notes = notes.filter(pc.is_in(noted_names, file_names))
+        notes = notes.filter(~store.current_catalog().is_named(notes["content_hash"]))
+        with_features = store.holding(notes["content_hash"].to_pylist()).keys() - removals.read(store.root)
+        for note in notes.to_pylist():
+            if note["content_hash"] in with_features:
+                found.append((note["path"], note["content_hash"]))
     return found
 
 
-def _add_row(history: History, match: Match) -> None:
-    history.stored = match.content_hash
-    history.earlier.update(match.earlier.split(",") if match.earlier else [])
-    history.in_store = True
-
-
-def _refuse_several(reference: str, histories: dict[str, History]) -> None:
+def _refuse_ambiguous(reference: str, histories: dict[str, PathHistory]) -> None:
     """A reference may name several paths only if it makes no difference which one was meant."""
     in_store = {frozenset(history.contents) for history in histories.values() if history.in_store}
     known = frozenset().union(*in_store)
@@ -165,39 +180,50 @@ def _refuse_several(reference: str, histories: dict[str, History]) -> None:
         )
 
 
-def _sort_out(store: FeatureStore, hashes: set[str], named: dict[str, History], crawl: Crawl) -> Targets:
-    """What the paths hold goes. What they held before goes unless another path holds it now."""
-    current = hashes.union(*(history.current for history in named.values()))
+def _erase_or_keep(store: FeatureStore, hashes: set[str], named: dict[str, PathHistory], crawl: Crawl) -> Targets:
+    """What the named paths hold is erased. What they held before is erased too, unless another path holds it now."""
     removed = removals.read(store.root)
+    current = hashes.union(*(history.current for history in named.values()))
     earlier = set().union(*(history.earlier for history in named.values())) - current
-    holders = _holders(store, current | earlier)
+    holders = _paths_in_catalog(store, current | earlier)
 
-    changed = {path: str(past.stored) for path, past in named.items() if past.stored and len(past.current) > 1}
-    unheld = earlier - removed - holders.keys()
-    at_stake = {path for path, past in named.items() if past.earlier & unheld}
-    catalogued = {(path, key) for key, paths in holders.items() for path in paths}
-    moved: dict[str, list[str]] = defaultdict(list)
-    for path, key in crawl.beside(changed.keys() | at_stake).items():
-        if path not in named and (path, key) not in catalogued:
-            moved[key].append(path)
-    for path, key in changed.items():
-        if key in moved and key not in hashes and key not in removed:
-            raise AmbiguousReference(
-                "Nothing was removed, as files have been renamed since the last run, and it is unclear which image "
-                "is meant. Run `pool5 extract` first, or give one of these content hashes:"
-                + listed([f"{key}  was {path}, and is now {moved[key][0]}", f"{named[path].on_disk}  is now {path}"])
-            )
+    # Since the last run, a content that has left a named path may have been renamed to a file beside it.
+    changed = {path: history for path, history in named.items() if len(history.current) > 1}
+    earlier_with_no_path = earlier - removed - holders.keys()
+    overwritten = {path for path, history in named.items() if history.earlier & earlier_with_no_path}
+    renamed: dict[str, list[str]] = defaultdict(list)
+    in_catalog = {(path, key) for key, paths in holders.items() for path in paths}
+    for path, key in crawl.beside(changed.keys() | overwritten).items():
+        if path not in named and (path, key) not in in_catalog:
+            renamed[key].append(path)
+    _refuse_swapped(changed, renamed, settled=hashes | removed)
 
-    keep = {key: paths for key in earlier - removed if (paths := holders.get(key, []) + moved.get(key, []))}
+    keep = {}
+    for key in earlier - removed:
+        if paths := holders.get(key, []) + renamed.get(key, []):
+            keep[key] = paths
     erase = {key: holders.get(key, []) for key in (current | earlier) - keep.keys()}
-    for path, history in named.items():
+    for path, history in named.items():  # a content that no path holds is shown with one that did
         for key in history.contents:
             if key in erase and not erase[key]:
                 erase[key] = [path]
     return Targets(erase, keep)
 
 
-def _holders(store: FeatureStore, hashes: set[str]) -> dict[str, list[str]]:
-    """The full paths for which the store gives each of these contents."""
-    found = store.current_catalog().holding(keys := sorted(hashes))
+def _refuse_swapped(changed: dict[str, PathHistory], renamed: dict[str, list[str]], settled: set[str]) -> None:
+    """Refuse a path whose stored picture now has another name, unless that picture is to be erased in any case."""
+    for path, history in changed.items():
+        key = str(history.stored)
+        if key in renamed and key not in settled:
+            raise AmbiguousReference(
+                "Nothing was removed, as files have been renamed since the last run, and it is unclear which image "
+                "is meant. Run `pool5 extract` first, or give one of these content hashes:"
+                + listed([f"{key}  was {path}, and is now {renamed[key][0]}", f"{history.on_disk}  is now {path}"])
+            )
+
+
+def _paths_in_catalog(store: FeatureStore, hashes: set[str]) -> dict[str, list[str]]:
+    """The full paths that hold each of these contents now. Contents with none are left out."""
+    keys = sorted(hashes)
+    found = store.current_catalog().holding(keys)
     return {key: [match.path for match in matches] for key, matches in zip(keys, found, strict=True) if matches}

@@ -1,4 +1,4 @@
-"""Features that no catalog row names, as a killed run or a lost catalog leaves them."""
+"""Finds the unnamed features: those that no catalog row names, as a killed run or a lost catalog leaves them."""
 
 import shutil
 
@@ -11,24 +11,31 @@ from stores.sets import FeatureSet
 from stores.store import FeatureStore
 
 
-def unnamed(store: FeatureStore, catalog: Catalog) -> np.ndarray:
-    """The keys in any feature set that no path holds or once held, each once. It reads every shard's keys."""
+def find(store: FeatureStore, snapshot: Catalog) -> np.ndarray:
+    """The distinct keys in any feature set that no path holds or once held. It reads every shard's keys."""
 
-    def of_set(feature_set: FeatureSet) -> np.ndarray:
-        return feature_set.retrying(lambda _: join([keys[~catalog.names(keys)] for keys in feature_set.key_batches()]))
+    def unnamed_in(feature_set: FeatureSet) -> np.ndarray:
+        return feature_set.retrying(
+            lambda _: join([keys[~snapshot.is_named(keys)] for keys in feature_set.key_batches()])
+        )
 
-    sets = {held.refresh().fingerprint: held for held in map(store.feature_set, store.recipes)}  # most are alike
-    keys = np.unique(join(list(map(of_set, sets.values()))))
+    # Most sets have the same keys, and only one of those need be read.
+    by_fingerprint = {found.refresh().fingerprint: found for found in map(store.feature_set, store.recipes)}
+    keys = np.unique(join([unnamed_in(feature_set) for feature_set in by_fingerprint.values()]))
     keys = keys[~removals.among(keys, removals.read(store.root))]
-    for _, notes in journal.read(journal.files(store.root, journal.FORGOTTEN)) if len(keys) else ():
-        keys = keys[~KeyIndex(as_keys(notes["content_hash"])).has(keys)]
+    if len(keys):
+        for _, notes in journal.read(journal.files(store.root, journal.FORGOTTEN)):
+            is_forgotten = KeyIndex(as_keys(notes["content_hash"])).has(keys)
+            keys = keys[~is_forgotten]
     return keys
 
 
-def drop_spent_journal(store: FeatureStore) -> None:
-    """Forget interrupted runs once all their features have rows. The caller holds the store's lock."""
+def drop_journal_if_all_named(store: FeatureStore) -> None:
+    """Delete the notes of interrupted runs once all their features have rows. The caller holds the store's lock."""
     folder = store.root / journal.FOLDER
-    if not folder.exists() or not all(len(store.feature_set(name)) for name in store.recipes):
+    if not folder.exists():
+        return
+    if not all(len(store.feature_set(name)) for name in store.recipes):
         return  # a feature folder may be unmounted
-    if not len(unnamed(store, store.current_catalog())):
+    if not len(find(store, store.current_catalog())):
         shutil.rmtree(folder)

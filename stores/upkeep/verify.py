@@ -1,4 +1,4 @@
-"""Checking every checksum and every catalog row of a store, and keeping what is sound.
+"""`verify`: checks every checksum and every catalog row of a store. With `repair`, it keeps what is sound.
 
 Repair deletes nothing but indexes: a file that it replaces or takes out of use goes to the folder `aside.FOLDER`.
 """
@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import numpy as np
 
 from stores import index, journal, manifest, parquet, removals, runs
 from stores.catalog import writer
@@ -23,10 +21,8 @@ from stores.shard_folder import ShardFolder
 from stores.shards import ArrayShard, Rows
 from stores.store import FeatureStore
 from stores.tags import TagShard
-from stores.upkeep import aside, recipes, verify_catalog
+from stores.upkeep import aside, recipes, unnamed, verify_catalog, verify_features, verify_manifest
 from stores.upkeep.erase import erase_removed, marked_as_removed
-from stores.upkeep.unnamed import drop_spent_journal, unnamed
-from stores.upkeep.verify_promises import Promises
 
 THREADS = 3  # each maps a whole shard
 
@@ -43,7 +39,7 @@ class Findings:
 
 def verify(store: StrPath = "store", repair: bool = False) -> Findings:
     root = manifest.locate(store)
-    findings = Findings(problems=recipes.check(root, repair))
+    findings = Findings(problems=verify_manifest.check(root, repair))
     for name in ["catalog", *manifest.recipes(root)]:
         if recipes.is_dead_link(root / name):
             raise DamagedStore(
@@ -63,18 +59,19 @@ def verify(store: StrPath = "store", repair: bool = False) -> Findings:
 
 
 def _check_files(root: Path, findings: Findings, repair: bool) -> bool:
-    """Each file by itself. Returns whether the catalog and the indexes can be used."""
+    """Check each file by itself. Return whether the catalog and the indexes can be used."""
     sound_indexes = [_check_index(root, name, findings, repair) for name in ["catalog", *manifest.recipes(root)]]
     _check_runs(root, findings, repair)
     if repair:
         with suppress(DamagedStore):  # the next step mends the catalog
             writer.clear_leftovers(root)
-        manifest.raise_format(root)
+        manifest.set_format_number(root)
     problems, is_readable = verify_catalog.check(root, repair)
     findings.problems += problems
     if repair:
         manifest.migrate(root)
-    _check_removals(root, Catalog(root).retrying(_marked_as_removed) if is_readable else [], findings, repair)
+    marked = Catalog(root).retrying(_marked_as_removed) if is_readable else []
+    _check_removals(root, marked, findings, repair)
     for name, recipe in manifest.recipes(root).items():
         _check_shards(root, name, recipe, findings, repair)
         if recipe["kind"] == "tags" and not manifest.has_vocabulary(root, name, recipe):
@@ -85,6 +82,7 @@ def _check_files(root: Path, findings: Findings, repair: bool) -> bool:
 
 
 def _check_index(root: Path, name: str, findings: Findings, repair: bool) -> bool:
+    """Return whether the index is sound."""
     try:
         Index.check(root / index.FOLDER / name)
     except DamagedStore:
@@ -115,9 +113,9 @@ def _check_runs(root: Path, findings: Findings, repair: bool) -> None:
             runs.write(root, records)
 
 
-def _marked_as_removed(now: Catalog) -> list[str]:
-    names = [name for name, part in now.parts.items() if part.removed]
-    return [key for name in names for key in marked_as_removed(now.read(name, ["content_hash", "reason"]))]
+def _marked_as_removed(snapshot: Catalog) -> list[str]:
+    parts = [name for name, part in snapshot.parts.items() if part.removed]
+    return [key for part in parts for key in marked_as_removed(snapshot, part)]
 
 
 def _check_removals(root: Path, marked: list[str], findings: Findings, repair: bool) -> None:
@@ -126,9 +124,10 @@ def _check_removals(root: Path, marked: list[str], findings: Findings, repair: b
     spare = removals.lines(spare_path)  # first, as `remove` writes it last
     lines = removals.lines(path)
     hashes = set(filter(HASH.fullmatch, lines.union(spare, marked)))
-    if lines <= hashes and spare <= hashes and hashes <= lines:
+    if lines == hashes and spare <= hashes:
         return
-    if lacking := len(hashes - lines):
+    lacking = len(hashes - lines)
+    if lacking:
         findings.problems.append(f"{path}: missing, or short of {lacking:,} removed images")
     if repair:
         if path.exists():
@@ -139,40 +138,51 @@ def _check_removals(root: Path, marked: list[str], findings: Findings, repair: b
 
 
 def _check_shards(root: Path, name: str, recipe: manifest.Recipe, findings: Findings, repair: bool) -> None:
-    folder, kind = root / name, TagShard if recipe["kind"] == "tags" else ArrayShard
+    """Check the shards of one feature set, that its index has their keys, and that its folder has no other copies."""
+    folder = root / name
+    shard_type = TagShard if recipe["kind"] == "tags" else ArrayShard
     indexed = Index.load(root / index.FOLDER / name).files
     misindexed = []
 
-    def fits(rows: Rows) -> bool:
-        return list(rows.features.shape[1:]) == recipe["shape"] and rows.features.dtype == recipe["dtype"]
-
-    def check(file: str) -> str | None:
-        path = folder / file
+    def check(shard_name: str) -> str | None:
+        path = folder / shard_name
         try:
-            problem, sound = kind.inspect(path)
-            if not problem and kind is ArrayShard and not fits(ArrayShard(path).take(np.arange(1))):
-                problem = f"its rows are not of the shape and type that {manifest.FILE} gives"
-            if not problem and file in indexed and indexed[file].key_sum != index.key_sum(packed(kind(path).keys)):
-                misindexed.append(file)
+            problem, keys, sound_rows = shard_type.inspect(path)
         except FileNotFoundError:  # compacted meanwhile, which checks the rows it moves
             return None
-        if problem and repair:
-            aside.keep_copy(root, path)
-            saved = sound.save(folder) if sound is not None and len(sound.keys) and fits(sound) else None
-            if saved != path:
-                path.unlink()
-        return problem and f"{path}: {problem}"
+        if sound_rows is not None and not _fits(sound_rows, recipe):
+            problem = problem or f"its rows are not of the shape and type that {manifest.FILE} gives"
+            sound_rows = None
+        if problem:
+            if repair:
+                _replace_shard(root, path, folder, sound_rows)
+            return f"{path}: {problem}"
+        if keys is not None and shard_name in indexed and indexed[shard_name].key_sum != index.key_sum(packed(keys)):
+            misindexed.append(shard_name)
+        return None
 
-    files = ShardFolder(folder, kind).names()
-    findings.shards += len(files)
+    shard_names = ShardFolder(folder, shard_type).names()
+    findings.shards += len(shard_names)
     with ThreadPoolExecutor(1 if repair else THREADS) as pool:
-        findings.problems += filter(None, pool.map(check, files))
+        findings.problems += [problem for problem in pool.map(check, shard_names) if problem]
     if misindexed:
         _reject_index(root, name, findings, repair)
-    for path in aside.stray_shards(folder, kind.suffix):
+    for path in aside.stray_shards(folder, shard_type.suffix):
         findings.problems.append(f"{path}: no part of {name}")
         if repair:
             aside.move(root, path)
+
+
+def _fits(rows: Rows, recipe: manifest.Recipe) -> bool:
+    return list(rows.features.shape[1:]) == recipe["shape"] and rows.features.dtype == recipe["dtype"]
+
+
+def _replace_shard(root: Path, path: Path, folder: Path, sound_rows: Rows | None) -> None:
+    """Take a damaged shard out of use, and write its sound rows into its feature set's folder."""
+    aside.keep_copy(root, path)
+    saved = sound_rows.save(folder) if sound_rows is not None and len(sound_rows.keys) else None
+    if saved != path:
+        path.unlink()
 
 
 def _check_tables(root: Path, findings: Findings) -> None:
@@ -185,39 +195,42 @@ def _check_tables(root: Path, findings: Findings) -> None:
 
 
 def _check_rows(store: FeatureStore, findings: Findings, repair: bool) -> None:
-    """The catalog against the shards. A running `extract` writes shards before the rows that promise them."""
+    """Check the catalog's rows against the shards, and the other way round."""
     root = store.root
-    now = CatalogWriter(root) if repair else Catalog(root)
-    promises = now.retrying(lambda catalog: Promises(FeatureStore(root), catalog))
-    findings.problems += promises.problems
-    findings.found_again = promises.found_again
-    if isinstance(now, CatalogWriter):
-        now.commit()
-        if promises.found_again:
+    opened = CatalogWriter(root) if repair else Catalog(root)
+    # The store is opened after the catalog, as a running `extract` writes shards before the rows that name them.
+    found = opened.retrying(lambda snapshot: verify_features.check(FeatureStore(root), snapshot))
+    findings.problems += found.problems
+    findings.found_again = found.found_again
+    if isinstance(opened, CatalogWriter):
+        opened.commit()
+        if found.found_again:
             findings.problems.append(
-                f"{root / 'catalog'}: {promises.found_again:,} files were marked as lost, and have features"
+                f"{root / 'catalog'}: {found.found_again:,} files were marked as lost, and have features"
             )
     _check_unnamed(store, findings, repair)
     for name in store.recipes:
-        if left := store.feature_set(name).has(list(removals.read(root))).sum():
+        left = store.feature_set(name).has(list(removals.read(root))).sum()
+        if left:
             findings.problems.append(f"{root / name}: still holds {left:,} removed images")
 
 
 def _check_unnamed(store: FeatureStore, findings: Findings, repair: bool) -> None:
     """Count the features that have no row. Repair keeps them, as an imported table or the next run may need them."""
-    root, now = store.root, Catalog(store.root)
+    root = store.root
+    opened = Catalog(root)
     try:
-        keys = now.retrying(lambda catalog: unnamed(store, catalog))
+        keys = opened.retrying(lambda snapshot: unnamed.find(store, snapshot))
     except DamagedStore:
         if findings.problems:  # a shard whose keys cannot be read is among them
             return
         raise
     findings.unnamed = len(keys)
-    if len(keys) and not journal.is_unfinished(root) and now.is_current():
+    if len(keys) and not journal.is_unfinished(root) and opened.is_current():
         findings.problems.append(
             f"{root / 'catalog'}: no row names {len(keys):,} images that have features, such as {keys[0].decode()}"
         )
     if repair and len(keys):
         make_folder(root / journal.FOLDER)
     elif repair:
-        drop_spent_journal(store)
+        unnamed.drop_journal_if_all_named(store)

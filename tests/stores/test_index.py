@@ -145,7 +145,7 @@ def test_full_folders_overflow_into_subfolders(tmp_path, monkeypatch):
 
 
 def test_a_selection_spans_more_shards_than_can_be_mapped(store, monkeypatch):
-    monkeypatch.setattr(selection, "MAX_MAPS", len(selection._maps) + 3)
+    monkeypatch.setattr(selection, "MAX_MAPS", len(selection._open_maps) + 3)
     rows = store.select("vgg16", store.hashes(PATHS))
     assert Path("/proc/self/maps").read_text().count(str(store.root / "vgg16")) <= 3
     order = np.random.default_rng(0).integers(0, 40, 60)

@@ -9,7 +9,7 @@ import pytest
 from stores import InputError, Pool5Error, catalog, removals
 from stores.catalog import parts, reader
 from stores.upkeep import export as exporting
-from stores.upkeep import export_files
+from stores.upkeep import export_target
 from stores.upkeep.compact import compact
 from stores.upkeep.export import export
 from stores.upkeep.remove import remove
@@ -68,7 +68,7 @@ def test_exporting_again_replaces_only_its_own_files(place, store, tmp_path, mon
     system = fsspec.url_to_fs(out)[0]
     export(out, store.root, since="2001-01-01")
     with monkeypatch.context() as patch:
-        patch.setattr(export_files, "FILE_BYTES", 10_000)
+        patch.setattr(export_target, "FILE_BYTES", 10_000)
         assert len(export(out, store.root).files) > 2
     export(out + "/", store.root)
     names = sorted(system.ls(out, detail=False))

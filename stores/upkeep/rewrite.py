@@ -1,0 +1,49 @@
+"""Replaces shards by new ones with some of their rows. The caller holds the store's lock.
+
+New shards are always written before the old ones are deleted, so a crash or a concurrent reader may meet a row twice,
+but never misses one.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stores.files import sync
+from stores.index import EntryFlags
+from stores.sets import KEYS_AT_ONCE, FeatureSet
+
+
+class KeptRows(NamedTuple):
+    """A shard of either type, and a mask of its rows that stay."""
+
+    shard: Any
+    mask: np.ndarray
+
+
+def rewrite(feature_set: FeatureSet, groups: Iterable[list[KeptRows]]) -> None:
+    """Replace each group of shards by one shard of their kept rows."""
+    written: set[str] = set()  # a shard is named after its keys, so a new one can take an old one's name
+    unindexed_rows = 0
+    for group in groups:
+        if len(group) == 1 and group[0].mask.all():
+            continue
+        pieces = [shard.take(np.flatnonzero(mask)) for shard, mask in group if mask.any()]
+        if pieces:
+            written.add(feature_set.shard_type.write(feature_set.folder, pieces).name)
+            unindexed_rows += sum(mask.sum() for _, mask in group)
+        old_paths = [shard.path for shard, _ in group if shard.path.name not in written]
+        for path in old_paths:
+            path.unlink()
+        for folder in {path.parent for path in old_paths}:
+            sync(folder)
+        if unindexed_rows >= KEYS_AT_ONCE:  # or else each reader would index the new shards for itself
+            feature_set.save_index()
+            unindexed_rows = 0
+    feature_set.save_index()
+
+
+def drop_rows(feature_set: FeatureSet, dropped: EntryFlags) -> None:
+    """Drop the flagged rows. A shard that loses all of its rows is deleted unread."""
+    groups = ([KeptRows(feature_set.shard(name), ~flags)] for name, flags in dropped.by_file())
+    rewrite(feature_set, groups)
