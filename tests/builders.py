@@ -22,35 +22,18 @@ def build_store(root, paths, arrays=None, tags=None, set_aside=(), source="/craw
     `arrays` maps a set's name to one row per path, and `tags` is one list of labels per path.
     An image's content is taken to be its source and path.
     """
-    root, arrays = Path(root), arrays or {}
+    root = Path(root)
+    arrays = arrays or {}
     hashes = [content_hash(f"{source}/{path}".encode()) for path in paths]
-    parts = [slice(start, start + shard_rows) for start in range(0, len(paths), shard_rows)]
+    shards = [slice(start, start + shard_rows) for start in range(0, len(paths), shard_rows)]
     manifest.create(root)
     for name, values in arrays.items():
-        kind = dtype if values.ndim == 4 else "float16"
-        manifest.register(root, name, {"kind": "array", "weights": "none", "shape": [*values.shape[1:]], "dtype": kind})
-        for part in parts:
-            if kind == "uint8":
-                scales = values[part].max(axis=(1, 2, 3)).astype(np.float32) / 255
-                codes = np.rint(values[part] / scales[:, None, None, None]).astype(np.uint8)
-                write_shard(root / name, hashes[part], codes, scales)
-            else:
-                write_shard(root / name, hashes[part], values[part].astype(np.float16, copy=False))
+        is_map = values.ndim == 4
+        _add_arrays(root, name, hashes, values, shards, dtype if is_map else "float16")
     if tags is None and manifest.EMBEDDING in arrays:
         tags = [["Thing"]] * len(paths)
     if tags is not None:
-        vocabulary = manifest.vocabulary_path(root, "tags")
-        vocabulary.parent.mkdir(exist_ok=True)
-        vocabulary.write_bytes(b"")
-        manifest.register(root, "tags", {"kind": "tags", "vocabulary_hash": content_hash(b"")})
-        for part in parts:
-            scores = [[1 / (rank + 1) for rank in range(len(row))] for row in tags[part]]
-            columns = {
-                "labels": pa.array(tags[part], pa.list_(pa.string())),
-                "scores": pa.array(scores, pa.list_(pa.float32())),
-                "mids": pa.array([[f"/m/{label}" for label in row] for row in tags[part]], pa.list_(pa.string())),
-            }
-            write_tags(root / "tags", hashes[part], columns)
+        _add_tags(root, hashes, tags, shards)
     common = {"source": source, "size": 1, "stamp": 0, "retry": False}
     stored = {**common, "status": "stored", "width": 640, "height": 480, "features": ",".join(arrays) or None}
     rows = [{**stored, "path": path, "content_hash": value} for path, value in zip(paths, hashes, strict=True)]
@@ -58,6 +41,34 @@ def build_store(root, paths, arrays=None, tags=None, set_aside=(), source="/craw
     put_rows(root, pa.Table.from_pylist(rows, catalog.SCHEMA))
     manifest.save_indexes(root)
     return FeatureStore(root)
+
+
+def _add_arrays(root, name, hashes, values, shards, dtype):
+    manifest.register(root, name, {"kind": "array", "weights": "none", "shape": [*values.shape[1:]], "dtype": dtype})
+    for rows in shards:
+        if dtype == "uint8":
+            scales = values[rows].max(axis=(1, 2, 3)).astype(np.float32) / 255
+            codes = np.rint(values[rows] / scales[:, None, None, None]).astype(np.uint8)
+            write_shard(root / name, hashes[rows], codes, scales)
+        else:
+            write_shard(root / name, hashes[rows], values[rows].astype(np.float16, copy=False))
+
+
+def _add_tags(root, hashes, tags, shards):
+    """The vocabulary is an empty file, and a label's score is one over its rank."""
+    vocabulary = manifest.vocabulary_path(root, "tags")
+    vocabulary.parent.mkdir(exist_ok=True)
+    vocabulary.write_bytes(b"")
+    manifest.register(root, "tags", {"kind": "tags", "vocabulary_hash": content_hash(b"")})
+    for rows in shards:
+        scores = [[1 / rank for rank in range(1, len(labels) + 1)] for labels in tags[rows]]
+        mids = [[f"/m/{label}" for label in labels] for labels in tags[rows]]
+        columns = {
+            "labels": pa.array(tags[rows], pa.list_(pa.string())),
+            "scores": pa.array(scores, pa.list_(pa.float32())),
+            "mids": pa.array(mids, pa.list_(pa.string())),
+        }
+        write_tags(root / "tags", hashes[rows], columns)
 
 
 def put_rows(root, rows, afresh=False):
@@ -69,7 +80,7 @@ def put_rows(root, rows, afresh=False):
 
 
 def to_format_1(root):
-    """Leave of a store only what format 1 had. Its shards are the same."""
+    """Turn a store into one of format 1, which has the same shards but no index, spare catalog or run records."""
     root = Path(root)
     rows = FeatureStore(root).catalog(format1.COLUMNS)
     for folder in "catalog", ".spare/catalog", ".index":
@@ -81,5 +92,5 @@ def to_format_1(root):
 
 
 def keys_in(feature_set):
-    """The hash of each of its rows."""
+    """The content hash of each row of a feature set."""
     return [key for keys in feature_set.key_batches() for key in keys.astype(str).tolist()]
