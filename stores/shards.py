@@ -260,8 +260,20 @@ def _view(data: np.ndarray, layout: hdf5.Layout, count: int) -> Rows:
 
 
 def _read_with_h5py(path: Path, rows: slice) -> Rows:
+    """These rows as any HDF5 reader sees them. h5py's Dataset objects would take most of the time of `verify`."""
     import h5py
 
+    def read(file: h5py.File, name: str) -> np.ndarray:
+        dataset = h5py.h5d.open(file.id, name.encode())
+        space = dataset.get_space()
+        count, *row_shape = space.shape
+        start, stop, _ = rows.indices(count)
+        values = np.empty((stop - start, *row_shape), dataset.dtype)
+        corner = (start, *[0] * len(row_shape))
+        space.select_hyperslab(corner, values.shape)
+        dataset.read(h5py.h5s.create_simple(values.shape), space, values)
+        return values
+
     with h5py.File(path, "r", locking=False) as file:
-        scales = file["scales"][rows] if "scales" in file else None
-        return Rows(file["keys"][rows], file["checksums"][rows], file["features"][rows], scales)
+        scales = read(file, "scales") if file.id.links.exists(b"scales") else None
+        return Rows(read(file, "keys"), read(file, "checksums"), read(file, "features"), scales)

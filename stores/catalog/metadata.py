@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterable
+from itertools import chain
 
 import pyarrow as pa
 
 from stores.catalog.columns import SCHEMA
 
 TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "number": pa.float64(), "text": pa.string()}
+_KIND_OF_TYPE = {bool: "boolean", int: "integer", float: "number"}
 PREFIX = "crawl_"  # for a field whose name is taken, such as img2dataset's `width`
 
 
@@ -17,13 +19,15 @@ def _parse(column: pa.ChunkedArray) -> list[dict]:
     return json.loads("[" + ",".join(texts) + "]")
 
 
-def _kind(value: object) -> str:
-    """The key in TYPES for a JSON value."""
-    if isinstance(value, bool):
-        return "boolean"
-    if isinstance(value, int):
-        return "integer" if abs(value) < 2**63 else "text"
-    return "number" if isinstance(value, float) else "text"
+def _kinds_of(values: list) -> set[str]:
+    """The kinds among these JSON values. An integer too large for int64 is text."""
+    types = set(map(type, values))
+    found = {_KIND_OF_TYPE.get(value_type, "text") for value_type in types}
+    if int in types:
+        integers = [value for value in values if type(value) is int]
+        if max(map(abs, integers)) >= 2**63:
+            found.add("text")
+    return found
 
 
 def common_kinds(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -43,7 +47,11 @@ def common_kinds(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 def kinds(column: pa.ChunkedArray) -> dict[str, str]:
     """The kind of each field in a `metadata` column."""
     rows = _parse(column.drop_null())
-    return common_kinds((field, _kind(value)) for row in rows for field, value in row.items())
+    pairs = []
+    for field in dict.fromkeys(chain.from_iterable(rows)):
+        values = [row[field] for row in rows if field in row]
+        pairs += [(field, kind) for kind in _kinds_of(values)]
+    return common_kinds(pairs)
 
 
 def column_name(field: str, feature_sets: Collection[str]) -> str:

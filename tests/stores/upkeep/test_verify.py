@@ -10,6 +10,7 @@ from stores import (
     DamagedStore,
     FeatureStore,
     Pool5Error,
+    hdf5,
     parquet,
     shards,
 )
@@ -92,3 +93,11 @@ def test_verify_passes_over_a_shard_that_is_compacted_under_it(store, monkeypatc
     monkeypatch.setattr(shards, "_read_with_h5py", after_a_compact)
     monkeypatch.setattr("stores.upkeep.verify.THREADS", 1)
     assert verify(store.root).problems == []
+
+
+def test_verify_notices_a_shard_that_only_h5py_cannot_read(store):
+    path = next(store.root.glob("vgg16/*.h5"))
+    flip(path, path.read_bytes().index(b"checksums", hdf5.BLOCK))  # the dataset's name in HDF5's own metadata
+    np.testing.assert_array_equal(FeatureStore(store.root).features("vgg16", PATHS), MAPS)
+    assert verify(store.root, repair=True).problems == [f"{path}: h5py cannot read it"]
+    assert verify(store.root).problems == [] and len(FeatureStore(store.root).arrays("vgg16")) == 12
