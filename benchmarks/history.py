@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from benchmarks.measure import command, timed
 from pipeline.items import Item, to_table
+from pipeline.specs import SPECS
 from stores import catalog, manifest, runs
 from stores.catalog.columns import with_all_columns
 from stores.catalog.writer import CatalogWriter
@@ -41,11 +42,12 @@ timed("1,000 rows by hash, newly opened", "FeatureStore(root).features('siglip',
 timed("one row by path, 100 times", "for name in names(3)[:100]: store.features('siglip', [name])")
 print(open("/proc/self/status").read())
 """
-# The whole of a first run but for the reading, decoding and networks, which worker processes do in bounded memory.
+# Leaves out the reading, decoding and networks of a first run, which worker processes do in bounded memory.
 WITHOUT_WORKERS = "import benchmarks.history as h, pipeline.execution.worker as w; w.Worker.run = h.store_at_once; "
 
 
 def add_shards(folder, keys, width):
+    """Write random vectors for these keys. Every shard gets the same ones."""
     values = np.random.default_rng(len(keys)).standard_normal((SHARD, width), np.float32).astype(np.float16)
     for start in range(0, len(keys), SHARD):
         some = keys[start : start + SHARD]
@@ -55,6 +57,7 @@ def add_shards(folder, keys, width):
 
 
 def store_at_once(worker, task, crash_log=None):
+    """A stand-in for `Worker.run` that stores a vector for each file without reading it."""
     files = task.files
     hashes = [content_hash(file.path.encode()) for file in files]
     worker.claim(task.id, hashes, np.ones(len(files), bool))
@@ -67,7 +70,9 @@ def build_history(root, nights, width):
     """Each night is a source with the same file names as the others, as img2dataset gives them."""
     manifest.create(root)
     manifest.register(root, "siglip", {"kind": "array", "weights": "none", "shape": [width], "dtype": "float16"})
-    chance, writer, records = np.random.default_rng(0), CatalogWriter(root), []
+    chance = np.random.default_rng(0)
+    writer = CatalogWriter(root)
+    records = []
     numbers = pa.array([f"{number:09d}" for number in range(NIGHT)])
     for night in range(nights):
         keys = np.frombuffer(chance.bytes(16 * NIGHT).hex().encode(), KEY)
@@ -77,7 +82,8 @@ def build_history(root, nights, width):
         columns["path"] = pc.binary_join_element_wise("00000.tar/", numbers, ".jpg", "")
         columns["url"] = pc.binary_join_element_wise("https://images.example.org/", hashes, ".jpg", "")
         columns["caption"] = pc.binary_join_element_wise("A photo of something or other, number", numbers, " ")
-        day, source = START + timedelta(days=night), f"/crawls/night{night}"
+        day = START + timedelta(days=night)
+        source = f"/crawls/night{night}"
         same = {"source": source, "archive": "00000.tar", "status": "stored", "features": "siglip", "retry": False}
         same |= {"stamp": night, "size": 20_000, "format": "JPEG", "run": f"night{night}", "first_seen": day}
         writer.add(catalog.with_values(with_all_columns(pa.table(columns)), True, **same))
@@ -87,25 +93,24 @@ def build_history(root, nights, width):
     manifest.save_indexes(root)
 
 
-def nights_over(root, folder, label, first):
+def time_two_nights(root, folder, label, first):
+    """Extract two small crawls of new pictures, numbered from `first`."""
     options = ["--store", root, "--features", "vgg16", "--weights", folder / "weights", "--device", "cpu"]
     for night in range(first, first + 2):
         files = {f"{n:09d}.jpg": jpeg(n % 20) + b"%d %d" % (night, n) for n in range(1000)}
-        timed(
-            f"a night of 1,000 files {label}",
-            *command("extract", "--images", write(folder / str(night), files), *options),
-        )
+        crawl = write(folder / str(night), files)
+        timed(f"a night of 1,000 files {label}", *command("extract", "--images", crawl, *options))
 
 
-def over_history(original, nights, quick):
-    """On a copy that shares its files, which never change."""
+def time_commands(original, nights, quick):
+    """Time the commands on a copy of the history. The copy is made of hard links, as no file changes in place."""
     with tempfile.TemporaryDirectory(dir=original.parent) as temporary:
         folder = Path(temporary)
         root = shutil.copytree(original, folder / "store", copy_function=os.link)
         write_tiny_weights(folder / "weights")
         os.sync()
-        nights_over(folder / "empty", folder, "over an empty store", 0)
-        nights_over(root, folder, f"over {nights * NIGHT:,} images", 2)
+        time_two_nights(folder / "empty", folder, "over an empty store", 0)
+        time_two_nights(root, folder, f"over {nights * NIGHT:,} images", 2)
         timed("lookups", "-c", LOOKUPS, root, nights)
         half = (START + timedelta(days=nights // 2)).date()
         nightly = [
@@ -126,16 +131,15 @@ def over_history(original, nights, quick):
             timed(" ".join(map(str, arguments[:2])), *command(*arguments, "--store", root))
 
 
-def first_run(folder, count):
-    """The list names a few real files through many links."""
+def time_first_run(folder, count):
+    """Extract a list of `count` files, which names a few real ones through many links."""
     write(folder / "real", {f"{number:09d}.jpg": b"" for number in range(NIGHT)})
     with (folder / "list.txt").open("w") as file:
         for link in range(count // NIGHT):
             (folder / f"{link:05d}").symlink_to("real")
             file.writelines(f"{link:05d}/{number:09d}.jpg\n" for number in range(NIGHT))
-    from pipeline.specs import SPECS
-
-    manifest.create(root := folder / "store")
+    root = folder / "store"
+    manifest.create(root)
     manifest.register(root, "siglip", SPECS["siglip"].recipe())
     arguments = ["extract", "--images", folder / "list.txt", "--store", root]
     for label in "a first run", "an unchanged rerun":
@@ -155,14 +159,14 @@ def main(images, wide, listed, scratch, quick):
             if count and not (scratch / f"{count}x{width}").exists():
                 build_history(scratch / f"{count}x{width}", count // NIGHT, width)
         if images:
-            over_history(scratch / f"{images}x8", images // NIGHT, quick)
+            time_commands(scratch / f"{images}x8", images // NIGHT, quick)
         if wide:
             store = ["--store", scratch / f"{wide}x768"]
             for out in "all.parquet", "folder":
                 timed(f"export of {wide:,} x 768 to {out}", *command("export", "--out", Path(temporary, out), *store))
             timed(f"search of {wide:,} x 768", *command("search", "--like", "night3/00000.tar/000000007.jpg", *store))
         if listed:
-            first_run(Path(temporary, "listed"), listed)
+            time_first_run(Path(temporary, "listed"), listed)
 
 
 if __name__ == "__main__":
