@@ -125,6 +125,9 @@ def extract(as_json: bool, **options: Any) -> None:
             "--images 'crawl/{00000..00009}.tar' or --images 'crawl/*.tar'."
         )
     import pipeline
+    from pipeline.execution.imports import stop_arrow_importing_pandas
+
+    stop_arrow_importing_pandas()
 
     try:
         show(pipeline.extract(**options), as_json)
@@ -373,8 +376,10 @@ def tune_process() -> None:
 @click.option("--replace", is_flag=True, help="Drop all the rows imported before, not just those with the same id.")
 def import_(**options: Any) -> None:
     """Add a table of posts, questions or pairs to the store."""
+    from pipeline.execution.imports import stop_arrow_importing_pandas
     from stores.tables import import_table
 
+    stop_arrow_importing_pandas()
     click.echo(import_table(**options))
 
 

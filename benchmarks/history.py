@@ -60,7 +60,7 @@ def store_at_once(worker, task, crash_log=None):
     """A stand-in for `Worker.run` that stores a vector for each file without reading it."""
     files = task.files
     hashes = [content_hash(file.path.encode()) for file in files]
-    worker.claim(task.id, hashes, np.ones(len(files), bool))
+    worker.shared.claim(task.id, hashes, np.ones(len(files), bool))
     add_shards(worker.job.store / "siglip", as_keys(hashes), 8)
     pairs = zip(files, hashes, strict=True)
     return to_table([Item(file, file.path, 1, content_hash=key, features="siglip") for file, key in pairs])

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stores import journal, parquet
+from stores import index, journal, parquet
 from stores.catalog import parts
 from stores.catalog.writer import CatalogWriter
 from stores.errors import Busy, DamagedStore, InputError
@@ -212,12 +212,14 @@ def _refuse_other_files(root: Path) -> None:
 def locked(store: StrPath) -> Iterator[None]:
     """Hold the store's lock, as its only writer. First delete the temporary files that a killed writer left."""
     root = locate(store)
-    folders = [*recipes(root), parts.FOLDER, "vocabularies", f"{SPARES}/{parts.FOLDER}", "."]
-    folders += [path.name for path in root.glob(".*") if path.is_dir()]
+    folders = [root / name for name in (*recipes(root), parts.FOLDER, "vocabularies", ".")]
+    folders += [path for path in root.glob(".*") if path.is_dir()]
+    for tree in (index.FOLDER, SPARES):
+        folders += [Path(folder) for folder, _, _ in os.walk(root / tree)]
     with exclusive(root / ".lock"):
         journal.end_run(root, finished=False)
         for folder in folders:
-            clear_temporaries(root / folder)
+            clear_temporaries(folder)
         if any((root / "tables").glob(TEMPORARY)):
             with suppress(Busy), exclusive(root / "tables" / ".lock"):  # if it is busy, they are a running import's
                 clear_temporaries(root / "tables")

@@ -1,5 +1,6 @@
 import os
 
+import pandas  # noqa: F401  (or the first command that a test runs would hide it from Arrow for all later tests)
 import pytest
 
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the commands do: the tests run side by side

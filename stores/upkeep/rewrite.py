@@ -5,6 +5,7 @@ but never misses one.
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,13 @@ def rewrite(feature_set: FeatureSet, groups: Iterable[list[KeptRows]]) -> None:
     """Replace each group of shards by one shard of their kept rows."""
     written: set[str] = set()  # a shard is named after its keys, so a new one can take an old one's name
     unindexed_rows = 0
+    unsynced_folders: set[Path] = set()  # synced together, as a sync takes far longer than a deletion
+
+    def commit() -> None:
+        while unsynced_folders:
+            sync(unsynced_folders.pop())
+        feature_set.save_index()
+
     for group in groups:
         if len(group) == 1 and group[0].mask.all():
             continue
@@ -32,15 +40,14 @@ def rewrite(feature_set: FeatureSet, groups: Iterable[list[KeptRows]]) -> None:
         if pieces:
             written.add(feature_set.shard_type.write(feature_set.folder, pieces).name)
             unindexed_rows += sum(mask.sum() for _, mask in group)
-        old_paths = [shard.path for shard, _ in group if shard.path.name not in written]
-        for path in old_paths:
-            path.unlink()
-        for folder in {path.parent for path in old_paths}:
-            sync(folder)
+        for shard, _ in group:
+            if shard.path.name not in written:
+                shard.path.unlink()
+                unsynced_folders.add(shard.path.parent)
         if unindexed_rows >= KEYS_AT_ONCE:  # or else each reader would index the new shards for itself
-            feature_set.save_index()
+            commit()
             unindexed_rows = 0
-    feature_set.save_index()
+    commit()
 
 
 def drop_rows(feature_set: FeatureSet, dropped: EntryFlags) -> None:
