@@ -40,11 +40,14 @@ def mrr(rankings: list[list[str]], truths: list[list[str]], pool: set[str]) -> f
 def baseline(train: Table, test: Table, task: str, pool: set[str], embedded: bool) -> float:
     """The best of a few settings on the test part itself, which flatters it."""
     vectorizer = TfidfVectorizer(min_df=2, sublinear_tf=True)
-    known, new = vectorizer.fit_transform(question_texts(train)[1]), vectorizer.transform(question_texts(test)[1])
+    known, new = (
+        vectorizer.fit_transform(question_texts(train).wholes),
+        vectorizer.transform(question_texts(test).wholes),
+    )
     if embedded:
         encode = Resources().encoders.open("english").encode
-        known = sparse.hstack([known, encode(question_texts(train)[1])], format="csr")
-        new = sparse.hstack([new, encode(question_texts(test)[1])], format="csr")
+        known = sparse.hstack([known, encode(question_texts(train).wholes)], format="csr")
+        new = sparse.hstack([new, encode(question_texts(test).wholes)], format="csr")
     binarizer = MultiLabelBinarizer()
     marks = binarizer.fit_transform(
         [x for x in row if task == CATEGORIES or x in pool] for row in labels_of(task, train)

@@ -20,7 +20,9 @@ class Variant:
     extra_layers: int = 0  # after the joint embedding
 
 
-IMAGE_TO_TEXTS, TEXT_TO_IMAGES = BOTH = ("image-to-texts", "text-to-images")
+IMAGE_TO_TEXTS = "image-to-texts"
+TEXT_TO_IMAGES = "text-to-images"
+BOTH = (IMAGE_TO_TEXTS, TEXT_TO_IMAGES)
 CHANCE = ("random", "weighted-random")
 NETWORKS = {
     "image-only": Variant("image", text=None),
@@ -59,6 +61,8 @@ PAPER_ONLY = (
 
 @dataclass(kw_only=True)
 class CqaConfig(Config):
+    """CQA's settings, besides those that every model has."""
+
     tasks: Literal["both", "categories", "experts"] = "both"  # of those that the table has labels for
     min_category_questions: int | None = None  # rarer ones fold into their parents; None scales with the table
     min_expert_answers: int | None = None  # None scales with the table
@@ -93,14 +97,19 @@ class CqaConfig(Config):
             raise InputError(f"dropout is {self.dropout}. Set it to at least 0 and below 1.")
         if self.variant and self.variant not in VARIANTS:
             raise InputError(f"cqa has no variant named {self.variant!r}. Choose from {', '.join(VARIANTS)}.")
-        for name in DEFAULT_ONLY if self.variant else PAPER_ONLY:
+        if self.variant:
+            self._refuse_changes(DEFAULT_ONLY, owner="the default preset")
+        else:
+            self._refuse_changes(PAPER_ONLY, owner="--preset paper and the variants")
+
+    def _refuse_changes(self, names: tuple[str, ...], owner: str) -> None:
+        for name in names:
             if getattr(self, name) != getattr(CqaConfig, name):
-                reader = "the default preset" if self.variant else "--preset paper and the variants"
-                raise InputError(f"{name} is a setting of {reader}, and would do nothing here. Leave it out.")
+                raise InputError(f"{name} is a setting of {owner}, and would do nothing here. Leave it out.")
 
 
 def configure(preset: str, variant: str | None) -> CqaConfig:
-    """Every variant is one of the paper's, so naming one implies its preset."""
+    """The settings of a preset and variant. Every variant is one of the paper's, so naming one implies that preset."""
     variant = None if variant == "default" else variant
     if preset == "paper" or variant:
         return CqaConfig(

@@ -1,4 +1,4 @@
-"""How both tasks are scored. Each function takes (questions, labels) arrays."""
+"""The metrics of both tasks. `scores`, `assigned` and `truth` are (questions, labels) arrays."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ import numpy as np
 
 from models.metrics import Ratio, Ratios, ranking_ratios, values_of
 
-COUNTS = ("true", "assigned", "right")  # of questions, for one category
+COUNTS = ("true", "assigned", "right")  # how many questions have a category, were assigned it, and both
+HITS_AT = (1, 3, 5, 10)
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:
@@ -19,23 +20,29 @@ def micro_f1(assigned: np.ndarray, truth: np.ndarray) -> float:
 
 
 def category_ratios(scores: np.ndarray, assigned: np.ndarray, truth: np.ndarray) -> Ratios:
-    """Over the questions that have a true category. Macro-F1 is over those true or assigned at least once."""
+    """The metrics over the questions that have a true category.
+
+    Macro-F1 averages over the categories that are true or assigned at least once.
+    """
     scored = np.any(truth, axis=1)
     assigned = assigned & scored[:, None]
-    twice_both = 2 * (assigned & truth).astype(np.int8)
-    either = assigned.astype(np.int8) + truth
+    # F1 = 2 * right / (assigned + true)
+    twice_right = 2 * (assigned & truth).astype(np.int8)
+    assigned_plus_true = assigned.astype(np.int8) + truth
+    best_is_true = truth[np.arange(len(truth)), scores.argmax(1)]
     return {
         "exact_match": Ratio.mean((assigned == truth).all(1), scored),
-        "micro_f1": Ratio(twice_both.sum(1), either.sum(1)),
-        "macro_f1": Ratio(twice_both, either),
-        "top1": Ratio.mean(truth[np.arange(len(truth)), scores.argmax(1)], scored),
+        "micro_f1": Ratio(twice_right.sum(1), assigned_plus_true.sum(1)),
+        "macro_f1": Ratio(twice_right, assigned_plus_true),
+        "top1": Ratio.mean(best_is_true, scored),
     }
 
 
 def expert_ratios(scores: np.ndarray, truth: np.ndarray) -> Ratios:
-    """By the rank of the first true answerer, over the questions that have one."""
-    ranks = np.take_along_axis(truth, best_first(scores), 1).argmax(1) + 1
-    return ranking_ratios(ranks, np.any(truth, axis=1), (1, 3, 5, 10))
+    """The metrics of the first true answerer's rank, over the questions that have one."""
+    ranked_truth = np.take_along_axis(truth, best_first(scores), 1)
+    ranks = ranked_truth.argmax(1) + 1
+    return ranking_ratios(ranks, np.any(truth, axis=1), HITS_AT)
 
 
 def expert_metrics(scores: np.ndarray, truth: np.ndarray) -> dict[str, float]:
@@ -43,20 +50,21 @@ def expert_metrics(scores: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 
 def by_category(names: Sequence[str], assigned: np.ndarray, truth: np.ndarray) -> dict[str, dict[str, float]]:
+    """The counts, precision, recall and F1 of each category."""
     counts = np.stack([truth.sum(0), assigned.sum(0), (assigned & truth).sum(0)], axis=1)
-    return {name: _category(*row) for name, row in zip(names, counts.tolist(), strict=True)}
+    return {name: _category_results(*row) for name, row in zip(names, counts.tolist(), strict=True)}
 
 
 def pooled_by_category(folds: Sequence[dict[str, dict[str, float]]]) -> dict[str, dict[str, float]]:
-    """Each category over the folds that kept it."""
+    """Add up each category's `by_category` results over the folds that kept it."""
     totals: dict[str, np.ndarray] = {}
     for fold in folds:
-        for name, found in fold.items():
-            totals[name] = totals.get(name, 0) + np.array([found[count] for count in COUNTS])
-    return {name: _category(*counts.tolist()) for name, counts in totals.items()}
+        for name, results in fold.items():
+            totals[name] = totals.get(name, 0) + np.array([results[count] for count in COUNTS])
+    return {name: _category_results(*counts.tolist()) for name, counts in totals.items()}
 
 
-def _category(true: int, assigned: int, right: int) -> dict[str, float]:
+def _category_results(true: int, assigned: int, right: int) -> dict[str, float]:
     """A measure whose denominator is 0 is left out."""
     denominators = {"precision": assigned, "recall": true, "f1": (assigned + true) / 2}
     measures = {name: right / denominator for name, denominator in denominators.items() if denominator}

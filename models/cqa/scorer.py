@@ -1,4 +1,4 @@
-"""What the default, the paper's networks and the chance baselines have in common."""
+"""The interface that the default and the paper's networks implement, and the two chance baselines."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from models.resources import Resources
 from models.training.loop import Trainer
 from stores.tables import Table
 
-Tensors = dict[str, Any]  # by name: tensors or arrays
+PAPER_THRESHOLD = 0.5
 
 
 @dataclass
@@ -23,8 +23,8 @@ class Scores:
 
     labels: np.ndarray  # (questions, labels), from 0 to 1
     picture_weight: np.ndarray | None = None  # (questions,), 0 without a picture
-    words: np.ndarray | None = None  # (questions, the first words)
-    regions: np.ndarray | None = None  # (questions, regions)
+    words: np.ndarray | None = None  # (questions, words): the weight of each of a question's first words
+    regions: np.ndarray | None = None  # (questions, regions): the weight of each region of its picture
 
 
 class Scorer(ABC):
@@ -42,43 +42,50 @@ class Scorer(ABC):
     def score(self, table: Table, explain: bool = False) -> dict[str, Scores]: ...
 
     def feature_sets(self) -> list[str]:
+        """The store's feature sets that scoring reads."""
         return []
 
     def assign(self, scores: np.ndarray) -> np.ndarray:
-        """Which categories these scores assign. The paper cuts at one half."""
-        return scores >= 0.5
+        """(questions, categories) booleans: which categories these scores assign."""
+        return scores >= PAPER_THRESHOLD
 
     def knows_askers(self, table: Table) -> list[bool | None]:
-        """Whether there is any history of each question's author. None where it has no author, or none is read."""
+        """Whether the run has any history of each question's author. None without an author, or if it reads none."""
         return [None] * len(table)
 
-    def state(self) -> tuple[dict[str, Any], Tensors]:
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scorer's entries in vocabulary.json, and its tensors or arrays by name."""
         return {}, {}
 
     @abstractmethod
     def restore(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None: ...
 
 
-class Chance(Scorer):
+class ChanceScorer(Scorer):
     """The paper's Random and Weighted Random, which need only the labels' counts."""
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
         """There is nothing to learn."""
 
     def restore(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        """There is nothing to take back."""
+        """There is nothing to load."""
 
     def score(self, table: Table, explain: bool = False) -> dict[str, Scores]:
         # Seeded by its id, a question gets the same draw in any table.
         seeds = [xxhash.xxh3_64_intdigest(f"{self.config.seed} {value}".encode()) for value in table.ids]
-        return {
-            task: Scores(labels.raise_parents(np.stack([self._draw(labels, seed) for seed in seeds])))
-            for task, labels in self.tasks.items()
-        }
+        scores = {}
+        for task, labels in self.tasks.items():
+            draws = np.stack([self._draw(labels, seed) for seed in seeds])
+            scores[task] = Scores(labels.raise_parents(draws))
+        return scores
 
     def _draw(self, labels: Labels, seed: int) -> np.ndarray:
-        rng, weighted = np.random.default_rng(seed), self.config.variant == "weighted-random"
+        """One question's scores: 1 for a single random category, or a ranking of all experts."""
+        rng = np.random.default_rng(seed)
+        is_weighted = self.config.variant == "weighted-random"
         shares = np.array(labels.alone) / sum(labels.alone)
-        if labels.task == CATEGORIES:
-            return 1.0 * (np.arange(len(labels)) == rng.choice(len(labels), p=shares if weighted else None))
-        return shares if weighted else rng.random(len(labels))
+        if labels.task != CATEGORIES:
+            return shares if is_weighted else rng.random(len(labels))
+        scores = np.zeros(len(labels))
+        scores[rng.choice(len(labels), p=shares if is_weighted else None)] = 1
+        return scores

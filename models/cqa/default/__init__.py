@@ -1,1 +1,1 @@
-"""CQA's default scorer: its features, its evidence and its network."""
+"""CQA's default preset. It computes evidence for each pair of a question and a label, and a small network weighs it."""

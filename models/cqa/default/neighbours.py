@@ -1,6 +1,6 @@
-"""The labels of the remembered questions that are most like a new one, in words, meaning or picture.
+"""Evidence from the labels of the past questions that are most like a new one.
 
-Q: questions asked about, M: questions remembered, L: labels.
+Shapes: Q questions to score, N past questions, L labels.
 """
 
 import numpy as np
@@ -10,53 +10,78 @@ from scipy import sparse
 from models.cqa.default.constants import Constants
 from models.cqa.default.features import Features
 
-ALWAYS_SEARCHED = 100  # questions; a word in no more than these is never too common
+NEVER_COMMON = 100  # a word in at most this many questions is always searched for
 
 
-class Nearest:
-    """Each question's nearest remembered ones, by a (Q, M) similarity."""
+class Neighbours:
+    """The `count` most similar past questions of each new one, given their (Q, N) similarities."""
 
     def __init__(self, similarity: torch.Tensor, truth: sparse.csr_matrix, count: int) -> None:
         self.similarity, self.rows = similarity.topk(min(count, truth.shape[0]), sorted=False)
         self.truth = truth
 
     def votes(self, temperature: float) -> np.ndarray:
-        """(Q, L): each label's share of them, the nearer counting for more."""
-        return self._total((self.similarity / temperature).softmax(1))
+        """(Q, L): each label's share of the neighbours, where nearer ones count for more."""
+        return self._sum_by_label((self.similarity / temperature).softmax(1))
 
     def closeness(self, temperature: float) -> np.ndarray:
-        """(Q, L): a soft maximum of the similarity of those with each label. Unlike votes, it is fair to rare ones."""
+        """(Q, L): a soft maximum of the similarity of the neighbours with each label.
+
+        Unlike votes, it is fair to rare labels.
+        """
         weights = (self.similarity / temperature).exp()
-        least = weights.amin(1, keepdim=True)  # those that tie for the last place are an arbitrary choice
-        return temperature * np.log(self._total(weights - least) + least.numpy())
+        # Which of the questions that tie for the last place are neighbours is arbitrary, so those add nothing.
+        least = weights.amin(1, keepdim=True)
+        return temperature * np.log(self._sum_by_label(weights - least) + least.numpy())
 
-    def _total(self, weights: torch.Tensor) -> np.ndarray:
-        starts = np.arange(len(weights) + 1) * weights.shape[1]
-        cells = weights.numpy().ravel(), self.rows.numpy().ravel(), starts
-        return (sparse.csr_matrix(cells, shape=(len(weights), self.truth.shape[0])) @ self.truth).toarray()
+    def _sum_by_label(self, weights: torch.Tensor) -> np.ndarray:
+        questions, count = weights.shape
+        row_starts = np.arange(questions + 1) * count
+        cells = (weights.numpy().ravel(), self.rows.numpy().ravel(), row_starts)
+        weight_matrix = sparse.csr_matrix(cells, shape=(questions, self.truth.shape[0]))
+        return (weight_matrix @ self.truth).toarray()
 
 
-class Search:
-    """The words and pictures of a task's remembered questions, laid out for finding the nearest."""
+class EmbeddingIndex:
+    """Finds neighbours by the dot product of dense embeddings."""
 
-    def __init__(self, features: Features, truth: np.ndarray, channels: int, constants: Constants) -> None:
-        """Pictures are compared by their first `channels`, which are those of the best feature set."""
-        self.constants = constants
+    def __init__(self, embeddings: np.ndarray, truth: np.ndarray, constants: Constants) -> None:
+        self.embeddings = torch.from_numpy(embeddings).float()
         self.truth = sparse.csr_matrix(truth, dtype=np.float32)
-        is_rare = features.words.getnnz(axis=0) <= max(ALWAYS_SEARCHED, constants.common_share * len(truth))
-        self.by_word = (sparse.diags(is_rare.astype(np.float32)) @ features.words.T).tocsr()
-        self.by_word.eliminate_zeros()
-        pictures = features.picture[features.pictured]
+        self.count = constants.neighbours
+
+    def search(self, embeddings: np.ndarray) -> Neighbours:
+        return Neighbours(torch.from_numpy(embeddings) @ self.embeddings.T, self.truth, self.count)
+
+
+class WordIndex:
+    """Finds neighbours by TF-IDF. It leaves out common words, which would slow the search."""
+
+    def __init__(self, tfidf: sparse.csr_matrix, truth: np.ndarray, constants: Constants) -> None:
+        most_questions = max(NEVER_COMMON, constants.common_share * len(truth))
+        is_rare = tfidf.getnnz(axis=0) <= most_questions
+        self.questions_by_word = (sparse.diags(is_rare.astype(np.float32)) @ tfidf.T).tocsr()
+        self.questions_by_word.eliminate_zeros()
+        self.truth = sparse.csr_matrix(truth, dtype=np.float32)
+        self.count = constants.neighbours
+
+    def search(self, tfidf: sparse.csr_matrix) -> Neighbours:
+        similarity = (tfidf @ self.questions_by_word).toarray()
+        return Neighbours(torch.from_numpy(similarity), self.truth, self.count)
+
+
+class PictureIndex:
+    """Finds neighbours among the past questions that have a picture. It compares only the given columns."""
+
+    def __init__(self, features: Features, columns: slice, truth: np.ndarray, constants: Constants) -> None:
+        pictures = features.picture_embedding[features.has_picture]
         self.mean_picture = pictures.sum(0, dtype=np.float32) / max(1, len(pictures))
-        self.pictures = torch.from_numpy(pictures[:, :channels]).float()
-        self.picture_truth = self.truth[features.pictured]
+        self.columns = columns
+        self.index = EmbeddingIndex(pictures[:, columns], truth[features.has_picture], constants)
 
-    def by_words(self, words: sparse.csr_matrix, temperature: float) -> np.ndarray:
-        similarity = torch.from_numpy((words @ self.by_word).toarray())
-        return Nearest(similarity, self.truth, self.constants.neighbours).closeness(temperature)
-
-    def by_picture(self, pictures: np.ndarray, temperature: float) -> np.ndarray:
-        if not len(self.pictures):
-            return np.zeros((len(pictures), self.truth.shape[1]))
-        similarity = torch.from_numpy(pictures[:, : self.pictures.shape[1]]) @ self.pictures.T
-        return Nearest(similarity, self.picture_truth, self.constants.neighbours).closeness(temperature)
+    def closeness(self, pictures: np.ndarray, temperature: float) -> np.ndarray:
+        """As `Neighbours.closeness`, or zeros if no past question has a picture."""
+        past_pictures, labels = self.index.truth.shape
+        if not past_pictures:
+            return np.zeros((len(pictures), labels))
+        return self.index.search(pictures[:, self.columns]).closeness(temperature)

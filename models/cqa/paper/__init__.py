@@ -1,1 +1,1 @@
-"""CQA's networks as published."""
+"""CQA's networks as the paper publishes them, with the baselines and ablations of its tables."""

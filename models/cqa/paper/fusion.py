@@ -1,6 +1,6 @@
 """The ways to combine a question's text and picture into one joint embedding.
 
-B: questions, T: words, R: regions, D: dimension.
+Shapes: B questions, T words, R regions, D dimension.
 """
 
 from collections.abc import Callable
@@ -13,24 +13,28 @@ from torch import Tensor, nn
 
 from models.tensors import weighted
 
-MCB_WIDENING = 8  # the sketch's size over D
+MCB_WIDENING = 8  # MCB's sketch has this many times D values
+CO_ATTENTION_LEVELS = 3  # words, phrases and the question
+TEXT, IMAGE = 0, 1  # the rows of MCB's buckets and signs
 
 
 @dataclass
 class Sizes:
-    dimension: int
-    attention: int
+    """The widths that a fusion is built for."""
+
+    dimension: int  # D
+    attention: int  # of an attention layer
     embedding: int  # of a word
     phrase: int  # the text CNN's filters
 
 
 @dataclass
 class Encoded:
-    """What a fusion may draw on. A network leaves out the side that its variant does not read."""
+    """The encoded text and picture of a batch of questions, which is the input of every fusion."""
 
     text: Tensor  # v_T (B, D)
     regions: Tensor  # v_i (B, R, D), zeros without a picture
-    pictured: Tensor  # (B,)
+    has_picture: Tensor  # (B,)
     words: Tensor  # (B, T, embedding)
     phrases: Tensor  # (B, T, phrase)
     is_word: Tensor  # (B, T), false for padding
@@ -41,6 +45,8 @@ class Encoded:
 
 
 class Fused(NamedTuple):
+    """The output of a fusion. Not every fusion has a picture weight or attends to regions."""
+
     joint: Tensor  # v_IT (B, the fusion's `size`)
     picture_weight: Tensor | None = None  # (B,)
     regions: Tensor | None = None  # attention (B, R)
@@ -64,6 +70,8 @@ def sum_product(text: Tensor, image: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
+    """Additive attention of one query over a question's regions or words."""
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.items = nn.Linear(sizes.dimension, sizes.attention, bias=False)
@@ -76,17 +84,21 @@ class Attention(nn.Module):
         hidden = self.items(items) + self.query(query)[:, None]
         hidden = torch.tanh(self.norm(hidden.flatten(0, 1))).view_as(hidden)  # eq. 6
         scores = self.score(hidden)[..., 0].float()
-        return (scores if allowed is None else scores.masked_fill(~allowed, -torch.inf)).softmax(1)  # eq. 7
+        if allowed is not None:
+            scores = scores.masked_fill(~allowed, -torch.inf)
+        return scores.softmax(1)  # eq. 7
 
 
 class Fusion(nn.Module):
+    """The base class of the modules that turn Encoded into Fused."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size  # of the joint embedding
 
 
 class Plain(Fusion):
-    """A fusion without weights."""
+    """A fusion that has no weights to learn."""
 
     def __init__(self, size: int, combine: Callable[[Encoded], Tensor]) -> None:
         super().__init__(size)
@@ -108,7 +120,7 @@ class GlobalWeight(Fusion):
     def forward(self, x: Encoded) -> Fused:
         image = x.image
         hidden = torch.tanh(self.hidden(torch.cat([image, x.text], 1)))  # eq. 1
-        weight = torch.sigmoid(self.score(hidden)) * x.pictured[:, None]  # eq. 2
+        weight = torch.sigmoid(self.score(hidden)) * x.has_picture[:, None]  # eq. 2
         mixed = weight * image + (1 - weight) * self.fall_back(x.text)  # eq. 3, 4
         return Fused(sum_product(x.text, mixed), weight[:, 0])
 
@@ -123,15 +135,17 @@ class WeightedAttention(Fusion):
 
     def forward(self, x: Encoded) -> Fused:
         items = torch.cat([x.regions, self.fall_back(x.text)[:, None]], 1)  # eq. 9
-        allowed = F.pad(x.pictured[:, None].expand(-1, x.regions.shape[1]), (0, 1), value=True)
+        regions_allowed = x.has_picture[:, None].expand(-1, x.regions.shape[1])
+        allowed = F.pad(regions_allowed, (0, 1), value=True)  # the fall-back always is
         weights = self.attention(items, x.text, allowed)
-        return Fused(sum_product(x.text, weighted(weights, items)), 1 - weights[:, -1], weights[:, :-1])
+        joint = sum_product(x.text, weighted(weights, items))
+        return Fused(joint, picture_weight=1 - weights[:, -1], regions=weights[:, :-1])
 
 
 class StackedAttention(Fusion):
-    """SAN (Yang et al., 2016): each further layer asks with the text plus what was found.
+    """SAN (Yang et al., 2016): each layer's query is the text plus the results of the layers before it.
 
-    The joint embedding is of the last layer's query and what that layer found.
+    The joint embedding combines the last layer's query with that layer's result.
     """
 
     def __init__(self, sizes: Sizes, layers: int) -> None:
@@ -140,12 +154,13 @@ class StackedAttention(Fusion):
         self.joins_query = True  # false in runs of release 0.1.0, which were trained to join the text
 
     def forward(self, x: Encoded) -> Fused:
-        query, found = x.text, torch.zeros_like(x.text)
+        query = x.text
+        attended = torch.zeros_like(x.text)
         for layer in self.layers:
-            query = query + found
+            query = query + attended
             weights = layer(x.regions, query)
-            found = weighted(weights, x.regions)  # eq. 8
-        return Fused(sum_product(query if self.joins_query else x.text, found), regions=weights)
+            attended = weighted(weights, x.regions)  # eq. 8
+        return Fused(sum_product(query if self.joins_query else x.text, attended), regions=weights)
 
 
 class CoAttention(Fusion):
@@ -157,8 +172,12 @@ class CoAttention(Fusion):
         self.word = nn.Linear(sizes.embedding, size)
         self.phrase = nn.Linear(sizes.phrase, size)
         self.question = nn.LSTM(size, size, batch_first=True)
-        self.first, self.second, self.third = (nn.ModuleList(Attention(sizes) for _ in range(3)) for _ in range(3))
-        self.merge = nn.ModuleList(Transform(2 * size, size) for _ in range(3))
+        # Each level attends three times: to the text alone, to the regions, and to the text again.
+        levels = range(CO_ATTENTION_LEVELS)
+        self.first = nn.ModuleList(Attention(sizes) for _ in levels)
+        self.second = nn.ModuleList(Attention(sizes) for _ in levels)
+        self.third = nn.ModuleList(Attention(sizes) for _ in levels)
+        self.merge = nn.ModuleList(Transform(2 * size, size) for _ in levels)
 
     def forward(self, x: Encoded) -> Fused:
         phrases = torch.tanh(self.phrase(x.phrases))
@@ -189,14 +208,15 @@ class CompactBilinear(Fusion):
 
     def forward(self, x: Encoded) -> Fused:
         # A product with zeros would erase the text, so ones stand in for a missing picture.
-        image = torch.where(x.pictured[:, None], x.image, 1.0)
-        product = torch.fft.irfft(self._spectrum(x.text, 0) * self._spectrum(image, 1), self.size)
+        image = torch.where(x.has_picture[:, None], x.image, 1.0)
+        product = torch.fft.irfft(self._spectrum(x.text, TEXT) * self._spectrum(image, IMAGE), self.size)
         rooted = product * (product.abs() + 1e-3).rsqrt()  # the signed square root, with a finite slope at 0
         return Fused(F.normalize(rooted) * self.size**0.5)
 
     def _spectrum(self, vectors: Tensor, side: int) -> Tensor:
-        sketch = self.signs.new_zeros(len(vectors), self.size)
-        return torch.fft.rfft(sketch.index_add(1, self.buckets[side], vectors.float() * self.signs[side]))
+        signed = vectors.float() * self.signs[side]
+        sketch = signed.new_zeros(len(vectors), self.size).index_add(1, self.buckets[side], signed)
+        return torch.fft.rfft(sketch)
 
 
 FUSIONS: dict[str, Callable[[Sizes], Fusion]] = {

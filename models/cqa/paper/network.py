@@ -1,8 +1,9 @@
 """The paper's networks: one for each main task, and one for the auxiliary matching tasks.
 
-B: questions, T: words, R: regions, D: dimension. A batch holds `words` (B, T), `pictured` (B,)
-and, if any question has a picture, `regions` (pictures, R, channels) with their rows in `picture_rows`.
+Shapes: B questions, T words, R regions, D dimension. `Inputs` says what a batch holds.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ EXTRA_LAYER_SHARE = 0.75  # of D: two such layers give SAN about as many weights
 
 
 class TextCnn(nn.Module):
-    """Kim (2014). Without filters, it is the mean of the word embeddings."""
+    """The text CNN of Kim (2014). Without filters, it gives the mean of the word embeddings."""
 
     def __init__(self, vocabulary: int, embedding: int, filters: tuple[int, ...]) -> None:
         super().__init__()
@@ -34,14 +35,15 @@ class TextCnn(nn.Module):
 
     def forward(self, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The text's vector (B, size), its phrases (B, T, size) and its words (B, T, embedding)."""
-        words, is_word = self.embedding(numbers), (numbers != PAD)[..., None]
+        words = self.embedding(numbers)
+        is_word = (numbers != PAD)[..., None]
         if not self.filters:
             return words.sum(1) / is_word.sum(1), words, words
-        length, size = words.shape[1:]
+        _, length, size = words.shape
         padded = F.pad(words, (0, 0, 0, len(self.filters) - 1))
         windows = torch.cat([padded[:, shift : shift + length] for shift in range(len(self.filters))], 2)
-        phrases = torch.cat([f(windows[..., : width * size]) for width, f in enumerate(self.filters, 1)], 2)
-        phrases = F.relu(phrases) * is_word
+        by_width = [layer(windows[..., : width * size]) for width, layer in enumerate(self.filters, 1)]
+        phrases = F.relu(torch.cat(by_width, 2)) * is_word
         return phrases.max(1).values, phrases, words
 
 
@@ -56,6 +58,14 @@ class ExpertLayer(nn.Module):
 
     def forward(self, joint: Tensor) -> Tensor:
         return self.experts(self.matching(self.question(joint)))
+
+
+class TaskOutput(NamedTuple):
+    """A task network's logits, with the steps that led to them."""
+
+    logits: Tensor  # (B, labels)
+    fused: Fused
+    encoded: Encoded
 
 
 class TaskNetwork(nn.Module):
@@ -76,14 +86,15 @@ class TaskNetwork(nn.Module):
         self.matching_text: TextCnn | None = None
 
         layers: list[nn.Module] = []
-        joint, width = self.fusion.size, round(EXTRA_LAYER_SHARE * self.size)
+        width = self.fusion.size
+        extra_width = round(EXTRA_LAYER_SHARE * self.size)
         for _ in range(variant.extra_layers):
-            layers.append(Transform(joint, width))
-            joint = width
+            layers.append(Transform(width, extra_width))
+            width = extra_width
         if labels.task == CATEGORIES:
-            layers.append(nn.Linear(joint, len(labels)))
+            layers.append(nn.Linear(width, len(labels)))
         else:
-            layers.append(ExpertLayer(joint, config.expert_dimension, len(labels)))
+            layers.append(ExpertLayer(width, config.expert_dimension, len(labels)))
         self.head = nn.Sequential(*layers)
 
     def start_at_base_rates(self, truth: np.ndarray) -> None:
@@ -98,13 +109,13 @@ class TaskNetwork(nn.Module):
             output.get_parameter("bias").copy_(torch.from_numpy(rates).logit())
 
     def load_revision_1(self, weights: dict[str, Tensor]) -> None:
-        """Take the weights of a run of release 0.1.0, and score as it did."""
+        """Load the weights of a run of release 0.1.0, whose experts had no bias, and score as it did."""
         if isinstance(self.fusion, StackedAttention):
             self.fusion.joins_query = False
         biases = {name: value for name, value in self.state_dict().items() if name.endswith("experts.bias")}
         self.load_state_dict({name: torch.zeros_like(value) for name, value in biases.items()} | weights)
 
-    def ground(self, matching_text: TextCnn) -> None:
+    def add_matching_text(self, matching_text: TextCnn) -> None:
         """Begin stage 2: add the matching tasks' text CNN to this one, and freeze both."""
         self.matching_text = matching_text.requires_grad_(False)
         self.text.requires_grad_(False)
@@ -112,22 +123,23 @@ class TaskNetwork(nn.Module):
         self.halve = nn.Linear(2 * self.text.size, self.text.size, bias=False)
         nn.init.eye_(self.halve.weight)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Fused, Encoded]:
-        """Logits (B, labels), with what led to them."""
+    def forward(self, batch: Batch) -> TaskOutput:
         text, phrases, words = self.text(batch["words"])
         if self.matching_text is not None:
-            text = self.halve(torch.cat([text, self.matching_text(batch["words"])[0]], 1))
+            matching_text, _, _ = self.matching_text(batch["words"])
+            text = self.halve(torch.cat([text, matching_text], 1))
         text = self.text_transform(self.dropout(text))
-        pictured = batch["pictured"] & (self.region_transform is not None)
+        has_picture = batch["has_picture"] & (self.region_transform is not None)
         if self.region_transform is not None and "regions" in batch:
             # Only real pictures are transformed, so that missing ones stay out of the batch norm.
-            found = self.region_transform(as_compute(batch["regions"]))
-            regions = found.new_zeros(len(text), *found.shape[1:]).index_copy(0, batch["picture_rows"], found)
+            pictures = self.region_transform(as_compute(batch["regions"]))
+            zeros = pictures.new_zeros(len(text), *pictures.shape[1:])
+            regions = zeros.index_copy(0, batch["picture_rows"], pictures)
         else:
             regions = text.new_zeros(len(text), 1, self.size)
-        encoded = Encoded(text, regions, pictured, words, phrases, batch["words"] != PAD)
+        encoded = Encoded(text, regions, has_picture, words, phrases, batch["words"] != PAD)
         fused = self.fusion(encoded)
-        return self.head(self.dropout(fused.joint)).float(), fused, encoded
+        return TaskOutput(self.head(self.dropout(fused.joint)).float(), fused, encoded)
 
 
 class MatchingNetwork(nn.Module):
@@ -145,15 +157,16 @@ class MatchingNetwork(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits (directions, B, candidates). The first candidate is the true one."""
-        text = self.text_transform(self.dropout(self.text(batch["words"])[0]))
+        text, _, _ = self.text(batch["words"])
+        text = self.text_transform(self.dropout(text))
         image = self.region_transform(as_compute(batch["regions"])).mean(1)
         # The batch is shuffled, so a question's neighbours are random negatives that cost no further encoding.
         rows = torch.arange(len(text), device=text.device)
-        others = (rows[:, None] + rows[:CANDIDATES]) % len(text)
-        pairs = [
-            sum_product(text[others], image[:, None])
-            if direction == IMAGE_TO_TEXTS
-            else sum_product(text[:, None], image[others])
-            for direction in self.directions
-        ]
+        candidates = (rows[:, None] + rows[:CANDIDATES]) % len(text)
+        pairs = []
+        for direction in self.directions:
+            if direction == IMAGE_TO_TEXTS:
+                pairs.append(sum_product(text[candidates], image[:, None]))
+            else:
+                pairs.append(sum_product(text[:, None], image[candidates]))
         return self.score(torch.stack(pairs))[..., 0].float()

@@ -7,10 +7,10 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 from models import load, train
-from models.cqa.default import memory, names, scorer
-from models.cqa.default.neighbours import Nearest
-from models.cqa.default.ranker import Ranker
-from models.cqa.default.ridge import predict, ridge
+from models.cqa.default import evidence, names, scorer
+from models.cqa.default.neighbours import Neighbours
+from models.cqa.default.network import EvidenceNetwork
+from models.cqa.default.ridge import fit_ridge, predict_ridge
 from models.text.encoder import MULTILINGUAL
 from stores.tables import read_table
 from tests.builders import build_store
@@ -82,7 +82,7 @@ def test_one_kind_of_label_trains_one_task(pictured, tmp_path, dropped, kept, em
 
 
 def test_labels_that_are_noise_are_not_learned(tmp_path):
-    """The ranker would fit these if a question's own labels reached its evidence."""
+    """The network would fit these if a question's own labels reached its evidence."""
     rng = np.random.default_rng(0)
     rows = blank(
         300,
@@ -111,9 +111,9 @@ def test_a_new_question_goes_to_whoever_is_active_now(tmp_path):
 
 
 def test_a_table_past_the_sample_sizes_still_trains(pictured, tmp_path, monkeypatch):
-    monkeypatch.setattr(scorer, "RANKER_ROWS", 60)
-    monkeypatch.setattr(scorer, "CHUNK", 16)
-    monkeypatch.setattr(memory, "REMEMBERED", 50)
+    monkeypatch.setattr(scorer, "MAX_NETWORK_ROWS", 60)
+    monkeypatch.setattr(evidence, "QUESTIONS_AT_ONCE", 16)
+    monkeypatch.setattr("models.cqa.default.questions.MAX_SAVED", 50)
     assert fit(pictured[1], tmp_path, pictured[0]).evaluate(pictured[2]).metrics["micro_f1"] > 0.85
 
 
@@ -129,14 +129,15 @@ def test_ridge_agrees_with_scikit_learn(form, width):
     rng = np.random.default_rng(0)
     features, targets = rng.random((80, width), dtype=np.float32), rng.random((80, 3)) < 0.3
     expected = Ridge(alpha=2 * features.var(0).sum()).fit(features, targets * 1.0).predict(features)
-    np.testing.assert_allclose(predict(form(features), ridge(form(features), targets, [9, 2])[1]), expected, atol=0.01)
+    weights = fit_ridge(form(features), targets, [9, 2])
+    np.testing.assert_allclose(predict_ridge(form(features), weights)[1], expected, atol=0.01)
 
 
 def test_the_network_learns_from_no_more_rows_than_its_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(scorer, "RANKER_ROWS", 45)
-    sizes, initialise = [], Ranker.initialise
+    monkeypatch.setattr(scorer, "MAX_NETWORK_ROWS", 45)
+    sizes, initialise = [], EvidenceNetwork.initialise
     monkeypatch.setattr(
-        Ranker, "initialise", lambda self, *parts: sizes.append(len(parts[0])) or initialise(self, *parts)
+        EvidenceNetwork, "initialise", lambda self, batch: sizes.append(len(batch["truth"])) or initialise(self, batch)
     )
     fit(blank(250, answerers=lambda i: [f"e{i % 2}"]), tmp_path, epochs=1)
     assert sizes == [45]
@@ -144,7 +145,7 @@ def test_the_network_learns_from_no_more_rows_than_its_limit(tmp_path, monkeypat
 
 def test_closeness_is_the_nearest_question_with_each_label_however_rare():
     truth = sparse.csr_matrix(np.array([[1, 0, 0]] + [[0, 1, 0]] * 30 + [[0, 0, 1]] * 9, dtype=np.float32))
-    nearest = Nearest(torch.tensor([[0.9] + [0.5] * 30 + [0.0] * 9]), truth, 35)
+    nearest = Neighbours(torch.tensor([[0.9] + [0.5] * 30 + [0.0] * 9]), truth, 35)
     np.testing.assert_allclose(nearest.closeness(0.02), [[0.9, 0.5 + 0.02 * np.log(30), 0]], atol=1e-4)
 
 
@@ -157,7 +158,7 @@ def test_siglip_matches_a_picture_with_the_names_and_a_loaded_run_needs_no_text_
             return np.array([[word in text for word in ("cats", "dogs", "cars", *"#####")] for text in texts], "f4")
 
     monkeypatch.setattr("pipeline.networks.siglip_text.TextTower", Tower)
-    monkeypatch.setattr(names, "_embed", names._embed.__wrapped__)
+    monkeypatch.setattr(names, "_embed_prompts", names._embed_prompts.__wrapped__)
     monkeypatch.setattr("stores.hub.SIGLIP", "none")  # as in the built store's recipe
     rows, maps = questions(80)
     store = build_store(tmp_path / "store", [f"{n}.jpg" for n in range(80)], {"siglip": maps.mean((1, 2))}).root

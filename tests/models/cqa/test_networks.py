@@ -16,10 +16,10 @@ SIZES = Sizes(dimension=6, attention=4, embedding=3, phrase=5)
 def encoded():
     """Two questions, of which the second has no picture."""
     torch.manual_seed(0)
-    pictured = torch.tensor([True, False])
-    regions = torch.randn(2, 49, 6) * pictured[:, None, None]
+    has_picture = torch.tensor([True, False])
+    regions = torch.randn(2, 49, 6) * has_picture[:, None, None]
     return Encoded(
-        torch.randn(2, 6), regions, pictured, torch.randn(2, 7, 3), torch.randn(2, 7, 5), torch.ones(2, 7) > 0
+        torch.randn(2, 6), regions, has_picture, torch.randn(2, 7, 3), torch.randn(2, 7, 5), torch.ones(2, 7) > 0
     )
 
 
@@ -76,7 +76,7 @@ def test_the_big_sans_have_about_as_many_weights_as_the_full_model():
         with torch.device("meta"):
             network = TaskNetwork(config, Labels(CATEGORIES, ["a"] * 38, [], []), 2, 2048)
             if variant == "full":
-                network.ground(TextCnn(2, config.embedding, config.filters))
+                network.add_matching_text(TextCnn(2, config.embedding, config.filters))
         return sum(parameter.numel() for parameter in network.parameters())
 
     assert weights("san-big-att") == pytest.approx(weights("full"), rel=0.05)

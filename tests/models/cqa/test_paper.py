@@ -3,7 +3,7 @@ import pytest
 
 from models import load, train
 from models.cqa.config import CHANCE, VARIANTS
-from models.cqa.paper.scorer import Questions
+from models.cqa.paper.inputs import Inputs
 from models.pictures.reader import PictureReader
 from models.resources import Resources
 from models.training.loop import Trainer
@@ -134,7 +134,7 @@ def test_a_mirrored_picture_stays_with_its_question(tmp_path):
     banks = [resources.pictures.bank(name, hashes) for name in ("resnet50", "resnet50-flip")]
     rng = np.random.default_rng(0)
     order = rng.permutation(41)
-    (batch,) = Questions(np.ones((41, 3), int), banks).batches([order], rng)
+    (batch,) = Inputs(np.ones((41, 3), int), banks).batches([order], rng)
     rows = order[batch["picture_rows"]]
     plain, mirrored = ((bank.gather(bank.rows[rows]).flatten(1, 2) == batch["regions"]).all((1, 2)) for bank in banks)
     assert (plain ^ mirrored).all()

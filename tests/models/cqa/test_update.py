@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from models import load, train
-from models.cqa.default import memory
 from models.cqa.model import Cqa
 from models.resources import Resources
 from stores import removals
@@ -160,13 +159,13 @@ def test_an_update_that_would_leave_a_task_empty_is_refused(model):
 
 
 def test_probes_that_learned_from_more_than_is_remembered_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "REMEMBERED", 30)
+    monkeypatch.setattr("models.cqa.default.questions.MAX_SAVED", 30)
     model = fit(asked(range(90)), tmp_path, epochs=1).model
-    probes = model.scorer.evidence["experts"].word_probes
+    probes = model.scorer.builders["experts"].probes.tfidf
     model.update(table(asked(range(90, 120), answerers=["dee"])))
-    assert len(model.scorer.memory) == 30
+    assert len(model.scorer.questions) == 30
     assert "dee" in ask(model, "my kitten")["experts"]
-    np.testing.assert_array_equal(model.scorer.evidence["experts"].word_probes[..., :3], probes)
+    np.testing.assert_array_equal(model.scorer.builders["experts"].probes.tfidf[..., :3], probes)
 
 
 def test_a_removed_picture_leaves_no_trace_in_the_memory_or_the_probes(pictured, tmp_path):
