@@ -45,7 +45,7 @@ NETWORKS = {
     "full": Variant("weighted-attention", BOTH),
 }
 VARIANTS = (*CHANCE, *NETWORKS)
-DEFAULT_ONLY = ("encoder", "max_tokens", "history")
+DEFAULT_ONLY = ("encoder", "max_tokens", "history", "siglip_titles")
 PAPER_ONLY = (
     "length",
     "embedding",
@@ -74,6 +74,7 @@ class CqaConfig(Config):
     encoder: str = "auto"  # auto, english, multilingual, none, or a folder with a BERT sentence encoder
     max_tokens: int = 128  # that the encoder reads of a question
     history: bool = True  # use who asks and when
+    siglip_titles: int = 800  # training titles that SigLIP reads at most; more are slower and more accurate
 
     # The paper's networks.
     length: int = 160  # words read of a question
@@ -91,6 +92,7 @@ class CqaConfig(Config):
         self.require_at_least(1, "min_category_questions", "min_expert_answers", "max_experts", "length", "embedding")
         self.require_at_least(2, "dimension", "attention_dimension", "expert_dimension", "matching_dimension")
         self.require_at_least(2, "batch_size", "matching_batch_size", "max_tokens")
+        self.require_at_least(0, "siglip_titles")
         if min(self.filters, default=0) < 1:
             raise InputError(f"filters is {self.filters}. Give a count for each width, such as 128,256,256.")
         if not 0 <= self.dropout < 1:

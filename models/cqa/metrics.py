@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from models.cqa.labels import Labels
 from models.metrics import Ratio, Ratios, ranking_ratios, values_of
 
 COUNTS = ("true", "assigned", "right")  # how many questions have a category, were assigned it, and both
 HITS_AT = (1, 3, 5, 10)
+THRESHOLDS = np.arange(0.1, 0.625, 0.025)
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:
@@ -17,6 +19,15 @@ def best_first(scores: np.ndarray) -> np.ndarray:
 
 def micro_f1(assigned: np.ndarray, truth: np.ndarray) -> float:
     return float(2 * (assigned & truth).sum() / max(1, assigned.sum() + truth.sum()))
+
+
+def best_threshold(categories: Labels, scores: np.ndarray, truth: np.ndarray) -> float:
+    """The threshold with the best micro-F1. Of several that are as good, it is the one nearest to a half."""
+
+    def merit(threshold: float) -> tuple[float, float]:
+        return micro_f1(categories.assign(scores, threshold), truth), -abs(threshold - 0.5)
+
+    return round(float(max(THRESHOLDS, key=merit)), 3)
 
 
 def category_ratios(scores: np.ndarray, assigned: np.ndarray, truth: np.ndarray) -> Ratios:

@@ -17,7 +17,7 @@ from models.pictures.choice import choose_sets
 from models.resources import Resources
 from models.text.encoder import choose_encoder
 from models.text.tfidf import Tfidf
-from stores import manifest
+from stores import hub, manifest
 from stores.tables import Table
 
 WORDS, STEMS, TITLE_STEMS = BLOCKS = ("words", "stems", "title")  # the TF-IDF blocks, in the order of their columns
@@ -116,6 +116,14 @@ class FeatureReader:
             columns[name] = slice(start, start + channels)
             start += channels
         return columns
+
+    @property
+    def siglip_columns(self) -> slice | None:
+        """The picture columns that texts can be compared with. None without SigLIP's features, or with no encoder."""
+        if manifest.EMBEDDING not in self.picture_sets or not self.encoder:
+            return None
+        is_siglip = self.resources.pictures.recipes[manifest.EMBEDDING]["weights"] == hub.SIGLIP
+        return self.picture_columns[manifest.EMBEDDING] if is_siglip else None
 
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """What a run saves of the reader: its entries in vocabulary.json, and each block's IDF."""

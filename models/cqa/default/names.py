@@ -3,19 +3,14 @@
 Shapes: Q questions to score, L labels.
 """
 
-from functools import lru_cache
-from pathlib import Path
-
 import numpy as np
 from scipy import sparse
 
 from models.cqa.default.constants import NAME_MATCHES, PROMPTS
 from models.cqa.default.features import STEMS, TITLE_STEMS, UNKNOWN_COLUMN, FeatureReader, Features
+from models.cqa.default.siglip_texts import embed_with_siglip
 from models.cqa.labels import CATEGORIES, SEPARATOR, Labels
 from models.cqa.text import clean, split
-from stores import hub, manifest
-
-PROMPT_CHARACTERS = 48  # of a name, so that any name fits into SigLIP's 64 tokens
 
 
 class NameMatcher:
@@ -49,17 +44,18 @@ class NameMatcher:
 
 
 def picture_prompts(labels: Labels, reader: FeatureReader) -> np.ndarray:
-    """(PROMPTS, picture features, L): each category's name as SigLIP's text tower embeds it.
+    """(PROMPTS, picture features, L): SigLIP's embeddings of each category's path, and of "a photo of" its last part.
 
     The rows of other feature sets are zero, and so is everything for experts or in a run without an encoder.
     """
     prompts = np.zeros((PROMPTS, sum(reader.picture_sets.values()), len(labels)), dtype=np.float32)
-    columns = reader.picture_columns.get(manifest.EMBEDDING)
-    if columns is None or labels.task != CATEGORIES or not reader.encoder:
-        return prompts
-    if reader.resources.pictures.recipes[manifest.EMBEDDING]["weights"] == hub.SIGLIP:
-        embeddings = _embed_prompts(frozenset(labels.names), reader.resources.weights)
-        prompts[:, columns] = np.stack([embeddings[path] for path in labels.names], axis=2)
+    columns = reader.siglip_columns
+    if columns is not None and labels.task == CATEGORIES:
+        paths = [clean(path.replace(SEPARATOR, ", ")) for path in labels.names]
+        photos = [f"a photo of {clean(_last_part(path))}" for path in labels.names]
+        texts = [text.replace("&", "and") for text in paths + photos]
+        embeddings = embed_with_siglip(texts, reader.resources).reshape(PROMPTS, len(labels), -1)
+        prompts[:, columns] = embeddings.transpose(0, 2, 1)
     return prompts
 
 
@@ -70,22 +66,6 @@ def _stem_shares(names: list[str], block: str, reader: FeatureReader) -> sparse.
         columns = reader.tfidf_columns(block, split(name))
         shares[columns[columns != UNKNOWN_COLUMN], label] = 1 / max(1, len(columns))
     return shares.tocsr()
-
-
-@lru_cache(maxsize=1)  # folds and the refit mostly have the same categories
-def _embed_prompts(categories: frozenset[str], weights: Path | None) -> dict[str, np.ndarray]:
-    """For each category, the embeddings of its whole path and of "a photo of" its last part."""
-    from pipeline.networks.siglip_text import TextTower  # slow to import, and not needed to predict
-
-    paths = sorted(categories)
-    texts = [_prompt_text(path.replace(SEPARATOR, ", ")) for path in paths]
-    texts += [f"a photo of {_prompt_text(_last_part(path))}" for path in paths]
-    embeddings = TextTower(weights).embed(texts).reshape(PROMPTS, len(paths), -1)
-    return {path: embeddings[:, number] for number, path in enumerate(paths)}
-
-
-def _prompt_text(name: str) -> str:
-    return clean(name).lower().replace("&", "and")[-PROMPT_CHARACTERS:]
 
 
 def _last_part(path: str) -> str:

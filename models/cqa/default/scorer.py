@@ -16,9 +16,12 @@ from models.cqa.default.names import NameMatcher, picture_prompts
 from models.cqa.default.network import EvidenceNetwork, cross_entropy
 from models.cqa.default.probes import Probes
 from models.cqa.default.questions import LabelledQuestions
+from models.cqa.default.siglip_texts import embed_with_siglip
+from models.cqa.default.titles import MIN_TITLES, TitleCorrection
 from models.cqa.labels import CATEGORIES, EXPERTS, authors
-from models.cqa.metrics import micro_f1
+from models.cqa.metrics import best_threshold
 from models.cqa.scorer import Scorer, Scores
+from models.cqa.text import question_texts
 from models.devices import inference
 from models.tensors import prefixed, under
 from models.training.loader import Batch, in_order, prefetch, shuffled
@@ -27,7 +30,6 @@ from stores.tables import Table
 
 FOLDS = 5
 MAX_NETWORK_ROWS = 20_000  # the network learns nothing new from more questions
-THRESHOLDS = np.arange(0.1, 0.625, 0.025)
 
 
 @dataclass
@@ -49,6 +51,7 @@ class DefaultScorer(Scorer):
     names: dict[str, NameMatcher]  # these three are by task
     builders: dict[str, EvidenceBuilder]
     networks: dict[str, EvidenceNetwork]
+    title_correction: TitleCorrection | None = None
     threshold = 0.5  # for assigning a category
 
     def fit(self, train: Table, validation: Table | None, trainer: Trainer) -> None:
@@ -70,14 +73,15 @@ class DefaultScorer(Scorer):
                 validation_batch = self._validation_batch(task, validation, validation_features)
             self._fit_network(task, train_batch, validation_batch, trainer)
             if task == CATEGORIES:
-                self.threshold = self._best_threshold([batch for batch in (train_batch, validation_batch) if batch])
+                self._fit_decision(train, train_batch, validation, validation_batch)
 
     def score(self, table: Table, explain: bool = False) -> dict[str, Scores]:
         features = self.reader.read(table)
         scores = {}
         for task, builder in self.builders.items():
             evidence = builder.build(features, self.names[task])
-            scores[task] = self._run_network(task, {"evidence": evidence, "has_picture": features.has_picture})
+            batch = {"rows": np.arange(len(table)), "evidence": evidence, "has_picture": features.has_picture}
+            scores[task] = self._score_task(task, table, batch)
             if explain:
                 self._explain(task, table, features, scores[task])
         return scores
@@ -105,6 +109,8 @@ class DefaultScorer(Scorer):
         for task in self.tasks:
             tensors |= prefixed(f"{task} evidence", self.builders[task].probes.arrays())
             tensors |= prefixed(f"{task} ranker", self.networks[task].state_dict())
+        if self.title_correction:
+            tensors |= prefixed("titles", asdict(self.title_correction))
         return state, tensors
 
     def restore(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -112,6 +118,8 @@ class DefaultScorer(Scorer):
         self.reader = FeatureReader.restore(state, under("idf", arrays), self.config, self.resources)
         self.threshold = state["threshold"]
         self._create_parts(under("prompts", arrays))
+        if title_arrays := under("titles", arrays):
+            self.title_correction = TitleCorrection(**title_arrays)
         if question_arrays := under("memory", arrays):
             self.questions = LabelledQuestions.restore(state["pictures"], question_arrays)
             self.counts = QuestionCounts(**state["age"])
@@ -152,7 +160,7 @@ class DefaultScorer(Scorer):
             fold = rows[part]
             builder = self._fit_builder(task, questions.take(np.setdiff1d(labelled, fold)))
             evidence.append(builder.build(features.take(fold), self.names[task]))
-        return self._labelled_batch(task, table.take(rows), np.concatenate(evidence), features.has_picture[rows])
+        return self._labelled_batch(task, table, features, rows, np.concatenate(evidence))
 
     def _validation_batch(self, task: str, table: Table, features: Features) -> Batch | None:
         """The labelled questions of the validation part, or None if it has none."""
@@ -160,15 +168,19 @@ class DefaultScorer(Scorer):
         if not len(rows):
             return None
         evidence = self.builders[task].build(features.take(rows), self.names[task])
-        return self._labelled_batch(task, table.take(rows), evidence, features.has_picture[rows])
+        return self._labelled_batch(task, table, features, rows, evidence)
 
-    def _labelled_batch(self, task: str, table: Table, evidence: np.ndarray, has_picture: np.ndarray) -> Batch:
+    def _labelled_batch(
+        self, task: str, table: Table, features: Features, rows: np.ndarray, evidence: np.ndarray
+    ) -> Batch:
         labels = self.tasks[task]
+        part = table.take(rows)
         return {
+            "rows": rows,
             "evidence": evidence,
-            "has_picture": has_picture,
-            "truth": labels.matrix(table),
-            "is_asker": labels.is_asker(table),
+            "has_picture": features.has_picture[rows],
+            "truth": labels.matrix(part),
+            "is_asker": labels.is_asker(part),
         }
 
     def _fit_network(self, task: str, train_batch: Batch, validation_batch: Batch | None, trainer: Trainer) -> None:
@@ -198,28 +210,65 @@ class DefaultScorer(Scorer):
             least_steps=MIN_STEPS,
         )
 
-    def _best_threshold(self, batches: list[Batch]) -> float:
-        """The threshold with the best micro-F1. Of several that are as good, it is the one nearest to a half."""
-        scores = np.concatenate([self._run_network(CATEGORIES, batch).labels for batch in batches])
-        truth = np.concatenate([batch["truth"] for batch in batches])
+    def _fit_decision(
+        self, train: Table, train_batch: Batch, validation: Table | None, validation_batch: Batch | None
+    ) -> None:
+        """Fit what follows the network for categories: the title correction, and then the threshold."""
+        logits, _ = self._run_network(CATEGORIES, train_batch)
+        self.title_correction = None
+        sample = self._title_sample(train, train_batch)
+        truth = train_batch["truth"]
+        columns = self.reader.siglip_columns
+        prompts = self.names[CATEGORIES].prompts
+        has_enough_titles = len(sample) >= MIN_TITLES and not truth[sample].all()
+        if has_enough_titles and columns is not None and prompts is not None:
+            titles = self._embed_titles(train, train_batch["rows"][sample])
+            self.title_correction, logits[sample] = TitleCorrection.fit(
+                titles, logits[sample], truth[sample], prompts[:, columns], self.reader.constants.penalties
+            )
 
-        def merit(threshold: float) -> tuple[float, float]:
-            assigned = self.tasks[CATEGORIES].assign(scores, threshold)
-            return micro_f1(assigned, truth), -abs(threshold - 0.5)
+        scores = self._probabilities(CATEGORIES, logits)
+        if validation is not None and validation_batch is not None:
+            scores = np.vstack([scores, self._score_task(CATEGORIES, validation, validation_batch).labels])
+            truth = np.vstack([truth, validation_batch["truth"]])
+        self.threshold = best_threshold(self.tasks[CATEGORIES], scores, truth)
 
-        return round(float(max(THRESHOLDS, key=merit)), 3)
+    def _title_sample(self, table: Table, batch: Batch) -> np.ndarray:
+        """The places in the batch of the questions that the title correction learns from.
+
+        They are chosen by the hashes of their ids, so the folds and the refit mostly share their embeddings.
+        """
+        ids = table.ids
+        places = np.flatnonzero(batch["has_picture"])
+        hashes = [id_number(ids[row]) for row in batch["rows"][places]]
+        return places[np.argsort(hashes)[: self.config.siglip_titles]]
+
+    def _score_task(self, task: str, table: Table, batch: Batch) -> Scores:
+        """The scores of the table's rows that the batch holds."""
+        logits, picture_weights = self._run_network(task, batch)
+        has_picture = batch["has_picture"]
+        if task == CATEGORIES and self.title_correction and has_picture.any():
+            titles = self._embed_titles(table, batch["rows"][has_picture])
+            logits[has_picture] = self.title_correction.corrected(titles, logits[has_picture])
+        return Scores(self._probabilities(task, logits), picture_weights)
+
+    def _embed_titles(self, table: Table, rows: np.ndarray) -> np.ndarray:
+        return embed_with_siglip(question_texts(table.take(rows)).titles, self.resources)
+
+    def _run_network(self, task: str, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The logits and the picture's weights."""
+        with inference(self.resources.device, self.config.precision):
+            outputs = [self.networks[task](part) for part in self._on_device(batch)]
+        logits, picture_weights = zip(*outputs, strict=True)
+        return torch.cat(logits).cpu().numpy(), torch.cat(picture_weights).cpu().numpy()
+
+    def _probabilities(self, task: str, logits: np.ndarray) -> np.ndarray:
+        return self.tasks[task].raise_parents(torch.from_numpy(logits).sigmoid().numpy())
 
     def _on_device(self, batch: Batch) -> Iterator[Batch]:
         """A large batch in parts that are small enough for the device."""
         parts = in_order(len(batch["evidence"]), QUESTIONS_AT_ONCE)
         return prefetch((_take(batch, rows) for rows in parts), self.resources.device)
-
-    def _run_network(self, task: str, batch: Batch) -> Scores:
-        with inference(self.resources.device, self.config.precision):
-            outputs = [self.networks[task](part) for part in self._on_device(batch)]
-        logits, picture_weights = zip(*outputs, strict=True)
-        probabilities = torch.cat(logits).sigmoid().cpu().numpy()
-        return Scores(self.tasks[task].raise_parents(probabilities), torch.cat(picture_weights).cpu().numpy())
 
     def _explain(self, task: str, table: Table, features: Features, scores: Scores) -> None:
         """Fill in the weights of words and regions, for the labels that score at least half as much as the best."""

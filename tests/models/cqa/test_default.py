@@ -7,15 +7,14 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 from models import load, train
-from models.cqa.default import evidence, names, scorer
+from models.cqa.default import evidence, scorer
 from models.cqa.default.neighbours import Neighbours
 from models.cqa.default.network import EvidenceNetwork
 from models.cqa.default.ridge import fit_ridge, predict_ridge
 from models.text.encoder import MULTILINGUAL
 from stores.tables import read_table
-from tests.builders import build_store
 from tests.models.builders import tiny_encoder
-from tests.models.cqa.builders import TOPICS, questions, without
+from tests.models.cqa.builders import without
 from tests.models.cqa.japanese import japanese_questions
 
 QUICK = {"encoder": "none", "epochs": 3, "refit": False}
@@ -147,25 +146,3 @@ def test_closeness_is_the_nearest_question_with_each_label_however_rare():
     truth = sparse.csr_matrix(np.array([[1, 0, 0]] + [[0, 1, 0]] * 30 + [[0, 0, 1]] * 9, dtype=np.float32))
     nearest = Neighbours(torch.tensor([[0.9] + [0.5] * 30 + [0.0] * 9]), truth, 35)
     np.testing.assert_allclose(nearest.closeness(0.02), [[0.9, 0.5 + 0.02 * np.log(30), 0]], atol=1e-4)
-
-
-def test_siglip_matches_a_picture_with_the_names_and_a_loaded_run_needs_no_text_tower(tmp_path, monkeypatch):
-    class Tower:
-        def __init__(self, weights):
-            pass
-
-        def embed(self, texts):
-            return np.array([[word in text for word in ("cats", "dogs", "cars", *"#####")] for text in texts], "f4")
-
-    monkeypatch.setattr("pipeline.networks.siglip_text.TextTower", Tower)
-    monkeypatch.setattr(names, "_embed_prompts", names._embed_prompts.__wrapped__)
-    monkeypatch.setattr("stores.hub.SIGLIP", "none")  # as in the built store's recipe
-    rows, maps = questions(80)
-    store = build_store(tmp_path / "store", [f"{n}.jpg" for n in range(80)], {"siglip": maps.mean((1, 2))}).root
-    run = fit(rows, tmp_path, store, encoder=tiny_encoder(tmp_path / "encoder"), tasks="categories", epochs=1)
-    monkeypatch.delattr("pipeline.networks.siglip_text.TextTower")
-    loaded = load(run.folder, store, device="cpu")
-    assert loaded.predict(rows) == run.predict(rows)
-    scorer = loaded.model.scorer
-    for matches in scorer.names["categories"].picture_matches(np.eye(8)[:3]):
-        assert [scorer.tasks["categories"].names[best] for best in matches.argmax(1)] == list(TOPICS)

@@ -1,0 +1,82 @@
+"""Embedding short texts with SigLIP's text tower, in the space of the store's `siglip` features."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+from models.resources import Resources
+from models.text.cache import EmbeddingCache
+from pipeline.networks import digest
+from pipeline.networks.ops import ops_for
+from pipeline.networks.siglip_text import TOKENS, text_network
+from pipeline.networks.weights import Weights
+from pipeline.specs import choose
+from stores import hub, manifest
+from stores.errors import InputError
+
+BATCH = 16
+END_MARK = "</s>"
+MAX_CHARACTERS = 500  # far more than fit into the tower's tokens
+
+
+class SiglipTexts:
+    """Keeps the text tower loaded, and embeds each text only once. A text that is too long is cut."""
+
+    def __init__(self, folder: Path, device: torch.device, weights_hash: str) -> None:
+        self.weights_hash = weights_hash
+        self.network = text_network(Weights(folder / hub.WEIGHTS), ops_for(device))
+        path = folder / "tokenizer.json"
+        try:
+            self.tokenizer = Tokenizer.from_buffer(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not a tokenizer ({error}). Delete it and download it again.") from None
+        self.tokenizer.enable_truncation(TOKENS)
+        self.tokenizer.enable_padding(length=TOKENS, pad_id=self.tokenizer.token_to_id(END_MARK), pad_token=END_MARK)
+        self.cache = EmbeddingCache()
+
+    def embed(self, texts: Sequence[str], progress: bool = False) -> np.ndarray:
+        """(texts, channels), of unit length."""
+        # The tokenizer deletes punctuation, which would make one word of "black-and-white".
+        texts = [text[:MAX_CHARACTERS].lower().replace("-", " ").replace("_", " ") for text in texts]
+        keys = [xxhash.xxh3_128_digest(ascii((self.weights_hash, text)).encode()) for text in texts]
+        texts_by_key = dict(zip(keys, texts, strict=True))
+
+        def embed_keys(some_keys: list[bytes]) -> np.ndarray:
+            return self._compute([texts_by_key[key] for key in some_keys], progress)
+
+        self.cache.clear_if_full()
+        self.cache.fill(self.cache.missing(keys), embed_keys)
+        return self.cache.stack(keys).astype(np.float32)
+
+    def _compute(self, texts: list[str], progress: bool) -> np.ndarray:
+        tokens = torch.tensor([encoding.ids for encoding in self.tokenizer.encode_batch(texts)])
+        # On a CPU each batch size keeps its own copy of the weights, so the last few texts go one at a time.
+        full_batches, left_over = divmod(len(texts), BATCH)
+        batches = tokens.split([BATCH] * full_batches + [1] * left_over)
+        shown = tqdm(batches, "embedding with SigLIP", leave=False, delay=2, disable=None if progress else True)
+        return torch.cat([self.network(batch) for batch in shown]).half().cpu().numpy()
+
+
+def embed_with_siglip(texts: Sequence[str], resources: Resources) -> np.ndarray:
+    """The texts' embeddings. Weights other than those that the run's pictures were embedded with are refused."""
+    (spec,) = choose([manifest.EMBEDDING], None, dict(resources.pictures.recipes)).values()
+    folder = _folder(resources.weights)
+    weights_hash = digest.weights_hash(spec, folder / hub.WEIGHTS)
+    return _shared_tower(folder, resources.device, weights_hash).embed(texts, resources.progress)
+
+
+@cache
+def _folder(weights: Path | None) -> Path:
+    return hub.fetch(hub.SIGLIP, weights)
+
+
+@cache
+def _shared_tower(folder: Path, device: torch.device, weights_hash: str) -> SiglipTexts:
+    """One tower for the whole process, so that folds, the refit and later calls share it and its cache."""
+    return SiglipTexts(folder, device, weights_hash)
