@@ -129,7 +129,7 @@ class Labels:
         for parent, children in self.children.items():
             if self.alone[parent] < self.alone_share * self.counts[parent]:
                 rows = np.flatnonzero(assigned[:, parent])
-                child_scores = scores[np.ix_(rows, children)]
+                child_scores = scores[rows][:, children]
                 best_children = np.array(children)[child_scores.argmax(1)]
                 assigned[rows, best_children] = True
         return assigned
