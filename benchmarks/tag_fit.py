@@ -52,11 +52,12 @@ def logistic(columns: list[np.ndarray], confirmed: np.ndarray) -> LogisticRegres
 
 def regression(labels: Vocabulary, traits: dict[str, np.ndarray], judged: Photos) -> tuple[Settings, dict[str, float]]:
     """The settings and weights that best predict which of a photo's closest labels are confirmed."""
-    settings, texts = Settings(), labels.embeddings.astype(np.float32)
+    settings = Settings()
+    texts = labels.embeddings.astype(np.float32)
     cosines = judged.embeddings @ texts.T
     centred = settings.scale * (cosines - settings.centring * texts @ labels.centre)
     closest = np.argsort(-centred, axis=1)[:, :CANDIDATES]
-    confirmed = quality.verdicts(judged.rows, np.array(labels.labels)[closest].tolist()) == quality.CONFIRMED
+    confirmed = quality.judgements(judged.rows, np.array(labels.labels)[closest].tolist()) == quality.CONFIRMED
     match = np.take_along_axis(centred, closest, 1).ravel()
     average = settings.scale * cosines.mean(axis=1).repeat(CANDIDATES)
     columns = {name: values[closest].ravel() for name, values in traits.items()}
@@ -69,9 +70,10 @@ def regression(labels: Vocabulary, traits: dict[str, np.ndarray], judged: Photos
 
 def calibrated(vocabulary: Vocabulary, judged: Photos) -> Vocabulary:
     """The same tags, with scores that estimate the chance of being confirmed."""
-    settings, scores = vocabulary.settings, judged.scores(vocabulary).astype(np.float64)
+    settings = vocabulary.settings
+    scores = judged.scores(vocabulary).astype(np.float64)
     logits = settings.midpoint + settings.spread * np.log(scores / (1 - scores))
-    confirmed = quality.verdicts(judged.rows, judged.words(vocabulary, settings.top)) == quality.CONFIRMED
+    confirmed = quality.judgements(judged.rows, judged.words(vocabulary, settings.top)) == quality.CONFIRMED
     model = logistic([logits], confirmed)
     slope, intercept = model.coef_.item(), model.intercept_.item()
     settings = replace(settings, midpoint=round(-intercept / slope, 2), spread=round(1 / slope, 2))
@@ -92,7 +94,7 @@ def choose(
         vocabulary = build.weighted(labels, traits, weights)
         words = judged.words(vocabulary)
         excess = max(0, quality.fits_other_photos(judged.rows, words) - limit)
-        right = quality.verdicts(judged.rows, words).mean()  # confirmed less wrong
+        right = quality.judgements(judged.rows, words).mean()  # confirmed less wrong
         objects = quality.names_an_object(coco.rows, coco.words(vocabulary)).mean()
         tried.append(((-excess, right + objects), weights))
     _, weights = max(tried, key=lambda trial: trial[0])
@@ -106,29 +108,31 @@ def load(store: FeatureStore, path: Path) -> Photos:
 
 @click.command()
 @click.argument("store")
-@click.argument("verdicts", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("judgements", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("objects", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-def main(store: str, verdicts: Path, objects: Path) -> None:
-    judged, coco = (load(FeatureStore(store), path) for path in (verdicts, objects))
+def main(store: str, judgements: Path, objects: Path) -> None:
+    judged, coco = (load(FeatureStore(store), path) for path in (judgements, objects))
     labels = Vocabulary.load(DEFAULT)
     traits = build.label_traits(labels, TextTower().log_probabilities(labels.labels))
 
     rows, words, scores, right = [], [], [], []
     for fold in range(FOLDS):
-        held, coco_held = (np.arange(len(photos.rows)) % FOLDS == fold for photos in (judged, coco))
+        held = np.arange(len(judged.rows)) % FOLDS == fold
+        coco_held = np.arange(len(coco.rows)) % FOLDS == fold
         vocabulary, _ = choose(labels, traits, judged.part(~held), coco.part(~coco_held))
-        test, coco_test = judged.part(held), coco.part(coco_held)
+        test = judged.part(held)
+        coco_test = coco.part(coco_held)
         rows += test.rows
         words += test.words(vocabulary, vocabulary.settings.top)
         scores += test.scores(vocabulary).tolist()
         right += quality.names_an_object(coco_test.rows, coco_test.words(vocabulary)).tolist()
-    quality.show_verdicts("cross-validated", rows, [row[:TOP] for row in words])
-    quality.show_bands(quality.verdicts(rows, words), np.array(scores))
+    quality.show_judgements("cross-validated", rows, [row[:TOP] for row in words])
+    quality.show_bands(quality.judgements(rows, words), np.array(scores))
     quality.show_objects("cross-validated", np.array(right))
 
     chosen, weights = choose(labels, traits, judged, coco)
     for name, vocabulary in {"chosen on all": chosen, "default-0.1": Vocabulary.load(SHIPPED["default-0.1"])}.items():
-        quality.show_verdicts(name, judged.rows, judged.words(vocabulary))
+        quality.show_judgements(name, judged.rows, judged.words(vocabulary))
         quality.show_objects(name, quality.names_an_object(coco.rows, coco.words(vocabulary)))
     print(f"TRAIT_WEIGHTS = {weights}\nSETTINGS = {chosen.settings}")
 

@@ -4,8 +4,9 @@ pool5 extract --images coco/images --images judged/images --features tags --stor
 python -m benchmarks.tag_quality tag-store coco/labels.jsonl
 python -m benchmarks.tag_quality tag-store judged/labels.jsonl
 
-Each line of a labels file is like {"image": "0009.jpg", "labels": ["bowl", "broccoli"]}. In a file of verdicts it also
-has "wrong_labels", and "google_labels" with Cloud Vision's tags. A word in neither of the first two lists is unjudged.
+Each line of a labels file is like {"image": "0009.jpg", "labels": ["bowl", "broccoli"]}. In a file of judgements it
+also has "wrong_labels", and "google_labels" with Cloud Vision's tags. A word in neither of the first two lists is
+unjudged.
 """
 
 import json
@@ -34,23 +35,23 @@ def read_photos(path: Path) -> list[Photo]:
 
 def names_an_object(photos: list[Photo], tags: Words) -> np.ndarray:
     """For each photo, whether a tag holds the name of one of its objects as whole words."""
-    return np.array(
-        [
-            any(re.search(rf"\b{re.escape(name)}\b", ", ".join(words)) for name in set(photo["labels"]) - {"person"})
-            for photo, words in zip(photos, tags, strict=True)
-        ]
-    )
+    found = []
+    for photo, words in zip(photos, tags, strict=True):
+        objects = set(photo["labels"]) - {"person"}
+        text = ", ".join(words)
+        found.append(any(re.search(rf"\b{re.escape(name)}\b", text) for name in objects))
+    return np.array(found)
 
 
-def verdicts(photos: list[Photo], tags: Words) -> np.ndarray:
-    """The verdict on every tag, photo after photo."""
-    return np.array(
-        [
-            CONFIRMED if word in photo["labels"] else WRONG if word in photo["wrong_labels"] else UNJUDGED
-            for photo, words in zip(photos, tags, strict=True)
-            for word in words
-        ]
-    )
+def judgement(photo: Photo, word: str) -> int:
+    if word in photo["labels"]:
+        return CONFIRMED
+    return WRONG if word in photo["wrong_labels"] else UNJUDGED
+
+
+def judgements(photos: list[Photo], tags: Words) -> np.ndarray:
+    """The judgement of every tag, photo after photo."""
+    return np.array([judgement(photo, word) for photo, words in zip(photos, tags, strict=True) for word in words])
 
 
 def fits_other_photos(photos: list[Photo], tags: Words) -> float:
@@ -65,19 +66,21 @@ def fits_other_photos(photos: list[Photo], tags: Words) -> float:
 
 
 def shares(found: np.ndarray) -> str:
-    confirmed, judged = (found == CONFIRMED).sum(), (found != UNJUDGED).sum()
+    confirmed = (found == CONFIRMED).sum()
+    judged = (found != UNJUDGED).sum()
     return f"{len(found)} tags, {confirmed / len(found):.3f} confirmed, {confirmed / judged:.3f} of those judged"
 
 
-def show_verdicts(name: str, photos: list[Photo], tags: Words) -> None:
+def show_judgements(name: str, photos: list[Photo], tags: Words) -> None:
     distinct = len({word for words in tags for word in words})
     elsewhere = fits_other_photos(photos, tags)
-    print(f"{name}: {shares(verdicts(photos, tags))}; {elsewhere:.3f} on other photos; {distinct} distinct words")
+    print(f"{name}: {shares(judgements(photos, tags))}; {elsewhere:.3f} on other photos; {distinct} distinct words")
 
 
 def show_bands(found: np.ndarray, scores: np.ndarray) -> None:
     for low, high in pairwise(SCORE_BANDS):
-        if (band := (low <= scores) & (scores < high)).any():
+        band = (low <= scores) & (scores < high)
+        if band.any():
             print(f"  scores from {low}, {scores[band].mean():.2f} on average: {shares(found[band])}")
 
 
@@ -98,9 +101,9 @@ def main(store: str, labels: Path, name: str, top: int, misses: bool) -> None:
     words = [[tag.label.lower() for tag in row] for row in tags]
     first = [row[:top] for row in words]
     if "wrong_labels" in photos[0]:
-        show_verdicts("Cloud Vision", photos, [photo["google_labels"][:top] for photo in photos])
-        show_verdicts(name, photos, first)
-        show_bands(verdicts(photos, words), np.array([tag.score for row in tags for tag in row]))
+        show_judgements("Cloud Vision", photos, [photo["google_labels"][:top] for photo in photos])
+        show_judgements(name, photos, first)
+        show_bands(judgements(photos, words), np.array([tag.score for row in tags for tag in row]))
         return
     right = names_an_object(photos, first)
     for number in np.flatnonzero(~right) if misses else []:

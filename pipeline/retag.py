@@ -1,4 +1,4 @@
-"""Tagging a store from its embeddings, with no image read."""
+"""Tags a store with another vocabulary from its stored embeddings, without reading any image."""
 
 import re
 from dataclasses import dataclass
@@ -17,10 +17,12 @@ from stores.tags import TagShard
 from stores.upkeep.erase import erase_removed
 from stores.upkeep.recipes import is_dead_link
 
+MAX_NAME_BYTES = 200  # a set's name is also that of a folder
+
 
 @dataclass(frozen=True)
 class Retagged:
-    """What `retag` did."""
+    """The summary that `retag` returns."""
 
     name: str  # of the tag set
     labels: int
@@ -54,34 +56,40 @@ def retag(store: StrPath, vocabulary: StrPath = "default", weights: StrPath | No
 
 
 def _use_shipped(store: StrPath, path: Path) -> Retagged:
-    name, file = manifest.DEFAULT_TAGS, path.read_bytes()
+    name = manifest.DEFAULT_TAGS
+    file = path.read_bytes()
+    file_hash = content_hash(file)
     with manifest.writing(Path(store)):
-        reader = _ready_to_tag(store, name)
-        before = reader.recipes.get(name, {}).get("vocabulary_hash")
-        if before != content_hash(file) or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
-            _install(reader.root, name, file)
-        images = _fill(store, name)
-    replaced = before not in (None, content_hash(file))
-    earlier = shipped_name(before) if replaced else None
+        reader = _open_for_tagging(store, name)
+        earlier_hash = reader.recipes.get(name, {}).get("vocabulary_hash")
+        if earlier_hash != file_hash or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
+            _replace_vocabulary(reader.root, name, file)
+        images = _tag_missing(store, name)
+    replaced = earlier_hash not in (None, file_hash)
+    earlier = shipped_name(earlier_hash) if replaced else None
     return Retagged(name, len(Vocabulary.load(path).labels), images, replaced, earlier)
 
 
 def _use_own(store: StrPath, path: Path, weights: StrPath | None) -> Retagged:
-    entries, name = read_labels(path), set_name(path)
+    entries = read_labels(path)
+    name = set_name(path)
     # The text tower's last digits differ between machines, so sameness is judged on the words.
     labels_hash = content_hash(repr([tuple(entry) for entry in entries]).encode())
     with manifest.writing(Path(store)):
-        reader = _ready_to_tag(store, name)
-        before = reader.recipes.get(name, {}).get("labels_hash")
-        if before != labels_hash or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
-            _install(reader.root, name, _encode(reader, entries, weights).to_bytes(), labels_hash=labels_hash)
-        return Retagged(name, len(entries), _fill(store, name), before not in (None, labels_hash))
+        reader = _open_for_tagging(store, name)
+        earlier_hash = reader.recipes.get(name, {}).get("labels_hash")
+        if earlier_hash != labels_hash or not manifest.has_vocabulary(reader.root, name, reader.recipes[name]):
+            file = _encode(reader, entries, weights).to_bytes()
+            _replace_vocabulary(reader.root, name, file, labels_hash=labels_hash)
+        images = _tag_missing(store, name)
+    return Retagged(name, len(entries), images, replaced=earlier_hash not in (None, labels_hash))
 
 
-def _ready_to_tag(store: StrPath, name: str) -> FeatureStore:
+def _open_for_tagging(store: StrPath, name: str) -> FeatureStore:
     reader = FeatureStore(store)
     require_embeddings(reader)  # or else tags would be deleted that cannot be made again
-    if is_dead_link(folder := reader.root / name):
+    folder = reader.root / name
+    if is_dead_link(folder):
         raise Pool5Error(
             f"{folder} is a link to {folder.readlink()}, which is not there. Mount its disk, or delete the link if it "
             "is gone for good."
@@ -89,7 +97,8 @@ def _ready_to_tag(store: StrPath, name: str) -> FeatureStore:
     return reader
 
 
-def _fill(store: StrPath, name: str) -> int:
+def _tag_missing(store: StrPath, name: str) -> int:
+    """Tag every embedding that lacks tags, and return how many this set lacked."""
     reader = FeatureStore(store)
     erase_removed(reader)
     if damage := reader.feature_set(name).damage:
@@ -98,9 +107,10 @@ def _fill(store: StrPath, name: str) -> int:
 
 
 def set_name(path: Path) -> str:
-    # The prefix keeps a file called tags.txt or vgg16.txt away from the built-in sets.
-    stem = re.sub(r"\W+", "-", Path(path.name.lower().removesuffix(".gz")).stem).strip("-")
-    if not stem or len(stem.encode()) > 200:
+    """The tag set's name for a file of labels. Its prefix keeps tags.txt or vgg16.txt apart from the built-in sets."""
+    stem = Path(path.name.lower().removesuffix(".gz")).stem
+    stem = re.sub(r"\W+", "-", stem).strip("-")
+    if not stem or len(stem.encode()) > MAX_NAME_BYTES:
         raise InputError(f"The tag set is named after {path.name!r}. Rename the file to a few plain words.")
     return f"{manifest.DEFAULT_TAGS}-{stem}"
 
@@ -112,7 +122,7 @@ def _encode(store: FeatureStore, entries: list[Entry], weights: StrPath | None) 
     return plain_vocabulary(TextTower.for_store(store, weights), entries)
 
 
-def _install(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
+def _replace_vocabulary(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -> None:
     # In this order, a crash never leaves tags under another vocabulary. The folder stays, as it may be another disk's.
     shards = [root / name / shard for shard in ShardFolder(root / name, TagShard).names()]
     for path in shards:

@@ -1,5 +1,6 @@
-"""Finding the images of a store that are closest to a text or to another image."""
+"""Finds the images of a store that are closest to a text or to another image."""
 
+import heapq
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,10 +23,15 @@ from stores.sets import ArraySet
 
 BLOCK = 128  # rows whose float32 form stays in the CPU's cache
 THREADS = 4  # each maps a whole shard
-COPIES_TRIED = 100
+COPIES_TRIED = 100  # of the files with one content, to find one that still exists
+MANTISSA_SHIFT = 13  # float32 has 23 bits of mantissa, and float16 has 10
+BIAS_DIFFERENCE = 112  # their exponents have biases of 127 and 15
+SIGN_COPIES = 0x70000000  # the bits that widening an int16 fills with its sign, after that shift
 
 
 class Hit(NamedTuple):
+    """One image that a search found."""
+
     score: float  # cosine
     path: str | None  # of one file with this content; None once every such file has been overwritten
     content_hash: str
@@ -34,7 +40,8 @@ class Hit(NamedTuple):
     def describe(self) -> str:
         name = self.path or self.content_hash
         name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)  # a name must not steer the terminal
-        return f"{self.score:6.3f}  {name}" + (f"  ({self.files:,} files)" if self.files > 1 else "")
+        copies = f"  ({self.files:,} files)" if self.files > 1 else ""
+        return f"{self.score:6.3f}  {name}{copies}"
 
 
 def search(
@@ -50,7 +57,8 @@ def search(
     if top < 1:
         raise InputError(f"--top is {top}. Ask for at least 1 image.")
     reader = FeatureStore(store)
-    if not len(reader.arrays(manifest.EMBEDDING)) and not reader.arrays(manifest.EMBEDDING).damage:
+    embeddings = reader.arrays(manifest.EMBEDDING)
+    if not len(embeddings) and not embeddings.damage:
         raise InputError(f"The store {reader.root} holds no embeddings yet. Run `pool5 extract --features tags`.")
     query = _embed_text(reader, str(text), weights) if like is None else _embed_image(reader, like, weights)
     return nearest(reader, query, top)
@@ -64,55 +72,72 @@ def nearest(store: FeatureStore, query: np.ndarray, top: int) -> list[Hit]:
     removed = removals.read(store.root)  # an interrupted `remove` may have left their rows
     best = embeddings.retrying(lambda index: _best(embeddings, list(index.files), query, top, removed))
     store.select(manifest.EMBEDDING, list(best)).read()  # the scan skips checksums; those of the hits must hold
-    return store.current_catalog().retrying(lambda now: [_hit(now, key, score) for key, score in best.items()])
+
+    def hits(current: Catalog) -> list[Hit]:
+        return [_hit(current, key, score) for key, score in best.items()]
+
+    return store.current_catalog().retrying(hits)
 
 
 def _best(
     embeddings: ArraySet, shards: list[str], query: np.ndarray, top: int, removed: frozenset[str]
 ) -> dict[str, float]:
+    """The `top` highest cosines by content hash, best first."""
     if damage := embeddings.damage:
         raise damage[0]
 
-    def scan(name: str) -> tuple[np.ndarray, np.ndarray]:
+    def best_in_shard(name: str) -> tuple[np.ndarray, np.ndarray]:
         shard = embeddings.shard(name)
         scores = _cosines(shard.map().features, query)
         rows = np.flatnonzero(~removals.among(shard.keys, removed)) if removed else np.arange(len(scores))
-        rows = rows[np.argpartition(-scores[rows], top)[:top]] if len(rows) > top else rows
+        if len(rows) > top:
+            rows = rows[np.argpartition(-scores[rows], top)[:top]]
         return shard.keys[rows], scores[rows]
 
     best: dict[str, float] = {}
-    worst = -np.inf
+    score_to_beat = -np.inf
     with ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1)) as pool:
-        for keys, scores in pool.map(scan, shards):
-            if (better := scores > worst).any():
-                best |= zip(keys[better].astype(str).tolist(), np.clip(scores[better], -1, 1).tolist(), strict=True)
-                best = dict(sorted(best.items(), key=lambda pair: -pair[1])[:top])
-                worst = min(best.values()) if len(best) == top else worst
+        for keys, scores in pool.map(best_in_shard, shards):
+            is_better = scores > score_to_beat
+            if not is_better.any():
+                continue
+            better_keys = keys[is_better].astype(str).tolist()
+            better_scores = np.clip(scores[is_better], -1, 1).tolist()
+            best.update(zip(better_keys, better_scores, strict=True))
+            best = dict(heapq.nlargest(top, best.items(), key=lambda pair: pair[1]))
+            if len(best) == top:
+                score_to_beat = min(best.values())
     return best
 
 
-def _cosines(halves: np.ndarray, query: np.ndarray) -> np.ndarray:
-    # numpy widens float16 slowly. Moving its bits into a float32 is exact, but for a factor that the query takes.
-    scaled = query * np.float32(2.0**112)
-    halves = halves.view(np.int16)
-    scores, buffer = np.empty(len(halves), np.float32), np.empty((BLOCK, len(query)), np.int32)
-    for start in range(0, len(halves), BLOCK):
-        bits = buffer[: len(halves) - start]
-        bits[:] = halves[start : start + BLOCK]
-        bits <<= 13
-        bits &= ~0x70000000  # the copies of the sign bit
-        np.vecdot(bits.view(np.float32), scaled, out=scores[start : start + BLOCK])
+def _cosines(embeddings: np.ndarray, query: np.ndarray) -> np.ndarray:
+    """The dot product of each float16 row with the query.
+
+    numpy widens float16 slowly. Moving its bits into a float32 is exact, but for a factor that the query makes up for.
+    """
+    scaled_query = query * np.float32(2.0**BIAS_DIFFERENCE)
+    half_bits = embeddings.view(np.int16)
+    scores = np.empty(len(embeddings), np.float32)
+    buffer = np.empty((BLOCK, len(query)), np.int32)
+    for start in range(0, len(embeddings), BLOCK):
+        bits = buffer[: len(embeddings) - start]
+        bits[:] = half_bits[start : start + BLOCK]
+        bits <<= MANTISSA_SHIFT
+        bits &= ~SIGN_COPIES
+        np.vecdot(bits.view(np.float32), scaled_query, out=scores[start : start + BLOCK])
     return scores
 
 
-def _hit(now: Catalog, key: str, score: float) -> Hit:
-    """With the path of a file that is still there, if one of the newest few is."""
-    hits = now.index.find(packed([key]))
-    newest = np.argsort(hits.files, kind="stable")[-COPIES_TRIED:]
-    (matches,) = now.matches(Hits(*(column[newest] for column in hits)), 1)
-    paths = [match.path for match in matches if match.status == catalog.STORED]
-    present = list(filter(presence.may_be_there, paths))
-    return Hit(round(score, 4), next(iter(present or paths), None), key, len(hits.files) - len(matches) + len(paths))
+def _hit(current: Catalog, key: str, score: float) -> Hit:
+    """The hit for one content. Its path is of a file that still exists, if one of the newest few does."""
+    copies = current.index.find(packed([key]))
+    newest = np.argsort(copies.files, kind="stable")[-COPIES_TRIED:]
+    (matches,) = current.matches(Hits(*(column[newest] for column in copies)), 1)
+    stored_paths = [match.path for match in matches if match.status == catalog.STORED]
+    existing_paths = [path for path in stored_paths if presence.may_be_there(path)]
+    path = next(iter(existing_paths or stored_paths), None)
+    not_looked_at = len(copies.files) - len(matches)
+    return Hit(round(score, 4), path, key, files=len(stored_paths) + not_looked_at)
 
 
 def _embed_text(store: FeatureStore, text: str, weights: StrPath | None) -> np.ndarray:
@@ -131,7 +156,8 @@ def _embed_image(store: FeatureStore, image: StrPath, weights: StrPath | None) -
     try:
         formats.check_size(os.path.getsize(image))
         data = Path(image).read_bytes()
-        if store.arrays(manifest.EMBEDDING).has([key := content_hash(data)])[0]:
+        key = content_hash(data)
+        if store.arrays(manifest.EMBEDDING).has([key])[0]:
             return store.select(manifest.EMBEDDING, [key]).read()[0]
         with pillow.settings():
             screen(data)  # before the network loads

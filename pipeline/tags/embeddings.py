@@ -1,4 +1,4 @@
-"""The check that commands make before they work from all of a store's embeddings."""
+"""Checks that a store has all its embeddings, before a command works from them."""
 
 from stores import FeatureStore, catalog, manifest, removals
 from stores.catalog.reader import Catalog
@@ -7,17 +7,19 @@ from stores.keys import as_keys
 
 
 def require_embeddings(store: FeatureStore) -> None:
-    """Refuse a store that has lost an embedding which its catalog promises."""
+    """Refuse a store that lacks an embedding which its catalog lists as stored."""
     embeddings = store.arrays(manifest.EMBEDDING)
     if damage := embeddings.damage:
         raise damage[0]
 
-    def check(now: Catalog) -> None:
-        for batch in now.batches():
-            rows = now.table(["content_hash", "features"], batch)
-            keys = as_keys(rows["content_hash"].filter(catalog.promises(rows["features"], manifest.EMBEDDING)))
-            lost = keys[~embeddings.has(keys)]
-            if not removals.among(lost, removals.read(store.root)).all():
+    def check(current: Catalog) -> None:
+        for batch in current.batches():
+            rows = current.table(["content_hash", "features"], batch)
+            has_embedding = catalog.promises(rows["features"], manifest.EMBEDDING)
+            keys = as_keys(rows["content_hash"].filter(has_embedding))
+            missing = keys[~embeddings.has(keys)]
+            was_removed = removals.among(missing, removals.read(store.root))
+            if not was_removed.all():
                 raise Absent(
                     f"{embeddings.folder} lacks the embeddings of some stored images. If its disk is not mounted, "
                     "mount it. Otherwise run `pool5 verify --repair`, then `pool5 extract`."

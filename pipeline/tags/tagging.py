@@ -1,4 +1,4 @@
-"""Keeping a store's tag sets in step with its embeddings."""
+"""Adds tag sets to a store, and writes the tags of its embeddings."""
 
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from stores.upkeep.compact import MERGED_TAG_ROWS
 Vocabularies = dict[str, Vocabulary]  # by the name of their tag set
 
 
-def _keep_vocabulary(root: Path, name: str, file: bytes, **more_recipe: str) -> manifest.Recipe:
+def _save_vocabulary(root: Path, name: str, file: bytes, **more_recipe: str) -> manifest.Recipe:
+    """Write the store's own copy of a vocabulary, and return the tag set's recipe."""
     recipe = {"kind": "tags", "weights": hub.SIGLIP, "vocabulary_hash": content_hash(file), **more_recipe}
     with atomic_path(manifest.vocabulary_path(root, name)) as temporary:
         temporary.write_bytes(file)
@@ -29,18 +30,19 @@ def add_set(root: Path, name: str, vocabulary_file: bytes, **more_recipe: str) -
 
     A set of that name gets the new recipe in one step, so it must hold no tags from another vocabulary.
     """
-    recipe = _keep_vocabulary(root, name, vocabulary_file, **more_recipe)
+    recipe = _save_vocabulary(root, name, vocabulary_file, **more_recipe)
     contents = manifest.read(root)
-    contents["feature_sets"].setdefault(name, {"computed_with": []})["recipe"] = recipe
+    entry = contents["feature_sets"].setdefault(name, {"computed_with": []})
+    entry["recipe"] = recipe
     manifest.write(root, contents)
 
 
 def with_default_tags(root: Path, recipes: dict[str, manifest.Recipe]) -> dict[str, manifest.Recipe]:
-    """The recipes to register: embeddings bring the default tag set with them."""
+    """The recipes, with the default tag set added and its vocabulary saved if the store gets its first embeddings."""
     name = manifest.DEFAULT_TAGS
     if manifest.EMBEDDING not in recipes or name in manifest.recipes(root):
         return recipes
-    return {**recipes, name: _keep_vocabulary(root, name, vocabulary.DEFAULT.read_bytes())}
+    return {**recipes, name: _save_vocabulary(root, name, vocabulary.DEFAULT.read_bytes())}
 
 
 def _load(root: Path, name: str, recipe: manifest.Recipe) -> Vocabulary:
@@ -52,30 +54,36 @@ def _load(root: Path, name: str, recipe: manifest.Recipe) -> Vocabulary:
 
 
 def vocabularies(root: Path) -> Vocabularies:
-    return {name: _load(root, name, r) for name, r in manifest.recipes(root).items() if r["kind"] == "tags"}
+    """The vocabulary of each of the store's tag sets."""
+    recipes = manifest.recipes(root)
+    return {name: _load(root, name, recipe) for name, recipe in recipes.items() if recipe["kind"] == "tags"}
 
 
 def write(root: Path, sets: Vocabularies, hashes: Hashes, embeddings: np.ndarray) -> None:
+    """Write one shard of tags for these embeddings into each tag set."""
     for name, labels in sets.items():
         write_tags(root / name, hashes, labels.tag(embeddings))
 
 
 def fill(store: FeatureStore) -> dict[str, int]:
     """Tag every embedding that a tag set lacks, and count them by set. The caller holds the store's lock."""
-    counts = {}
-    for name, recipe in store.recipes.items():
-        if recipe["kind"] == "tags" and manifest.EMBEDDING in store.recipes:
-            embeddings, tags = store.arrays(manifest.EMBEDDING), store.feature_set(name)
-            counts[name] = 0
-            with tqdm(desc=name, unit=" images", delay=2, disable=None) as progress:
-                for missing in tags.lacking(embeddings):
-                    sets = {name: _load(store.root, name, recipe)}
-                    rows = embeddings.select(missing, mapped=False)
-                    for places in np.split(
-                        np.arange(len(missing)), range(MERGED_TAG_ROWS, len(missing), MERGED_TAG_ROWS)
-                    ):
-                        write(store.root, sets, missing[places], rows.read(places))
-                        progress.update(len(places))
-                    tags.save_index()
-                    counts[name] += len(missing)
-    return counts
+    if manifest.EMBEDDING not in store.recipes:
+        return {}
+    return {name: _fill_set(store, name) for name, recipe in store.recipes.items() if recipe["kind"] == "tags"}
+
+
+def _fill_set(store: FeatureStore, name: str) -> int:
+    embeddings = store.arrays(manifest.EMBEDDING)
+    tags = store.feature_set(name)
+    count = 0
+    with tqdm(desc=name, unit=" images", delay=2, disable=None) as progress:
+        for missing in tags.lacking(embeddings):
+            sets = {name: _load(store.root, name, store.recipes[name])}
+            rows = embeddings.select(missing, mapped=False)
+            for start in range(0, len(missing), MERGED_TAG_ROWS):
+                places = np.arange(start, min(start + MERGED_TAG_ROWS, len(missing)))
+                write(store.root, sets, missing[places], rows.read(places))
+                progress.update(len(places))
+            tags.save_index()
+            count += len(missing)
+    return count

@@ -14,4 +14,7 @@ __all__ = ["DEFAULT", "SHIPPED", "Settings", "Vocabulary", "shipped_name"]
 
 def shipped_name(vocabulary_hash: str | None) -> str | None:
     """Which of pool5's own vocabularies has this hash, if any."""
-    return next((name for name, path in SHIPPED.items() if content_hash(path.read_bytes()) == vocabulary_hash), None)
+    for name, path in SHIPPED.items():
+        if content_hash(path.read_bytes()) == vocabulary_hash:
+            return name
+    return None

@@ -44,6 +44,7 @@ SETTINGS = Settings(
 
 
 def embed_phrases(tower: TextTower, phrases: Sequence[str]) -> np.ndarray:
+    """Each phrase's unit-length embedding, averaged over the templates."""
     vectors = tower.embed([template.format(phrase) for phrase in phrases for template in TEMPLATES])
     summed = vectors.reshape(len(phrases), len(TEMPLATES), -1).sum(axis=1)
     return summed / np.linalg.norm(summed, axis=1, keepdims=True)
@@ -70,7 +71,8 @@ def label_rows() -> list[dict[str, str]]:
 def label_traits(vocabulary: Vocabulary, log_probabilities: np.ndarray) -> dict[str, np.ndarray]:
     """What makes a label likelier to be right than another that matches as well. Each trait has a mean of 0."""
     embeddings = on_grid(vocabulary.embeddings, LABEL_GRID).astype(np.float64)
-    nearest = np.sort(likeness(embeddings), axis=1)[:, -NEIGHBOURS - 1 : -1]
+    ascending = np.sort(likeness(embeddings), axis=1)
+    nearest = ascending[:, -NEIGHBOURS - 1 : -1]  # the last is the label itself
     traits = {
         "common": log_probabilities.clip(RAREST),
         "general": embeddings @ embeddings.mean(axis=0),  # SigLIP rewards detail, so a broad word matches weakly
@@ -103,17 +105,20 @@ def default_vocabulary(tower: TextTower, centre: np.ndarray) -> Vocabulary:
     return weighted(vocabulary, label_traits(vocabulary, tower.log_probabilities(labels)), TRAIT_WEIGHTS)
 
 
+def mean_embedding(stores: Sequence[str]) -> np.ndarray:
+    parts = []
+    for store in stores:
+        embeddings = FeatureStore(store).arrays(manifest.EMBEDDING)
+        parts += [shard.map().features[rows] for shard, rows in embeddings.distinct()]
+    return np.concatenate(parts).mean(axis=0, dtype=np.float64).astype(np.float32)
+
+
 @click.command()
 @click.option("--centre-from", "stores", multiple=True, help="Stores whose mean embedding replaces the shipped one.")
 @click.option("--weights", help="A folder filled by `pool5 download`.")
 def main(stores: tuple[str, ...], weights: str | None) -> None:
     """Write default.safetensors again from labels.tsv."""
-    if stores:
-        sets = [FeatureStore(store).arrays(manifest.EMBEDDING) for store in stores]
-        rows = np.concatenate([shard.map().features[used] for one in sets for shard, used in one.distinct()])
-        centre = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
-    else:
-        centre = Vocabulary.load(DEFAULT).centre
+    centre = mean_embedding(stores) if stores else Vocabulary.load(DEFAULT).centre
     default_vocabulary(TextTower(weights), centre).save(DEFAULT)
 
 
