@@ -14,6 +14,18 @@ from stores import FeatureStore
 from stores.names import full_path, unescape
 
 
+def report(folder, store, expected):
+    """Print a line for each array set. `expected(name, paths)` gives the reference's features."""
+    rows = [row for row in store.catalog().to_pylist() if row["status"] == "stored"]
+    paths = tuple(sorted(unescape(full_path(row["source"], row["path"])) for row in rows))
+    for name, recipe in store.recipes.items():
+        if recipe["kind"] != "array":
+            continue
+        match = cosines(store.features(name, paths), expected(name, paths))
+        figures = f"mean {match.mean():.5f}, least {match.min():.5f} ({paths[np.argmin(match)]})"
+        print(f"{len(paths):,} in {folder}, {name} {recipe['dtype']}: {figures}", flush=True)
+
+
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1)
 @click.option("--hard", default=6, show_default=True, help="Generate this many of each kind: dark, harsh, drawn, ...")
@@ -34,13 +46,7 @@ def main(folders, hard, features, dtypes, weights):
         for dtype in dtypes:
             with tempfile.TemporaryDirectory() as root:
                 pipeline.extract(folder, root, features, dtype=dtype, weights=weights, quiet=True)
-                store = FeatureStore(root)
-                rows = [row for row in store.catalog().to_pylist() if row["status"] == "stored"]
-                paths = tuple(sorted(unescape(full_path(row["source"], row["path"])) for row in rows))
-                for name in [name for name, recipe in store.recipes.items() if recipe["kind"] == "array"]:
-                    match = cosines(store.features(name, paths), expected(name, paths))
-                    figures = f"mean {match.mean():.5f}, least {match.min():.5f} ({paths[np.argmin(match)]})"
-                    print(f"{len(paths):,} in {folder}, {name} {store.recipes[name]['dtype']}: {figures}", flush=True)
+                report(folder, FeatureStore(root), expected)
         expected.cache_clear()
 
 

@@ -42,14 +42,21 @@ def plain_rate(reference, paths, dtype, batch, autocast, decodes):
         network(load(groups[0]).to(device, weights_dtype)).cpu()
         started = time.perf_counter()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for some in pool.map(load, groups) if decodes else ready:
-                network(some.to(device, weights_dtype)).cpu()
+            batches = pool.map(load, groups) if decodes else ready
+            for pictures in batches:
+                network(pictures.to(device, weights_dtype)).cpu()
     return len(paths) / (time.perf_counter() - started)
+
+
+def best_plain_rate(reference, paths, dtype, batch, decodes):
+    autocasts = (False,) if dtype == torch.float32 else (False, True)
+    return max(plain_rate(reference, paths, dtype, batch, autocast, decodes) for autocast in autocasts)
 
 
 def extracted(paths, source, scratch):
     """The features, the images a second, and the precision."""
-    listing, root = Path(scratch, "list.txt"), Path(scratch, "store")
+    listing = Path(scratch, "list.txt")
+    root = Path(scratch, "store")
     listing.write_text("".join(f"{path}\n" for path in paths))
     pipeline.specs.choose(f"mine=timm/{source}", None, {})  # downloads and imports
     run = pipeline.extract(listing, root, f"mine=timm/{source}", quiet=True)
@@ -70,11 +77,8 @@ def main(photos, models, count, batch):
         with tempfile.TemporaryDirectory() as scratch:
             found, rate, precision = extracted(paths, source, scratch)
         dtype = getattr(torch, precision)
-        modes = (False,) if dtype == torch.float32 else (False, True)
-        plain, alone = (
-            max(plain_rate(reference, paths, dtype, batch, autocast, decodes) for autocast in modes)
-            for decodes in (True, False)
-        )
+        plain = best_plain_rate(reference, paths, dtype, batch, decodes=True)
+        alone = best_plain_rate(reference, paths, dtype, batch, decodes=False)
         match = cosines(found, reference.to(choose_device(None)[0]).of_files(paths))
         print(
             f"{source}, {len(paths)} photos, {precision}: cosine mean {match.mean():.5f}, least {match.min():.5f}; "

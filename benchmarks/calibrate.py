@@ -17,12 +17,12 @@ from benchmarks import hard_pictures
 from benchmarks.reference import picture
 from pipeline.networks.backbone import Backbone
 from pipeline.networks.int8 import calibration
-from pipeline.networks.ops import Ops
+from pipeline.networks.ops.plain import Ops
 from pipeline.specs import SPECS
 
 # The layers that stay in float. Early ones cost the most accuracy, above all on dark and smooth pictures.
 IN_FLOAT = {
-    "vgg16": r"features\.[025]$",
+    "vgg16": r"features\.[02]$",
     "resnet50": r"layer1\.|layer2\..*(conv1|conv3|downsample)|layer3\..*conv1",
     "siglip": r"layers\.0\.mlp|head\.",
 }
@@ -34,53 +34,57 @@ SAMPLES = (
 
 
 class Recorder(Ops):
-    """Plain float32 layers that note a few statistics of each input channel, for every picture."""
+    """Plain float32 layers that record a few statistics of each input channel, for every picture."""
 
-    def __init__(self, notes, layer=None):
+    def __init__(self, statistics, layer=None):
         super().__init__(torch.device("cpu"), torch.float32)
-        self.notes, self.layer = notes, layer
+        self.statistics = statistics  # by layer, a list with an entry for each picture
+        self.layer = layer
 
     def for_layer(self, name):
-        return Recorder(self.notes, name)
+        return Recorder(self.statistics, name)
 
     def conv(self, *arguments):
-        return self._watched(super().conv(*arguments))
+        return self._recording(super().conv(*arguments))
 
     def conv_relu(self, *arguments):
-        return self._watched(super().conv_relu(*arguments))
+        return self._recording(super().conv_relu(*arguments))
 
     def linear(self, *arguments):
-        return self._watched(super().linear(*arguments))
+        return self._recording(super().linear(*arguments))
 
-    def _watched(self, layer):
-        def watched(x, *shortcut):
+    def _recording(self, layer):
+        def recording(x, *shortcut):
             if x.dim() == 4:
-                note = {"mean": x.mean((0, 2, 3)), "peak": x.amax((0, 2, 3))}
+                entry = {"mean": x.mean((0, 2, 3)), "peak": x.amax((0, 2, 3))}
             else:
-                note = {"mean": x.mean((0, 1)), "square": x.square().mean((0, 1))}
-            self.notes[self.layer].append(note)
+                entry = {"mean": x.mean((0, 1)), "square": x.square().mean((0, 1))}
+            self.statistics[self.layer].append(entry)
             return layer(x, *shortcut)
 
-        return watched if self.layer else layer
+        return recording if self.layer else layer
 
 
-def summary(notes):
-    columns = {key: torch.stack([note[key] for note in notes]) for key in notes[0]}
+def summary(entries):
+    """One layer's statistics over all pictures."""
+    columns = {key: torch.stack([entry[key] for entry in entries]) for key in entries[0]}
     mean = columns["mean"].mean(0)
     if "peak" in columns:
-        return calibration.Inputs(mean, columns["peak"].square().mean(0).sqrt())
+        return calibration.InputStatistics(mean, columns["peak"].square().mean(0).sqrt())
     variance = columns["square"].mean(0) - mean.square()
-    return calibration.Inputs(mean, variance.clamp_min(0).sqrt())
+    return calibration.InputStatistics(mean, variance.clamp_min(0).sqrt())
 
 
 def calibrate(name, pictures, weights=None, folder=calibration.FOLDER):
     """`pictures` are uint8 arrays at the network's size. Returns the file written."""
-    notes = defaultdict(list)
-    backbone = Backbone(SPECS[name], Recorder(notes), weights, 1)
+    statistics = defaultdict(list)
+    backbone = Backbone(SPECS[name], Recorder(statistics), weights, 1)
     for pixels in pictures:
         backbone(torch.from_numpy(pixels)[None])
-    known = {layer: summary(notes[layer]) for layer in notes if not re.search(IN_FLOAT[name], layer)}
-    return calibration.save(known, backbone.recipe["weights_hash"], SPECS[name].repo, folder)
+    in_8_bits = {
+        layer: summary(entries) for layer, entries in statistics.items() if not re.search(IN_FLOAT[name], layer)
+    }
+    return calibration.save(in_8_bits, backbone.weights_hash, SPECS[name].repo, folder)
 
 
 def views(path, random):

@@ -13,7 +13,7 @@ from dask.system import CPU_COUNT
 
 from benchmarks.openvino_peer import OpenVinoNetwork
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.cpu import cpu_ops
+from pipeline.networks.ops.choice import cpu_ops
 from pipeline.specs import DEFAULT, SPECS, array_names
 
 
@@ -36,7 +36,10 @@ def best_seconds(networks, pictures, rounds):
     for _ in range(1 + rounds):
         for contender, network in networks.items():
             started = time.process_time()
-            timings[contender].append((network.seconds(pictures), time.process_time() - started))
+            wall = network.seconds(pictures)
+            cpu = time.process_time() - started
+            timings[contender].append((wall, cpu))
+    # The first round only warms up.
     return {contender: torch.tensor(rows[1:]).amin(0) / len(pictures) for contender, rows in timings.items()}
 
 

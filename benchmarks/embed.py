@@ -36,7 +36,8 @@ def main(photos, choices, count, weights):
     paths = sorted(photos.iterdir())[: count + 1]
     for features in choices:
         (first, _), *warm = timed_calls(paths, features, weights)
-        whole, networks = (1000 * median(column) for column in zip(*warm, strict=True))
+        whole = 1000 * median(call for call, _ in warm)
+        networks = 1000 * median(within for _, within in warm)
         print(
             f"{features}: first call {first:.1f} s; then a median of {whole:.1f} ms, "
             f"its networks {networks:.1f} ms, {whole / networks:.2f}x",

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import torch
@@ -20,18 +21,29 @@ from benchmarks import crawls, host, limits
 from benchmarks.reference import write_random_weights
 from pipeline.networks.device import choose_device
 
-CNNS, ALL = "vgg16,resnet50", "vgg16,resnet50,tags"
-JOBS = {  # crawl, feature sets, further options
-    "small-tags": ("small", ALL, []),
-    "small": ("small", CNNS, []),
-    "small-uint8": ("small", CNNS, ["--dtype", "uint8"]),
-    "small-unwritten": ("small", CNNS, []),
-    "small-2-workers": ("small", CNNS, ["--workers", 2]),
-    "large": ("large", CNNS, []),
-    "large-2-workers": ("large", CNNS, ["--workers", 2]),
-    "progressive": ("progressive", CNNS, []),
-    "mix": ("mix", CNNS, []),
-    "first-100": ("small", ALL, []),
+CNNS = "vgg16,resnet50"
+ALL = "vgg16,resnet50,tags"
+
+
+class Job(NamedTuple):
+    """One timed `pool5 extract`."""
+
+    crawl: str
+    features: str
+    options: tuple = ()
+
+
+JOBS = {
+    "small-tags": Job("small", ALL),
+    "small": Job("small", CNNS),
+    "small-uint8": Job("small", CNNS, ("--dtype", "uint8")),
+    "small-unwritten": Job("small", CNNS),
+    "small-2-workers": Job("small", CNNS, ("--workers", 2)),
+    "large": Job("large", CNNS),
+    "large-2-workers": Job("large", CNNS, ("--workers", 2)),
+    "progressive": Job("progressive", CNNS),
+    "mix": Job("mix", CNNS),
+    "first-100": Job("small", ALL),
 }
 PEER_JOBS = {
     "classic": ["small-tags", "small", "large", "progressive", "mix"],
@@ -54,18 +66,37 @@ def output_of(*arguments):
 
 
 def time_pool5(job, crawl, store, options):
-    _, features, more = JOBS[job]
     program = ["-c", UNWRITTEN] if job.endswith("unwritten") else ["cli.py"]
     crawl = f"{crawl}/0000/000000??.jpg" if job == "first-100" else crawl
     os.sync()
     started = time.perf_counter()
-    (run,) = output_of(
-        *program, "extract", "--images", crawl, "--store", store, "--features", features, "--json", *options, *more
-    )
+    arguments = ["--images", crawl, "--store", store, "--features", JOBS[job].features, *JOBS[job].options]
+    (run,) = output_of(*program, "extract", "--json", *arguments, *options)
     whole = time.perf_counter() - started
     shutil.rmtree(store)
     rate = run["seen"] / (run["seconds"] - run["load_seconds"])
     print(f"{job:16} pool5    {rate:10,.2f} images/s; whole command {whole:.1f} s for {run['seen']:,}", flush=True)
+
+
+def time_peer(peer, jobs, crawl_folders, scratch, options):
+    jobs = [job for job in jobs if job in PEER_JOBS[peer]]
+    arguments = []
+    for job in jobs:
+        arguments += ["--job", crawl_folders[JOBS[job].crawl], JOBS[job].features]
+    runs = output_of("-m", "benchmarks.peers", peer, scratch / "peer.h5", *arguments, *options)
+    for job, run in zip(jobs, runs, strict=True):
+        print(f"{job:16} {peer:8} {run['images'] / run['seconds']:10,.2f} images/s", flush=True)
+
+
+def time_limits(crawl_folders, scratch, weights, gpu):
+    """Each stage alone."""
+    rates = limits.networks(ALL, weights)
+    rates |= {f"decode, {kind}": limits.decoding(folder) for kind, folder in crawl_folders.items()}
+    if gpu:
+        rates |= {f"host, {kind}": host.measure(folder)[0] for kind, folder in crawl_folders.items()}
+    rates["disk"] = limits.disk(scratch / "store", 48 if gpu else 6)
+    for name, rate in rates.items():
+        print(f"alone: {name:20} {rate:10,.2f} images/s")
 
 
 @click.command(help=__doc__)
@@ -78,33 +109,27 @@ def time_pool5(job, crawl, store, options):
 @click.option("--scratch", help="Keep the crawls here. Its disk is the one measured.")
 @click.option("--random-weights", is_flag=True, help="For a machine with no network; the speed is the same.")
 def main(photos, count, slow_count, peer_count, jobs, parts, scratch, random_weights):
-    gpu, jobs, parts = torch.cuda.is_available(), jobs.split(","), parts.split(",")
+    gpu = torch.cuda.is_available()
+    jobs = jobs.split(",")
+    parts = parts.split(",")
     count = count or (60_000 if gpu else 256)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(scratch or temporary)
         weights = write_random_weights(scratch / "weights", ["vgg16", "resnet50", "siglip"]) if random_weights else None
         options = ["--weights", weights] if weights else []
-        kinds = dict.fromkeys(JOBS[job][0] for job in jobs)
-        counts = {kind: count if kind in ("small", "large") else slow_count or count for kind in kinds}
-        folders = {kind: crawls.build(photos, kind, n, scratch / f"{kind}-{n}") for kind, n in counts.items()}
+        crawl_folders = {}
+        for kind in dict.fromkeys(JOBS[job].crawl for job in jobs):
+            files = slow_count if slow_count and kind in ("progressive", "mix") else count
+            crawl_folders[kind] = crawls.build(photos, kind, files, scratch / f"{kind}-{files}")
         print(f"{choose_device(None)[1]}, {os.cpu_count()} cores, torch {torch.__version__}")
-        for job in jobs if "pool5" in parts else ():
-            time_pool5(job, folders[JOBS[job][0]], scratch / "store", options)
-        for peer in [peer for peer in ("classic", "dali" if gpu else "openvino") if peer in parts]:
-            theirs = [job for job in jobs if job in PEER_JOBS[peer]]
-            arguments = [word for job in theirs for word in ("--job", folders[JOBS[job][0]], JOBS[job][1])]
-            arguments += ["--limit", peer_count or count, *options]
-            for job, run in zip(
-                theirs, output_of("-m", "benchmarks.peers", peer, scratch / "peer.h5", *arguments), strict=True
-            ):
-                print(f"{job:16} {peer:8} {run['images'] / run['seconds']:10,.2f} images/s", flush=True)
+        if "pool5" in parts:
+            for job in jobs:
+                time_pool5(job, crawl_folders[JOBS[job].crawl], scratch / "store", options)
+        for peer in ("classic", "dali" if gpu else "openvino"):
+            if peer in parts:
+                time_peer(peer, jobs, crawl_folders, scratch, ["--limit", peer_count or count, *options])
         if "limits" in parts:
-            alone = limits.networks(ALL, weights)
-            alone |= {f"decode, {kind}": limits.decoding(folder) for kind, folder in folders.items()}
-            alone |= {f"host, {kind}": host.measure(folder)[0] for kind, folder in folders.items() if gpu}
-            alone["disk"] = limits.disk(scratch / "store", 48 if gpu else 6)
-            for name, rate in alone.items():
-                print(f"alone: {name:20} {rate:10,.2f} images/s")
+            time_limits(crawl_folders, scratch, weights, gpu)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,11 @@ WAITING_BATCHES = 8  # for the writer thread
 
 
 class Photos(torch.utils.data.Dataset):
+    """Files as resized uint8 pictures. A broken file gives a black one."""
+
     def __init__(self, paths, side=224):
-        self.paths, self.size = paths, (side, side)
+        self.paths = paths
+        self.size = (side, side)
 
     def __len__(self):
         return len(self.paths)
@@ -61,10 +64,12 @@ def dali_batches(paths, batch, device):
 
 
 class TorchPeer:
-    """Files in, an HDF5 file out."""
+    """Reads files and writes an HDF5 file, as the dali peer if `fast` and else as the classic one."""
 
     def __init__(self, fast, weights):
-        self.fast, self.weights, self.networks = fast, weights, {}
+        self.fast = fast
+        self.weights = weights
+        self.networks = {}
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.batch = 256 if self.device == "cuda" else 16
         torch.backends.cudnn.benchmark = True
@@ -84,14 +89,16 @@ class TorchPeer:
         with torch.inference_mode(), h5py.File(out, "w") as file:
             for name in names:
                 file.create_dataset(name, (len(paths), *SPECS[name].shape), "f2")
-            (write_in_a_thread if self.fast else write_in_turn)(file, self.features(paths, names))
+            write_all = write_in_a_thread if self.fast else write_in_turn
+            write_all(file, self.features(paths, names))
         seconds = time.perf_counter() - started
         os.remove(out)
         return seconds
 
     def features(self, paths, names):
         """For each batch, its first row and its features by name, still on the device."""
-        batches = (dali_batches if self.fast else classic_batches)(paths, self.batch, self.device)
+        read = dali_batches if self.fast else classic_batches
+        batches = read(paths, self.batch, self.device)
         for start, pictures in zip(range(0, len(paths), self.batch), batches, strict=True):
             count = len(paths) - start  # DALI fills up the last batch
             yield start, {name: self.networks[name](pictures)[:count].half().contiguous() for name in names}
@@ -127,7 +134,8 @@ class OpenVinoPeer:
     """The networks alone: the pictures are decoded before the clock starts, and nothing is written."""
 
     def __init__(self, weights):
-        self.weights, self.networks = weights, {}
+        self.weights = weights
+        self.networks = {}
 
     def seconds(self, paths, names, out):
         total = 0

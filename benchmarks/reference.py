@@ -13,22 +13,22 @@ from pipeline.specs import SPECS
 from stores import hub
 
 
-class OfFiles(torch.nn.Module):
-    """A network whose `spec` gives its side, mean and std."""
+class FileNetwork(torch.nn.Module):
+    """The base of networks that can run on image files. A subclass's `spec` gives its side, mean and std."""
 
     @torch.inference_mode()
     def of_files(self, paths):
         """float32 features of ordinary photos."""
-        device, side = next(self.parameters()).device, self.spec.side
+        device = next(self.parameters()).device
         mean, std = torch.tensor(self.spec.mean), torch.tensor(self.spec.std)
         rows = []
         for path in paths:
-            x = (torch.from_numpy(picture(path, side)) / 255 - mean) / std
+            x = (torch.from_numpy(picture(path, self.spec.side)) / 255 - mean) / std
             rows.append(self(x.permute(2, 0, 1)[None].to(device)).cpu())
         return torch.cat(rows).numpy()
 
 
-class Reference(OfFiles):
+class Reference(FileNetwork):
     """Normalised pictures (n, 3, side, side) to one feature set's rows. With `random`, the weights are not loaded."""
 
     def __init__(self, name, weights=None, random=False):
@@ -42,14 +42,14 @@ class Reference(OfFiles):
             import timm
 
             self.model = timm.create_model(spec.repo.removeprefix("timm/"), num_classes=0)
-            if spec.architecture == "vgg16":
+            if isinstance(self.model, timm.models.VGG):  # its two large linear layers come after the last map
                 self.model.pre_logits = torch.nn.Identity()
         if not random:
-            tensors = load_file(hub.fetch(spec.repo, weights, [hub.WEIGHTS]) / hub.WEIGHTS)
-            self.model.load_state_dict({key: tensors[self.published(key)] for key in self.model.state_dict()})
+            tensors = load_file(spec.weights_file(weights))
+            self.model.load_state_dict({key: tensors[self.name_in_file(key)] for key in self.model.state_dict()})
         self.eval()
 
-    def published(self, key):
+    def name_in_file(self, key):
         is_siglip = self.spec.architecture == "siglip"
         return "vision_model." + key.removeprefix("vision_model.") if is_siglip else key
 
@@ -60,14 +60,15 @@ class Reference(OfFiles):
         return self.model(x) if len(self.spec.shape) == 1 else self.model.forward_features(x).permute(0, 2, 3, 1)
 
 
-class TimmReference(OfFiles):
+class TimmReference(FileNetwork):
     """The same for any model, by a name that `timm.create_model` takes: its pooled vector, or its last map."""
 
     def __init__(self, name, as_map=False):
         import timm
 
         super().__init__()
-        self.model, self.as_map = timm.create_model(name, pretrained=True, num_classes=0), as_map
+        self.model = timm.create_model(name, pretrained=True, num_classes=0)
+        self.as_map = as_map
         config = timm.data.resolve_model_data_config(self.model)
         self.spec = SimpleNamespace(side=config["input_size"][-1], mean=config["mean"], std=config["std"])
         self.eval()
@@ -86,7 +87,9 @@ class Normalised(torch.nn.Module):
 
     def __init__(self, network, layout=torch.contiguous_format, dtype=torch.float32):
         super().__init__()
-        self.network, self.layout, self.dtype = network.to(dtype, memory_format=layout), layout, dtype
+        self.network = network.to(dtype, memory_format=layout)
+        self.layout = layout
+        self.dtype = dtype
         self.register_buffer("mean", 255 * torch.tensor(network.spec.mean))
         self.register_buffer("std", 255 * torch.tensor(network.spec.std))
 
@@ -96,8 +99,10 @@ class Normalised(torch.nn.Module):
 
 
 def picture(path, side):
+    """The upright sRGB picture over white, resized. It uses none of pool5's own decoding."""
     image = ImageOps.exif_transpose(Image.open(path))
-    icc, alpha = image.info.get("icc_profile"), None
+    icc = image.info.get("icc_profile")
+    alpha = None
     if image.has_transparency_data or image.mode == "P":
         alpha = image.convert("RGBA").getchannel("A")
         image = image.convert("RGBA").convert("L" if image.mode in ("L", "LA") else "RGB")
@@ -132,5 +137,5 @@ def write_random_weights(folder, names):
                 module.running_mean.normal_(0, 0.1)
                 module.running_var.uniform_(0.8, 1.2)
         path.parent.mkdir(parents=True)
-        save_file({reference.published(key): value for key, value in reference.model.state_dict().items()}, path)
+        save_file({reference.name_in_file(key): value for key, value in reference.model.state_dict().items()}, path)
     return Path(folder)

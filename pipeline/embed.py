@@ -1,10 +1,8 @@
-"""Features and tags of pictures in memory, made as `extract` makes them, with no store."""
+"""Computes the features and tags of pictures in memory, as `extract` would, with no store."""
 
 import functools
-import json
 import os
 import stat
-import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -19,24 +17,22 @@ from pipeline.decoding.shared import JPEG_BYTES
 from pipeline.inputs import formats
 from pipeline.items import Item, Refusal, refusing, unreadable
 from pipeline.networks.digest import version_of
-from pipeline.specs import DEFAULT, Features, choose, split
+from pipeline.networks.engine_cache import MOST_LOADED, EngineCache
+from pipeline.specs import DEFAULT, Features, as_list, is_tag_set, split
 from pipeline.tags import vocabulary
 from pipeline.tags.vocabulary import Vocabulary
 from stores.errors import InputError
 from stores.files import StrPath
 from stores.keys import content_hash
-from stores.manifest import DEFAULT_TAGS, EMBEDDING, Recipe
+from stores.manifest import EMBEDDING, Recipe
 from stores.tags import Tag, to_tags
 
 if TYPE_CHECKING:
-    from pipeline.networks.resident import Resident
+    from pipeline.networks.in_process import InProcessEngine
 
 Picture: TypeAlias = StrPath | bytes | bytearray | memoryview | Image.Image
-MOST_LOADED = 4  # choices of networks that stay in memory
 
-_turn = threading.Lock()
-_loaded: dict[str, "Resident"] = {}  # by what was asked for, and the most recently used last
-_inherited: list["Resident"] = []  # from before a fork: their threads are gone, so they can be neither used nor closed
+_engines = EngineCache()
 
 
 class UnusableImage(InputError):
@@ -44,7 +40,8 @@ class UnusableImage(InputError):
 
     def __init__(self, message: str, index: int = 0, reason: str = "") -> None:
         super().__init__(message)
-        self.index, self.reason = index, reason
+        self.index = index
+        self.reason = reason
 
 
 def embed(
@@ -67,25 +64,24 @@ def embed(
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"Unknown device {device!r}. Choose cpu or cuda; CUDA_VISIBLE_DEVICES picks among GPUs.")
     recipes = dict(recipes or {})
-    features = (recipes or DEFAULT) if features is None else features
-    features = features if isinstance(features, str) else list(features)
+    features = as_list(features, default=recipes or DEFAULT)
     names = [name for name, _ in split(features)]
-    tag_sets = [name for name in names if name == DEFAULT_TAGS or recipes.get(name, {}).get("kind") == "tags"]
-    labels = {name: _vocabulary(name, recipes.get(name), vocabularies) for name in tag_sets}
-    with _turn:
-        networks = _networks(features, device, weights, recipes)
+    tag_sets = {name: _vocabulary(name, recipes.get(name), vocabularies) for name in names if is_tag_set(name, recipes)}
+    with _engines.using(features, device, weights, recipes) as engine:
         with pillow.settings():
-            arrays = _arrays(networks, list(images))
-        tags = {name: _tags(known, arrays[EMBEDDING]) for name, known in labels.items()}
-    wanted = names + [EMBEDDING] * bool(tags)
-    return {name: tags[name] if name in tags else arrays[name] for name in wanted}
+            arrays = _arrays(engine, list(images))
+        tags = {name: _tags(labels, arrays[EMBEDDING]) for name, labels in tag_sets.items()}
+    if tags:
+        names.append(EMBEDDING)
+    return {name: tags[name] if name in tags else arrays[name] for name in names}
 
 
 def content_of(image: Picture) -> str:
     """The content hash that a store would keep it under. A PIL image with no file behind it gets one of its pixels."""
     item = item_in_memory(())
     with refusing(item):
-        if (data := _bytes_of(image)) is not None:
+        data = _bytes_of(image)
+        if data is not None:
             return content_hash(data)
         assert isinstance(image, Image.Image)
         return _hash_of_pixels(image)
@@ -97,62 +93,38 @@ def _hash_of_pixels(image: Image.Image) -> str:
         pixels = image.tobytes()
     except (OSError, ValueError) as error:
         raise unreadable(error) from None
-    return content_hash(ascii((image.mode, image.size, image.getpalette(), image.info)).encode() + pixels)
+    header = ascii((image.mode, image.size, image.getpalette(), image.info))
+    return content_hash(header.encode() + pixels)
 
 
 def unload() -> None:
     """Free the memory of the networks that `embed` has loaded."""
-    with _turn:
-        while _loaded:
-            _loaded.popitem()[1].close()
+    _engines.clear()
 
 
-def _after_fork() -> None:
-    global _turn
-    _turn = threading.Lock()
-    _inherited.extend(_loaded.values())
-    _loaded.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-def _networks(features: Features, device: str | None, weights: StrPath | None, recipes: dict) -> "Resident":
-    from pipeline.networks.resident import Resident, Wanted
-
-    weights = None if weights is None else Path(weights).expanduser().absolute()
-    folder = os.getcwd() if any(source for _, source in split(features)) else None  # NAME=FOLDER may be relative
-    key = json.dumps([split(features), folder, device, str(weights), recipes], sort_keys=True)
-    networks = _loaded.pop(key, None)
-    if networks is not None and networks.is_outdated():
-        networks.close()
-        networks = None
-    if networks is None:
-        specs = choose(features, None, recipes, weights)
-        if len(_loaded) == MOST_LOADED:
-            _loaded.pop(next(iter(_loaded))).close()
-        networks = Resident(Wanted(specs, device, weights))
-    _loaded[key] = networks
-    return networks
-
-
-def _arrays(networks: "Resident", images: list[Picture]) -> dict[str, np.ndarray]:
-    specs = networks.setup.specs
+def _arrays(engine: "InProcessEngine", images: list[Picture]) -> dict[str, np.ndarray]:
+    """Each array set's features, computed a shard at a time."""
+    specs = engine.setup.specs
     arrays = {name: np.empty((len(images), *spec.shape), np.float16) for name, spec in specs.items()}
-    for start in range(0, len(images), networks.setup.shard_rows):
-        some = images[start : start + networks.setup.shard_rows]
-        with networks.shard() as shard:
-            _decode(shard, some, tuple(specs))
+    for start in range(0, len(images), engine.setup.shard_rows):
+        part = slice(start, start + engine.setup.shard_rows)
+        with engine.shard() as shard:
+            _decode(shard, images[part], tuple(specs))
             for index, item in enumerate(shard.items, start):
                 if item.reason:
                     raise _unusable(images, index, item.reason)
-            for name, (_, (rows, *scales)) in shard.compute().items():
-                # 8-bit maps come back as a store would give them.
-                arrays[name][start : start + len(some)] = rows * scales[0][:, None, None, None] if scales else rows
+            for name, (_, outputs) in shard.compute().items():
+                arrays[name][part] = _scaled(*outputs)
     for name, rows in arrays.items():
-        if not (finite := np.isfinite(rows).all(axis=tuple(range(1, rows.ndim)))).all():
-            raise _unusable(images, int(finite.argmin()), f"features not finite: {name} overflowed")
+        is_finite = np.isfinite(rows).all(axis=tuple(range(1, rows.ndim)))
+        if not is_finite.all():
+            raise _unusable(images, int(is_finite.argmin()), f"features not finite: {name} overflowed")
     return arrays
+
+
+def _scaled(rows: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+    """8-bit maps come back as a store would give them."""
+    return rows if scales is None else rows * scales[:, None, None, None]
 
 
 def _decode(shard: Shard, images: list[Picture], needs: tuple[str, ...]) -> None:
@@ -160,11 +132,12 @@ def _decode(shard: Shard, images: list[Picture], needs: tuple[str, ...]) -> None
     pending: list[Item] = []
     for image in images:
         item = _screened(image, needs)
-        is_pixels = not item.data and not item.reason
-        if is_pixels or sum(other.size for other in pending) > JPEG_BYTES:
+        has_no_file = not item.data and not item.reason
+        pending_bytes = sum(other.size for other in pending)
+        if has_no_file or pending_bytes > JPEG_BYTES:
             shard.add(pending)
             pending = []
-        if is_pixels and isinstance(image, Image.Image):
+        if has_no_file and isinstance(image, Image.Image):
             shard.add_image(item, image)
         else:
             pending.append(item)
@@ -172,10 +145,11 @@ def _decode(shard: Shard, images: list[Picture], needs: tuple[str, ...]) -> None
 
 
 def _screened(image: Picture, needs: tuple[str, ...]) -> Item:
-    """A picture with no file behind it gives an item with no bytes."""
+    """An item with the image's bytes, or with a reason to refuse it, or with neither if no file is behind it."""
     item = item_in_memory(needs)
     with refusing(item):
-        if (data := _bytes_of(image)) is not None:
+        data = _bytes_of(image)
+        if data is not None:
             formats.check_size(len(data))
             if not formats.image_format(data):
                 raise formats.why_not_an_image(data, "")
@@ -205,8 +179,12 @@ def _read(path: Path) -> bytes:
 
 
 def _file_behind(image: Image.Image) -> bytes | None:
-    """Of a picture that has been opened and nothing more. Its file can be screened, as its pixels could not be."""
-    if not isinstance(image, ImageFile.ImageFile) or image.fp is None or not image.tile or image.tell():
+    """The bytes of a PIL image that has only been opened. They can be screened, as its pixels could not be."""
+    if not isinstance(image, ImageFile.ImageFile) or image.fp is None:
+        return None
+    is_loaded = not image.tile
+    is_past_first_frame = image.tell() > 0
+    if is_loaded or is_past_first_frame:
         return None
     image.fp.seek(0)
     data = image.fp.read(formats.MAX_BYTES + 1)
@@ -215,20 +193,25 @@ def _file_behind(image: Image.Image) -> bytes | None:
 
 def _unusable(images: list[Picture], index: int, reason: str) -> UnusableImage:
     image = images[index]
-    name = f"images[{index}]" + (f", {os.fspath(image)!r}," if isinstance(image, str | os.PathLike) else "")
+    name = f"images[{index}]"
+    if isinstance(image, str | os.PathLike):
+        name += f", {os.fspath(image)!r},"
     return UnusableImage(f"{name} has no features ({reason}). Replace it, or leave it out.", index, reason)
 
 
 def _vocabulary(name: str, recipe: Recipe | None, folder: StrPath | None) -> Vocabulary:
-    """The one that a recipe names, or the default."""
+    """The vocabulary that a recipe names, or the default if there is no recipe."""
     if recipe is None:
         return _load_vocabulary(vocabulary.DEFAULT, None)
-    own = [] if folder is None else [Path(folder, f"{name}.safetensors").expanduser()]
-    for path in filter(Path.exists, [*vocabulary.SHIPPED.values(), *own]):
-        if _file_hash(path, version_of(path)) == recipe["vocabulary_hash"]:
+    candidates = list(vocabulary.SHIPPED.values())
+    if folder is not None:
+        candidates.append(Path(folder, f"{name}.safetensors").expanduser())
+    for path in candidates:
+        if path.exists() and _file_hash(path, version_of(path)) == recipe["vocabulary_hash"]:
             return _load_vocabulary(path, recipe["vocabulary_hash"])
+    where = "a shipped one" if folder is None else f"in {folder}"
     raise InputError(
-        f"The vocabulary that {name} was made with is not {'a shipped one' if folder is None else f'in {folder}'}. "
+        f"The vocabulary that {name} was made with is not {where}. "
         "Give `vocabularies` the folder that has it, which in a store is STORE/vocabularies."
     )
 

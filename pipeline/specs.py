@@ -1,6 +1,6 @@
-"""From the names that a user gives to the feature sets that they mean.
+"""The registry of built-in feature sets, and the way from the names that a user gives to their specs.
 
-A new built-in backbone is one entry here and one in stores.hub.
+A new built-in backbone is one entry in `SPECS`.
 """
 
 import json
@@ -19,12 +19,12 @@ from stores.files import StrPath
 from stores.manifest import DEFAULT_TAGS, EMBEDDING, Recipe
 
 DEFAULT = ("vgg16", "resnet50", DEFAULT_TAGS)
-HALF = (0.5, 0.5, 0.5)
+HALF = (0.5, 0.5, 0.5)  # as mean and std, it scales pixels to between -1 and 1
 AS_MAP = ":map"
 Features = str | Iterable[str]
 
-SPECS = {
-    "vgg16": Spec("timm/vgg16.tv_in1k", "vgg16", (7, 7, 512)),
+SPECS = {  # the weights' name on the hub, a key of `ARCHITECTURES`, and the shape of one image's features
+    "vgg16": Spec("timm/vgg16.tv_in1k", "vgg", (7, 7, 512)),
     "resnet18": Spec("timm/resnet18.tv_in1k", "resnet", (7, 7, 512)),
     "resnet34": Spec("timm/resnet34.tv_in1k", "resnet", (7, 7, 512)),
     "resnet50": Spec("timm/resnet50.tv_in1k", "resnet", (7, 7, 2048)),
@@ -42,16 +42,23 @@ _EXPORTED_COLUMNS = ("source", "path", "content_hash", "run", "key", "url", "cap
 
 
 class Source(NamedTuple):
-    """What follows `NAME=`."""
+    """A timm model that the user has given as `NAME=ORIGIN` or `NAME=ORIGIN:map`."""
 
     origin: str
     as_map: bool
 
 
+def as_list(features: Features | None, default: Iterable[str] = ()) -> list[str]:
+    """The entries of `--features`, which may be one text with commas or any iterable."""
+    if features is None:
+        return list(default)
+    return features.split(",") if isinstance(features, str) else list(features)
+
+
 def split(features: Features) -> list[tuple[str, str | None]]:
     """Each name that a user gave, and what follows its equals sign."""
     entries = []
-    for given in features.split(",") if isinstance(features, str) else features:
+    for given in as_list(features):
         name, equals, source = given.partition("=")
         if given.strip():
             entries.append((name.strip().lower(), source.strip() if equals else None))
@@ -60,27 +67,30 @@ def split(features: Features) -> list[tuple[str, str | None]]:
     return entries
 
 
+def is_tag_set(name: str, stored: dict[str, Recipe]) -> bool:
+    return name == DEFAULT_TAGS or stored.get(name, {}).get("kind") == "tags"
+
+
 def array_names(features: Features, stored: dict[str, Recipe]) -> list[str]:
-    """The array sets behind the names that a user gave. A stored pooled set keeps step with its map."""
-    names = []
-    for name, _ in split(features):
-        is_tags = name == DEFAULT_TAGS or stored.get(name, {}).get("kind") == "tags"
-        names.append(EMBEDDING if is_tags else name)
-    return list(dict.fromkeys(names + [name + MEAN for name in names if name + MEAN in stored]))
+    """The array sets behind the names that a user gave. A map brings its pooled set along, if the store has one."""
+    names = [EMBEDDING if is_tag_set(name, stored) else name for name, _ in split(features)]
+    pooled = [name + MEAN for name in names if name + MEAN in stored]
+    return list(dict.fromkeys(names + pooled))
 
 
 def _sources(features: Features) -> dict[str, Source]:
-    """By the name of the network, which for a pooled set is that of its map."""
+    """The timm models in `features` by the name of the network, which for a pooled set is that of its map."""
     sources: dict[str, Source] = {}
     for name, given in split(features):
         if given is None:
             continue
         network = name.removesuffix(MEAN)
         _check_own_name(network)
-        if not given.removesuffix(AS_MAP):
+        model = given.removesuffix(AS_MAP)
+        if not model:
             raise InputError(f"{name}= names no model. Write {name}=timm/MODEL or {name}=FOLDER.")
-        source = Source(files.origin_of(given.removesuffix(AS_MAP)), given.endswith(AS_MAP))
-        if name != network and not source.as_map:
+        source = Source(files.origin_of(model), given.endswith(AS_MAP))
+        if name.endswith(MEAN) and not source.as_map:
             raise InputError(f"A name that ends in {MEAN} is the mean of a map. Add {AS_MAP}, or name it {network}.")
         if sources.setdefault(network, source) != source:
             raise InputError(f"--features gives two models for {network}. Give each its own name.")
@@ -98,20 +108,23 @@ def _check_own_name(name: str) -> None:
 def choose(
     features: Features | None, dtype: str | None, stored: dict[str, Recipe], weights: StrPath | None = None
 ) -> dict[str, Spec]:
-    """What a run computes, checked against the recipes that the store has."""
+    """The spec of each array set that a run computes, checked against the recipes that the store has."""
     if dtype not in (None, "float16", "uint8"):
         raise InputError(f"Unknown dtype {dtype!r}. Choose float16 or uint8.")
-    features = (stored or DEFAULT) if features is None else features
-    features = features if isinstance(features, str) else list(features)
-    sources, specs = _sources(features), {}
+    features = as_list(features, default=stored or DEFAULT)
+    sources = _sources(features)
     if weights is not None:
-        files.check_places([s.origin for s in sources.values() if not files.is_folder(s.origin)], weights)
+        on_the_hub = [source.origin for source in sources.values() if not files.is_folder(source.origin)]
+        files.check_places(on_the_hub, weights)
+    specs = {}
     for name in array_names(features, stored):
         network = name.removesuffix(MEAN)
         spec = _network(network, sources.get(network), stored, weights)
-        if name != network and not spec.is_map:
-            raise InputError(f"There is no {name}, as {network} is a vector already and not a map. Ask for {network}.")
-        if name != network:
+        if name.endswith(MEAN):
+            if not spec.is_map:
+                raise InputError(
+                    f"There is no {name}, as {network} is a vector already and not a map. Ask for {network}."
+                )
             spec = spec.pooled()
         elif spec.is_map:
             spec = replace(spec, dtype=_dtype_of_map(name, spec, dtype, stored))
@@ -122,20 +135,26 @@ def choose(
 
 
 def _network(name: str, source: Source | None, stored: dict[str, Recipe], weights: StrPath | None) -> Spec:
-    """The network behind a set and its pooled set, held to whichever of the two the store has."""
-    relatives = {other: stored[other] for other in (name, name + MEAN) if other in stored}
-    recipe = next(iter(relatives.values()), {})
-    known = Spec.of_timm_recipe(recipe).unpooled() if TIMM in recipe else SPECS.get(name)
+    """The network behind a set and its pooled set. It must match the recipe of each one that the store has."""
+    recipes = {set_name: stored[set_name] for set_name in (name, name + MEAN) if set_name in stored}
+    first_recipe = next(iter(recipes.values()), {})
+    known = Spec.of_timm_recipe(first_recipe).unpooled() if TIMM in first_recipe else SPECS.get(name)
     spec = known if source is None else _timm_model(source, known, weights)
     if spec is None:
         raise _unknown(name, stored)
-    for other, recipe in relatives.items():
-        manifest.check_recipe(other, network_of(recipe), network_of(spec.recipe()))
+    for set_name, recipe in recipes.items():
+        manifest.check_recipe(set_name, network_of(recipe), network_of(spec.recipe()))
         spec = replace(spec, weights_hash=recipe.get("weights_hash"))
-    folder = files.local_folder(spec.repo, weights)
-    if relatives and folder is not None and any(folder.glob("*.safetensors")):  # with nothing new, none are needed
-        digest.weights_hash(spec, spec.weights_file(weights))
+    if recipes:
+        _check_local_weights(spec, weights)
     return spec
+
+
+def _check_local_weights(spec: Spec, weights: StrPath | None) -> None:
+    """Refuse other weights than the store's. Missing ones are no fault yet, as a run with nothing new needs none."""
+    folder = files.local_folder(spec.repo, weights)
+    if folder is not None and any(folder.glob("*.safetensors")):
+        digest.weights_hash(spec, spec.weights_file(weights))
 
 
 def _unknown(name: str, stored: dict[str, Recipe]) -> InputError:
@@ -148,13 +167,14 @@ def _unknown(name: str, stored: dict[str, Recipe]) -> InputError:
 
 
 def _timm_model(source: Source, known: Spec | None, weights: StrPath | None) -> Spec:
-    """`known` is what the store has under the same name."""
+    """The spec of a model that the user gave. `known` is what the store has under the same name."""
     if known and known.is_map != source.as_map:
-        has, remedy = ("maps", "Add") if known.is_map else ("pooled vectors", "Leave out")
+        has = "maps" if known.is_map else "pooled vectors"
+        remedy = "Add" if known.is_map else "Leave out"
         raise InputError(
             f"The store has {has} under the name given to {source.origin}. {remedy} {AS_MAP}, or rename it."
         )
-    if known and not files.is_folder(source.origin) and source.origin in (known.repo, known.repo.partition("@")[0]):
+    if known and not files.is_folder(source.origin) and source.origin in (known.repo, files.repo_of(known.repo)):
         return known  # at the store's revision, so that a nightly command outlives a change on the hub
     if not known:
         files.require_original(source.origin, weights)
@@ -178,28 +198,41 @@ def _dtype_of_map(name: str, spec: Spec, asked: str | None, stored: dict[str, Re
                 "--dtype uint8. The store's other maps keep their dtype in every later run."
             )
         return "float16"
-    built_in = [recipe for other, recipe in stored.items() if other in SPECS and SPECS[other].is_map]
-    usual = built_in[0]["dtype"] if built_in else "float16"
-    return asked or (stored[name]["dtype"] if name in stored else usual)
+    if asked:
+        return asked
+    if name in stored:
+        return stored[name]["dtype"]
+    for other, recipe in stored.items():  # a new map is kept as the store's others are
+        if other in SPECS and SPECS[other].is_map:
+            return recipe["dtype"]
+    return "float16"
 
 
 def note_origins(root: Path, specs: dict[str, Spec]) -> None:
     """Record where a stored set's model now lies, if it has moved. The caller holds the store's lock."""
-    stored = manifest.recipes(root)
-    models = {name.removesuffix(MEAN): spec.repo for name, spec in specs.items() if spec.architecture == TIMM}
-    names = [name for name in stored if name.removesuffix(MEAN) in models]
-    manifest.register_all(root, {name: stored[name] | {ORIGIN: models[name.removesuffix(MEAN)]} for name in names})
+    origins = {name.removesuffix(MEAN): spec.repo for name, spec in specs.items() if spec.architecture == TIMM}
+    updated = {}
+    for name, recipe in manifest.recipes(root).items():
+        network = name.removesuffix(MEAN)
+        if network in origins:
+            updated[name] = recipe | {ORIGIN: origins[network]}
+    manifest.register_all(root, updated)
 
 
 def download(folder: StrPath, features: Features | None = None) -> list[str]:
-    """Fill a `--weights` folder for these feature sets, or for the usual ones and for training."""
-    repos = list(hub.TEXT_ENCODERS) if features is None else []
-    features = (*DEFAULT, "inception") if features is None else features
-    features = features if isinstance(features, str) else list(features)
+    """Fill a `--weights` folder for these feature sets, or for the usual ones and for training.
+
+    Returns the subfolders that it wrote.
+    """
+    text_encoders = list(hub.TEXT_ENCODERS) if features is None else []
+    features = as_list(features, default=(*DEFAULT, "inception"))
     sources = _sources(features)
-    files.check_places([source.origin for source in sources.values()], folder)
+    origins = [source.origin for source in sources.values()]
+    files.check_places(origins, folder)
     networks = [name.removesuffix(MEAN) for name in array_names(features, {})]
     built_in = [_network(name, None, {}, None).repo for name in networks if name not in sources]
-    repos = list(dict.fromkeys(built_in + repos))
-    hub.download(repos, folder)
-    return repos + [files.download(origin, folder) for origin in dict.fromkeys(s.origin for s in sources.values())]
+    repos = list(dict.fromkeys(built_in + text_encoders))
+    pinned = [repo for repo in repos if repo in hub.PINNED]
+    unpinned = [repo for repo in repos if repo not in hub.PINNED]
+    hub.download(pinned, folder)
+    return pinned + [files.download(origin, folder) for origin in dict.fromkeys(unpinned + origins)]

@@ -1,4 +1,4 @@
-"""The hash of a network's weights. It takes no torch, so that a run with nothing new can check it too."""
+"""Hashes a network's weights. It needs no torch, so that a run with nothing new can check them too."""
 
 import functools
 import re
@@ -9,17 +9,9 @@ import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from pipeline.networks.architectures import ARCHITECTURES
 from pipeline.networks.spec import TIMM, Spec
 from stores.errors import InputError
-
-_TENSOR = r"\.(weight|bias|running_mean|running_var)"
-USED_TENSORS = {  # by architecture. A classifier or a text tower in the same file does not count.
-    "vgg16": rf"features\.\d+{_TENSOR}",
-    "resnet": rf"(conv1|bn1|layer[1-4]\..*){_TENSOR}",
-    "inception": rf"(Conv2d|Mixed)_.*{_TENSOR}",
-    "siglip": r"vision_model\..*(weight|bias|probe)",
-    TIMM: r".*",
-}
 
 
 def open_tensors(path: Path, framework: str) -> Any:
@@ -32,14 +24,15 @@ def open_tensors(path: Path, framework: str) -> Any:
 
 
 def version_of(path: Path) -> tuple[int, ...]:
-    """It changes whenever the file does."""
+    """Numbers that change whenever the file does, for use as a cache key."""
     state = path.stat()
     return state.st_ino, state.st_size, state.st_ctime_ns
 
 
 def weights_hash(spec: Spec, path: Path) -> str:
-    """Other weights than those that `spec` is held to are refused."""
-    found = _hash(path, version_of(path), USED_TENSORS[spec.architecture])
+    """The hash of the tensors that the network uses. If `spec` has a hash already, any other is refused."""
+    pattern = ".*" if spec.architecture == TIMM else ARCHITECTURES[spec.architecture].tensors
+    found = _hash(path, version_of(path), pattern)
     if spec.weights_hash not in (None, found):
         raise InputError(
             f"{path} has weights_hash = {found!r}, and the features were made with {spec.weights_hash!r}. Features "
@@ -49,10 +42,13 @@ def weights_hash(spec: Spec, path: Path) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _hash(path: Path, version: tuple[int, ...], used: str) -> str:
+def _hash(path: Path, version: tuple[int, ...], pattern: str) -> str:
     file = open_tensors(path, "numpy")
-    names = sorted(filter(re.compile(used).fullmatch, file.keys()))
-    hashes = [(name, xxhash.xxh3_128_hexdigest(_float32(path, file, name).ravel().data)) for name in names]
+    hashes = []
+    for name in sorted(file.keys()):
+        if re.fullmatch(pattern, name):
+            values = _float32(path, file, name).ravel()
+            hashes.append((name, xxhash.xxh3_128_hexdigest(values.data)))
     return xxhash.xxh3_128_hexdigest(repr(hashes).encode())
 
 

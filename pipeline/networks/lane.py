@@ -1,9 +1,9 @@
-"""A worker process's way to the device."""
+"""Decodes and computes a worker process's shard on the device, and returns its features through shared memory."""
 
 import os
 import queue
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ import torch
 from pipeline.decoding.shard import Shard
 from pipeline.decoding.shared import Inputs, Setup, feature_slots, memory_file
 from pipeline.items import refusing
-from pipeline.networks.runner import Runner, out_of_memory_in_words
+from pipeline.networks.runner import Runner, explaining_out_of_memory
 from pipeline.networks.streams import Pinned, Stream, upload
 
 if TYPE_CHECKING:
@@ -21,29 +21,37 @@ if TYPE_CHECKING:
 
 
 class Lanes:
-    """What all lanes share: the decoder, the networks, and the slots that features come back in."""
+    """Holds what all shards share: the decoder, the networks, and the slots of memory that features are returned in."""
 
     def __init__(
         self, device: torch.device, setup: Setup, memory: int, decoder: "Decoder | None", networks: Runner | None
     ) -> None:
-        self.device, self.setup, self.decoder, self.networks = device, setup, decoder, networks
-        self.copies = Stream(device, urgent=True)  # to and from the host, beside the networks
+        self.device = device
+        self.setup = setup
+        self.decoder = decoder
+        self.networks = networks
+        self.copy_stream = Stream(device, urgent=True)  # to and from the host, beside the networks
         self.slots = feature_slots(memory, setup)
         self._pinned: dict[int, Pinned] = {}
         self._free: queue.LifoQueue[int] = queue.LifoQueue()  # so that a slot is touched only when it is needed
         for slot in range(len(self.slots)):
             self._free.put(slot)
-        self.give_back = self._free.put
 
     def take_slot(self) -> int:
+        """Wait for a free slot. It is pinned on its first use."""
         slot = self._free.get()
         if slot not in self._pinned:
-            self._pinned[slot] = Pinned(list(chain(*self.slots[slot].values())), self.device)
+            arrays = list(chain.from_iterable(self.slots[slot].values()))
+            self._pinned[slot] = Pinned(arrays, self.device)
         return slot
+
+    def free_slot(self, slot: int) -> None:
+        self._free.put(slot)
 
     def close(self) -> None:
         while self._pinned:
-            self._pinned.popitem()[1].close()
+            _, pinned = self._pinned.popitem()
+            pinned.close()
 
 
 class Lane:
@@ -51,9 +59,10 @@ class Lane:
 
     def __init__(self, lanes: Lanes, memory: int) -> None:
         self.inputs = Inputs(memory, lanes.setup)
-        self._lanes, self._device = lanes, lanes.device
+        self._lanes = lanes
+        self._device = lanes.device
         self._slot: int | None = None
-        with out_of_memory_in_words():
+        with explaining_out_of_memory():
             self.pictures = {  # by side: uint8 (rows, side, side, 3)
                 side: torch.empty(array.shape, dtype=torch.uint8, device=self._device)
                 for side, array in self.inputs.pictures.items()
@@ -62,7 +71,7 @@ class Lane:
     def decode(self, entries: np.ndarray) -> np.ndarray:
         """Decode the JPEGs in shared memory. Returns whether each was decoded, and leaves its strip there."""
         assert self._lanes.decoder is not None
-        with out_of_memory_in_words():
+        with explaining_out_of_memory():
             return self._lanes.decoder(self.inputs.jpegs, entries, self.pictures, self.inputs.strips)
 
     def compute(
@@ -73,30 +82,37 @@ class Lane:
     ) -> int:
         """Add the pictures that the worker process decoded, and compute each set's rows. Returns their slot."""
         assert self._lanes.networks is not None
-        with out_of_memory_in_words(), self._lanes.copies.current():
+        with explaining_out_of_memory(), self._lanes.copy_stream.current():
             self._slot = self._lanes.take_slot()
-            for side, pictures in self.pictures.items() if len(decoded_here) else ():
-                theirs = torch.from_numpy(self.inputs.pictures[side][: len(decoded_here)])
-                pictures.index_copy_(0, upload(decoded_here, self._device), theirs.to(self._device, non_blocking=True))
+            if len(decoded_here):
+                self._upload_pictures(decoded_here)
             self._lanes.networks(self.pictures, rows, self._lanes.slots[self._slot], advance)
         return self._slot
 
+    def _upload_pictures(self, rows: np.ndarray) -> None:
+        for side, pictures in self.pictures.items():
+            on_host = torch.from_numpy(self.inputs.pictures[side][: len(rows)])
+            pictures.index_copy_(0, upload(rows, self._device), on_host.to(self._device, non_blocking=True))
+
     def release(self) -> None:
-        """The features are written, or will never be."""
+        """Free the slot, once its features are written or no longer wanted."""
         if self._slot is not None:
-            self._lanes.give_back(self._slot)
+            self._lanes.free_slot(self._slot)
             self._slot = None
 
     def new_shard(self) -> Shard:
-        """For decoding in this very process."""
+        """An empty shard, for a caller that decodes in this process."""
         return Shard(self, self._lanes.setup, self.inputs, self._lanes.slots, refusing)
 
 
 @contextmanager
 def lane_here(device: torch.device, setup: Setup, decoder: "Decoder | None", networks: Runner | None) -> Iterator[Lane]:
-    """A lane with memory of its own, and no worker process."""
+    """Buffers with memory of their own, for use with no worker process."""
     with ExitStack() as stack:
-        own, common = memory_file(), memory_file()
-        for descriptor in (own, common):
-            stack.callback(os.close, descriptor)
-        yield Lane(stack.enter_context(closing(Lanes(device, setup, common, decoder, networks))), own)
+        input_memory = memory_file()
+        stack.callback(os.close, input_memory)
+        feature_memory = memory_file()
+        stack.callback(os.close, feature_memory)
+        lanes = Lanes(device, setup, feature_memory, decoder, networks)
+        stack.callback(lanes.close)
+        yield Lane(lanes, input_memory)

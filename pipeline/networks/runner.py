@@ -1,4 +1,4 @@
-"""Running the networks over a shard's pictures."""
+"""Runs the networks over a shard's pictures, batch by batch."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from pipeline.networks.backbone import Backbone, Outputs, region_means
 from pipeline.networks.spec import MEAN
-from pipeline.networks.streams import Mark, Stream, upload, wait_for_stream
+from pipeline.networks.streams import Event, Stream, upload, wait_for_stream
 from stores.errors import Pool5Error
 
 
 @contextmanager
-def out_of_memory_in_words() -> Iterator[None]:
+def explaining_out_of_memory() -> Iterator[None]:
+    """Turn torch's and DALI's errors for a full GPU into one that names the remedy."""
     try:
         yield
     except RuntimeError as error:
@@ -31,33 +32,25 @@ def out_of_memory_in_words() -> Iterator[None]:
 
 
 class Batch(NamedTuple):
-    """Some of a shard's pictures on their way through one network."""
+    """The rows of a shard that go through one network in one call."""
 
     backbone: Backbone
     rows: Tensor
-    places: dict[str, Tensor | None]  # by set: which of these rows it needs, or None for all
-
-
-def _work_alone(all_started: Barrier) -> None:
-    torch.get_num_threads()  # a thread's first question resets its number, so that must not come later
-    torch.set_num_threads(1)
-    all_started.wait()
+    selections: dict[str, Tensor | None]  # by set: the positions in `rows` that it needs, or None for all
 
 
 class Runner:
-    """Several threads call it at once, each with a shard. On a GPU one more thread queues all their batches in turn.
+    """Computes features on its own threads. Several threads may call it at once, each with a shard.
 
-    On a CPU each core has a thread and its own batch, so that no core waits for another at every layer.
+    On a GPU one thread queues all batches in turn. On a CPU each core has a thread and its own batch, so that no core
+    waits for another at every layer.
     """
 
     def __init__(self, device: torch.device, backbones: dict[str, Backbone], cores: int) -> None:
         """A backbone serves the set of its name, and that set's mean."""
-        self.backbones, self._device = backbones, device
-        count = 1 if device.type == "cuda" else cores
-        self._threads, all_started = ThreadPoolExecutor(count, "networks"), Barrier(count, timeout=60)
-        # All start now, as each also sets the number that the process's later threads begin with.
-        for start in [self._threads.submit(_work_alone, all_started) for _ in range(count)]:
-            start.result()
+        self.backbones = backbones
+        self._device = device
+        self._threads = _single_core_threads(1 if device.type == "cuda" else cores)
         self._stream = Stream(device)
 
     def close(self) -> None:
@@ -71,21 +64,23 @@ class Runner:
         out: dict[str, list[np.ndarray]],
         advance: Callable[[float], None],
     ) -> None:
-        """Put each set's features of its ascending `rows` at the front of `out`. `advance` hears of each share done."""
-        work = [batch for name in self.backbones for batch in self._batches(name, rows)]
-        ready = Mark(self._device)
-        futures = [self._threads.submit(self._run, batch, pictures, ready) for batch in work]
-        total, filled = sum(len(batch.rows) for batch in work), dict.fromkeys(rows, 0)
+        """Compute each set's ascending `rows` of `pictures`, which are by side, into the start of its arrays in `out`.
+
+        `advance` is called after each batch with its share of the work.
+        """
+        batches = [batch for network in self.backbones for batch in self._batches(network, rows)]
+        pictures_ready = Event(self._device)
+        futures = [self._threads.submit(self._run, batch, pictures, pictures_ready) for batch in batches]
+        total_rows = sum(len(batch.rows) for batch in batches)
+        filled = dict.fromkeys(rows, 0)
         try:
-            for batch, future in zip(work, futures, strict=True):
-                sets, done = future.result()
-                done.wait()  # a copy that waited on the GPU would hold up those queued behind it
-                for name, outputs in sets.items():
-                    start, end = filled[name], filled[name] + len(outputs[0])
-                    for array, output in zip(out[name], outputs, strict=True):
-                        torch.from_numpy(array[start:end]).copy_(output, non_blocking=True)
-                    filled[name] = end
-                advance(len(batch.rows) / total)
+            for batch, future in zip(batches, futures, strict=True):
+                features, computed = future.result()
+                computed.wait()  # a copy that waited on the GPU would hold up those queued behind it
+                for name, outputs in features.items():
+                    _copy_rows(outputs, out[name], start=filled[name])
+                    filled[name] += len(outputs[0])
+                advance(len(batch.rows) / total_rows)
         finally:
             for future in futures:
                 future.cancel()
@@ -96,23 +91,50 @@ class Runner:
         wanted = {name: rows[name] for name in (network, network + MEAN) if name in rows}
         if not wanted:
             return
-        backbone, union = self.backbones[network], np.unique(np.concatenate(list(wanted.values())))
-        on_device = upload(union, self._device)
-        masks = {name: np.isin(union, some) for name, some in wanted.items()}
+        backbone = self.backbones[network]
+        union = np.unique(np.concatenate(list(wanted.values())))
+        union_on_device = upload(union, self._device)
+        masks = {name: np.isin(union, set_rows) for name, set_rows in wanted.items()}
         for start in range(0, len(union), backbone.batch):
             part = slice(start, start + backbone.batch)
-            places = {
-                name: None if mask[part].all() else upload(np.flatnonzero(mask[part]), self._device)
-                for name, mask in masks.items()
-            }
-            yield Batch(backbone, on_device[part], places)
+            selections = {name: self._selection(mask[part]) for name, mask in masks.items()}
+            yield Batch(backbone, union_on_device[part], selections)
 
-    def _run(self, batch: Batch, pictures: dict[int, Tensor], ready: Mark) -> tuple[dict[str, Outputs], Mark]:
+    def _selection(self, mask: np.ndarray) -> Tensor | None:
+        return None if mask.all() else upload(np.flatnonzero(mask), self._device)
+
+    def _run(self, batch: Batch, pictures: dict[int, Tensor], ready: Event) -> tuple[dict[str, Outputs], Event]:
+        """The batch's features by set, and the event after which they are computed."""
         with self._stream.current():
             ready.hold_stream()
-            outputs = batch.backbone(pictures[batch.backbone.spec.side].index_select(0, batch.rows))
-            sets = {}
-            for name, places in batch.places.items():
-                some = outputs if places is None else tuple(output.index_select(0, places) for output in outputs)
-                sets[name] = (region_means(*some),) if name.endswith(MEAN) else some
-            return sets, Mark(self._device)
+            squares = pictures[batch.backbone.spec.side]
+            outputs = batch.backbone(squares.index_select(0, batch.rows))
+            features = {}
+            for name, selection in batch.selections.items():
+                selected = outputs
+                if selection is not None:
+                    selected = tuple(output.index_select(0, selection) for output in outputs)
+                features[name] = (region_means(*selected),) if name.endswith(MEAN) else selected
+            return features, Event(self._device)
+
+
+def _copy_rows(outputs: Outputs, arrays: list[np.ndarray], start: int) -> None:
+    for output, array in zip(outputs, arrays, strict=True):
+        torch.from_numpy(array[start : start + len(output)]).copy_(output, non_blocking=True)
+
+
+def _single_core_threads(count: int) -> ThreadPoolExecutor:
+    """A pool in whose threads torch uses one core each."""
+    all_started = Barrier(count, timeout=60)
+
+    def use_one_core() -> None:
+        torch.get_num_threads()  # a thread's first call of this resets its number, so that must not come later
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    threads = ThreadPoolExecutor(count, "networks")
+    # All start now, as each also sets the number that the process's later threads begin with.
+    starts = [threads.submit(use_one_core) for _ in range(count)]
+    for start in starts:
+        start.result()
+    return threads

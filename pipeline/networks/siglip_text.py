@@ -1,4 +1,4 @@
-"""SigLIP's text tower, and the way into a store's embedding space for texts."""
+"""Embeds texts with SigLIP's text tower, so that they can be compared with a store's image embeddings."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from pipeline.networks import digest
 from pipeline.networks.device import choose_device
-from pipeline.networks.ops import Ops, ops_for
-from pipeline.networks.siglip import Encoder, affine
+from pipeline.networks.ops.choice import ops_for
+from pipeline.networks.ops.plain import Ops
+from pipeline.networks.siglip import Encoder, on_device
 from pipeline.networks.weights import Weights
 from pipeline.specs import choose
 from stores import FeatureStore, hub, manifest
@@ -21,10 +22,13 @@ from stores.files import StrPath
 
 TOKENS = 64
 BATCH = 32
+SPACES_FOR_JOINERS = str.maketrans("-_", "  ")
 PLAIN = Ops(torch.device("cpu"), torch.float32)  # the quickest to start, which is what counts for one query
 
 
 class TextTower:
+    """SigLIP's tokenizer and text network. The network is built for each call of `embed`."""
+
     def __init__(self, weights: StrPath | None = None) -> None:
         self._folder = hub.fetch(hub.SIGLIP, weights)
         path = self._folder / "tokenizer.json"
@@ -44,24 +48,28 @@ class TextTower:
     def embed(self, texts: Sequence[str], ops: Ops | None = None) -> np.ndarray:
         """Unit-length float32 embeddings, one row per text."""
         tokens = self._tokens(texts)
-        if ops is None:
-            ops = PLAIN if len(texts) <= BATCH else ops_for(choose_device(None)[0])
+        if ops is None and len(texts) <= BATCH:
+            ops = PLAIN
+        elif ops is None:
+            device, _ = choose_device(None)
+            ops = ops_for(device)
         network = text_network(Weights(self._folder / hub.WEIGHTS), ops)
         batches = tqdm(tokens.split(BATCH), "Encoding labels", unit=" batches", delay=2, disable=None)
         return np.concatenate([network(batch).cpu().numpy() for batch in batches])
 
     def log_probabilities(self, texts: Sequence[str]) -> np.ndarray:
         """How common each text is, by the tokenizer's unigram model."""
-        pieces = np.array([score for _, score in json.loads(self._tokenizer.to_str())["model"]["vocab"]], np.float32)
+        pieces = json.loads(self._tokenizer.to_str())["model"]["vocab"]
+        piece_scores = np.array([score for _, score in pieces], np.float32)
         encoded = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        return np.array([pieces[text.ids].sum() for text in encoded])
+        return np.array([piece_scores[text.ids].sum() for text in encoded])
 
     def _tokens(self, texts: Sequence[str]) -> torch.Tensor:
         # SigLIP was trained on texts padded to full length with end marks, and with no attention mask.
         tokens = np.full((len(texts), TOKENS), self._tokenizer.token_to_id("</s>"))
         for row, text in enumerate(texts):
             # The tokenizer deletes punctuation, which would make one word of "black-and-white".
-            ids = self._tokenizer.encode(text.translate({ord(mark): " " for mark in "-_"})).ids
+            ids = self._tokenizer.encode(text.translate(SPACES_FOR_JOINERS)).ids
             if len(ids) > TOKENS:
                 raise InputError(
                     f"{text[:60]!r}... is too long: SigLIP reads {TOKENS} tokens, about 40 words. Shorten it."
@@ -74,10 +82,11 @@ def text_network(weights: Weights, ops: Ops) -> Callable[[torch.Tensor], torch.T
     """Token ids (N, T) to unit-length embeddings (N, D)."""
     table = weights["text_model.embeddings.token_embedding.weight"]
     encoder = Encoder(weights, ops, "text_model", "final_layer_norm")
-    head = affine(weights, ops, "text_model.head")
+    head = on_device(weights, ops, "text_model.head")
 
     @torch.inference_mode()
     def network(tokens: torch.Tensor) -> torch.Tensor:
-        return F.normalize(F.linear(encoder(ops.put(table[tokens]))[:, -1], *head).float(), dim=-1)
+        last_token = encoder(ops.put(table[tokens]))[:, -1]
+        return F.normalize(F.linear(last_token, *head).float(), dim=-1)
 
     return network

@@ -1,4 +1,4 @@
-"""The checks of the decoder and of the networks."""
+"""Checks a loaded decoder against Pillow, and loaded networks against their float32 values."""
 
 import os
 from collections.abc import Iterator
@@ -35,30 +35,37 @@ TIMM_TOLERANCE = 0.032
 
 
 class WrongResult(Exception):
-    """A part ran, and gave something else than the reference."""
+    """Raised when a decoder or a network runs but does not give the reference result."""
 
 
 def check_decoder(device: torch.device, setup: Setup, decoder: "Decoder", full_batch: bool) -> None:
-    """Baseline files, progressive ones and the cut one make three batches, which builds each pipeline in turn."""
+    """Raise unless the decoder gives Pillow's pixels for whole JPEGs, and refuses a cut one.
+
+    Baseline files, progressive ones and the cut one make three batches, which builds each pipeline in turn.
+    """
     files = {kind: data for kind, data in pictures.whole_jpegs().items() if setup.gives_dali(kind == "progressive")}
-    kinds = list(files)
-    if full_batch:
-        kinds[:0] = [kinds[0]] * (BATCH - len(kinds) + setup.dali_progressive)
+    first_kind = next(iter(files))
+    baseline_files = sum(kind != "progressive" for kind in files)
+    filler_rows = BATCH - baseline_files if full_batch else 0
+    kinds = [first_kind] * filler_rows + list(files)  # by row
+
     with shard_here(device, replace(setup, shard_rows=len(kinds) + 1), decoder, None) as (shard, lane):
         shard.add([item_of(files[kind], setup) for kind in kinds])
-        with _libjpeg_unheard():
-            shard.add([item_of(pictures.cut_jpeg(files[kinds[0]]), setup)])
+        with _silencing_stderr():
+            shard.add([item_of(pictures.cut_jpeg(files[first_kind]), setup)])
+
     if shard.items[-1].status == STORED:
         raise WrongResult("it took a cut JPEG for whole")
     for row, kind in enumerate(kinds):
         if shard.items[row].status != STORED or row in shard.decoded_here:
             raise WrongResult(f"it did not decode a whole {kind} JPEG")
-    for row, (kind, data) in enumerate(files.items(), len(kinds) - len(files)):
-        for side, expected in zip(setup.sides, pillow.resized(data, screen(data), setup.sides), strict=True):
-            _compare(kind, lane.pictures[side][row].cpu().numpy(), expected)
+    for row, (kind, data) in enumerate(files.items(), start=filler_rows):
+        squares = pillow.resized(data, screen(data), setup.sides)
+        for side, expected in zip(setup.sides, squares, strict=True):
+            _compare_pixels(kind, lane.pictures[side][row].cpu().numpy(), expected)
 
 
-def _compare(kind: str, found: np.ndarray, expected: np.ndarray) -> None:
+def _compare_pixels(kind: str, found: np.ndarray, expected: np.ndarray) -> None:
     errors = np.abs(found.astype(int) - expected)
     border = np.concatenate([errors[0], errors[-1], errors[:, 0], errors[:, -1]])
     if errors.mean() > PIXEL_TOLERANCE or border.mean() > BORDER_TOLERANCE:
@@ -68,7 +75,7 @@ def _compare(kind: str, found: np.ndarray, expected: np.ndarray) -> None:
 
 
 def check_networks(device: torch.device, setup: Setup, networks: Runner, weights: StrPath | None) -> None:
-    """`setup` has built-in networks alone, or timm models alone."""
+    """Raise unless the networks of `setup` match float32. They are all built-in networks, or all timm models."""
     are_timm = any(spec.architecture == TIMM for spec in setup.specs.values())
     files = pictures.for_timm_models() if are_timm else pictures.for_networks()
     compare = _compare_timm_model if are_timm else _compare_built_in
@@ -79,25 +86,28 @@ def check_networks(device: torch.device, setup: Setup, networks: Runner, weights
 
 
 def _compare_built_in(name: str, backbone: Backbone, arrays: list[np.ndarray], weights: StrPath | None) -> None:
-    found, expected = values.sketch(*arrays), values.expected(backbone, weights)
-    errors, lengths = np.linalg.norm(found - expected, axis=1), np.linalg.norm(expected, axis=1)
-    if not np.all(errors <= FEATURE_TOLERANCE * lengths):
+    expected = values.expected(backbone, weights)
+    errors = np.linalg.norm(values.sketch(*arrays) - expected, axis=1)
+    lengths = np.linalg.norm(expected, axis=1)
+    if not np.all(errors <= FEATURE_TOLERANCE * lengths):  # written so that NaN fails
         raise WrongResult(f"{name} is off by {errors.sum() / lengths.sum():.0%}")
 
 
 def _compare_timm_model(name: str, backbone: Backbone, arrays: list[np.ndarray], weights: StrPath | None) -> None:
     spec = replace(backbone.spec, weights_hash=backbone.weights_hash)
-    expected = values.of_timm_model(spec, None if weights is None else os.fspath(weights))
-    found, expected = (rows.reshape(len(rows), -1).astype(np.float32) for rows in (arrays[0], expected))
+    found = values.flat_rows(arrays[0])
+    expected = values.flat_rows(values.of_timm_model(spec, None if weights is None else os.fspath(weights)))
     if not np.isfinite(expected).all():
         raise InputError(f"{backbone.path} gives features that float16 cannot hold. Check that its training converged.")
-    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1).clip(min=1e-12)
-    if not (error := np.sqrt(np.mean(errors**2))) <= TIMM_TOLERANCE:
+    lengths = np.linalg.norm(expected, axis=1).clip(min=1e-12)
+    errors = np.linalg.norm(found - expected, axis=1) / lengths
+    error = np.sqrt(np.mean(errors**2))
+    if not error <= TIMM_TOLERANCE:  # written so that NaN fails
         raise WrongResult(f"it is {error:.1%} off float32")
 
 
 @contextmanager
-def _libjpeg_unheard() -> Iterator[None]:
+def _silencing_stderr() -> Iterator[None]:
     """DALI lets libjpeg print its complaint of the cut picture, which a user would take to be about the crawl."""
     standard_error = os.dup(2)
     try:
@@ -110,6 +120,7 @@ def _libjpeg_unheard() -> Iterator[None]:
 
 
 def item_of(data: bytes, setup: Setup) -> Item:
+    """An item for a file's bytes, which needs every feature set of `setup`."""
     return item_in_memory(tuple(setup.specs), data)
 
 
@@ -117,6 +128,6 @@ def item_of(data: bytes, setup: Setup) -> Item:
 def shard_here(
     device: torch.device, setup: Setup, decoder: "Decoder | None", networks: Runner | None
 ) -> Iterator[tuple[Shard, Lane]]:
-    """A shard as a worker process has it, but in this process."""
+    """A shard and its buffers on the device, in this process and not in a worker process."""
     with lane_here(device, setup, decoder, networks) as lane:
         yield lane.new_shard(), lane

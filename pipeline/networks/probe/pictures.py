@@ -1,4 +1,4 @@
-"""The built-in pictures. They are drawn anew each time, and are the same on every machine."""
+"""Draws the pictures of the start-up check. They are the same on every machine."""
 
 import io
 from typing import Any
@@ -11,16 +11,17 @@ from pipeline.decoding import exif, jpeg, proof
 
 def scene(seed: int, width: int, height: int) -> Image.Image:
     """Clouds of colour at several scales, which have a photo's mix of flat parts and detail."""
-    chance = np.random.RandomState(seed)  # numpy promises never to change this one's numbers
+    random = np.random.RandomState(seed)  # numpy promises never to change this one's numbers
     total = np.zeros((height, width, 3))
     for cells, weight in ((3, 0.6), (9, 0.3), (27, 0.15), (81, 0.08)):
-        coarse = Image.fromarray(chance.randint(256, size=(cells, cells, 3)).astype(np.uint8))
+        coarse = Image.fromarray(random.randint(256, size=(cells, cells, 3)).astype(np.uint8))
         total += weight * np.asarray(coarse.resize((width, height), Image.Resampling.BILINEAR))
     return Image.fromarray(total.clip(0, 255).astype(np.uint8))
 
 
 def _encode(image: Image.Image, kind: str, **options: Any) -> bytes:
-    image.save(buffer := io.BytesIO(), kind, **options)
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -29,7 +30,7 @@ def for_networks() -> list[bytes]:
 
 
 def for_timm_models() -> list[bytes]:
-    """Nobody has tried such a model in low precision before, so it also meets pictures that are hard for that."""
+    """A user's model is untested in low precision, so it also gets dark, drawn and chequered pictures."""
     dark = scene(1, 224, 224).point(lambda value: value // 10)
     drawn = Image.new("RGB", (224, 224), "white")
     drawn.paste(scene(2, 90, 70), (20, 20))
@@ -37,17 +38,19 @@ def for_timm_models() -> list[bytes]:
     pen.ellipse((130, 25, 200, 95), "red", "black", 3)
     for top in range(110, 210, 14):
         pen.line((20, top, 90 + top // 2, top), "black", 2)
-    checks = Image.fromarray((np.indices((224, 224)) // 3).sum(0) % 2 == 0).convert("RGB")
-    return [_encode(image, "PNG") for image in (scene(0, 224, 224), dark, drawn, checks)]
+    rows, columns = np.indices((224, 224)) // 3
+    chequered = Image.fromarray((rows + columns) % 2 == 0).convert("RGB")
+    return [_encode(image, "PNG") for image in (scene(0, 224, 224), dark, drawn, chequered)]
 
 
 def whole_jpegs() -> dict[str, bytes]:
-    """One of each kind that DALI is given, each of its own size."""
+    """One JPEG of each kind that DALI is given, each of its own size."""
     turned = Image.Exif()
     turned[exif.ORIENTATION] = 6
     # Fine detail in a frame shows a resize that skips pixels or mishandles the edge.
-    grain = np.random.RandomState(0).randint(256, size=(307, 451)).astype(np.uint8).repeat(2, 0).repeat(2, 1)
-    framed = ImageOps.expand(ImageOps.expand(Image.fromarray(grain), 7, "white"), 1, "black")
+    grain = np.random.RandomState(0).randint(256, size=(307, 451)).astype(np.uint8)
+    grainy = Image.fromarray(grain.repeat(2, 0).repeat(2, 1))
+    framed = ImageOps.expand(ImageOps.expand(grainy, 7, "white"), 1, "black")
     return {
         "4:2:0": _encode(scene(2, 322, 243), "JPEG", quality=90),
         "turned 4:4:4": _encode(scene(3, 150, 281), "JPEG", quality=90, subsampling=0, exif=turned),

@@ -1,4 +1,4 @@
-"""What the float32 networks make of the built-in pictures. `python -m pipeline.networks.probe.values` writes them."""
+"""The float32 features of the start-up check's pictures. `python -m pipeline.networks.probe.values` stores them."""
 
 import functools
 from dataclasses import replace
@@ -11,32 +11,40 @@ import torch
 from pipeline.decoding import pillow
 from pipeline.decoding.screen import screen
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.ops import Ops
+from pipeline.networks.ops.plain import Ops
 from pipeline.networks.probe import pictures
 from pipeline.specs import SPECS, Spec
 from stores import hub
 from stores.files import StrPath
 
 FILE = Path(__file__).with_name("values.safetensors")
-LENGTH = 256  # it divides the size of every built-in set's rows
+SKETCH_LENGTH = 256
+
+
+def flat_rows(features: np.ndarray) -> np.ndarray:
+    return features.reshape(len(features), -1).astype(np.float32)
 
 
 def sketch(features: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
     """Each row folded into a few numbers with random signs, which keeps lengths and distances to about 5%."""
-    rows = features.reshape(len(features), -1).astype(np.float32)
+    rows = flat_rows(features)
     if scales is not None:
         rows *= scales[:, None]
     signs = np.random.RandomState(0).choice([-1, 1], rows.shape[1]).astype(np.float32)
-    return (rows * signs).reshape(len(rows), -1, LENGTH).sum(1)
+    padding = -rows.shape[1] % SKETCH_LENGTH
+    padded = np.pad(rows * signs, ((0, 0), (0, padding)))
+    return padded.reshape(len(rows), -1, SKETCH_LENGTH).sum(1)
 
 
 def expected(backbone: Backbone, weights: StrPath | None) -> np.ndarray:
     """The stored sketches. For weights that have none, plain torch works them out on the CPU."""
     stored = safetensors.numpy.load_file(FILE)
-    return stored[_key(backbone)] if _key(backbone) in stored else _compute(_plain(backbone.spec, weights))
+    if _key(backbone) in stored:
+        return stored[_key(backbone)]
+    return _compute(_plain(backbone.spec, weights))
 
 
-@functools.lru_cache(maxsize=8)  # each way of running the model asks
+@functools.lru_cache(maxsize=8)  # asked for once by each variant that is tried
 def of_timm_model(spec: Spec, weights: str | None) -> np.ndarray:
     """Whole rows, from timm's own float32 model on the CPU. `spec` has the hash of the weights."""
     return _features(_plain(spec, weights), pictures.for_timm_models())
@@ -60,8 +68,13 @@ def _features(backbone: Backbone, files: list[bytes]) -> np.ndarray:
     return features.numpy()
 
 
+def is_pinned(spec: Spec) -> bool:
+    """Whether its weights come from one fixed commit, so that their values can be stored."""
+    return spec.repo in hub.PINNED and hub.PINNED[spec.repo].revision != "main"
+
+
 def main() -> None:
-    backbones = (_plain(spec, None) for spec in SPECS.values() if hub.PINNED[spec.repo].revision != "main")
+    backbones = (_plain(spec, None) for spec in SPECS.values() if is_pinned(spec))
     safetensors.numpy.save_file({_key(backbone): _compute(backbone) for backbone in backbones}, FILE)
 
 

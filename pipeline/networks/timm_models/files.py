@@ -1,4 +1,4 @@
-"""A timm model's config.json and safetensors file. Nothing here imports torch.
+"""Finds, downloads and reads a timm model's config.json and safetensors file. Nothing here imports torch.
 
 An origin says where they are: an absolute folder, or a name on the hub with an optional `@revision`.
 """
@@ -21,7 +21,7 @@ _FORBIDDEN_ARGUMENT = re.compile(r"pretrained.*|checkpoint_path|cache_dir|featur
 
 
 class Config(NamedTuple):
-    """What config.json says of the features."""
+    """The parts of config.json that decide what features the model gives."""
 
     model: dict[str, Any]  # what timm needs to build the network
     side: int
@@ -45,6 +45,11 @@ def is_folder(origin: str) -> bool:
     return os.path.isabs(origin)
 
 
+def repo_of(origin: str) -> str:
+    """A name on the hub, without its revision."""
+    return origin.partition("@")[0]
+
+
 def local_folder(origin: str, weights: StrPath | None) -> Path | None:
     """Where the files belong on this machine. None stands for the hub."""
     if is_folder(origin) and (weights is None or os.path.isdir(origin)):
@@ -53,23 +58,28 @@ def local_folder(origin: str, weights: StrPath | None) -> Path | None:
 
 
 def _place_in(weights: StrPath, origin: str) -> Path:
-    return Path(weights, Path(origin).name if is_folder(origin) else origin.partition("@")[0]).expanduser()
+    """The model's subfolder in a `--weights` folder."""
+    subfolder = Path(origin).name if is_folder(origin) else repo_of(origin)
+    return Path(weights, subfolder).expanduser()
 
 
 def check_places(origins: Iterable[str], weights: StrPath) -> None:
     """Refuse two models that a `--weights` folder could not tell apart."""
-    first: dict[Path, str] = {}
+    origin_at: dict[Path, str] = {}
     for origin in origins:
         place = _place_in(weights, origin)
-        if first.setdefault(place, origin) != origin:
+        if origin_at.setdefault(place, origin) != origin:
             raise InputError(
-                f"{first[place]} and {origin} would have one place, {place}. Keep each in a folder with a name of its "
-                "own, and give that as NAME=FOLDER."
+                f"{origin_at[place]} and {origin} would have one place, {place}. Keep each in a folder with a name "
+                "of its own, and give that as NAME=FOLDER."
             )
 
 
 def require_original(origin: str, weights: StrPath | None) -> None:
-    """For a new set. The copy in `--weights` may be of any folder of that name, and there is no hash to tell by."""
+    """Refuse to make a new set from a folder that is missing.
+
+    The copy in `--weights` may be of any folder of that name, and a new set has no hash to tell them apart by.
+    """
     if is_folder(origin) and weights is not None and not os.path.isdir(origin):
         raise InputError(
             f"There is no folder {origin}. Correct its name, or give its copy, as in NAME={_place_in(weights, origin)}."
@@ -83,10 +93,16 @@ def fetch(origin: str, weights: StrPath | None, name: str) -> Path:
         return hub.fetch_revision(repo, revision or "main", weights, [name]) / name
     folder = local_folder(origin, weights)
     if folder is None or not folder.is_dir():
+        tried = origin if weights is None else f"{origin} or {folder}"
         raise InputError(
-            f"There is no folder {origin}{'' if weights is None else f' or {folder}'}. Give the model's folder, as in "
+            f"There is no folder {tried}. Give the model's folder, as in "
             f"--features NAME=FOLDER, or its name on the hub, as in NAME=timm/MODEL or NAME={OTHER_OWNER}OWNER/MODEL."
         )
+    return _file_in(folder, name)
+
+
+def _file_in(folder: Path, name: str) -> Path:
+    """A folder's only safetensors file counts as its weights, whatever its name."""
     if (folder / name).is_file():
         return folder / name
     others = sorted(folder.glob("*.safetensors")) if name == hub.WEIGHTS else []
@@ -101,12 +117,14 @@ def pinned(origin: str, weights: StrPath | None) -> str:
     """The origin with the hub's present commit, so that later runs get the same files."""
     if local_folder(origin, weights) is not None:
         return origin
-    return f"{origin.partition('@')[0]}@{fetch(origin, None, hub.CONFIG).parent.name}"
+    commit = fetch(origin, None, hub.CONFIG).parent.name  # the hub's cache names its folders so
+    return f"{repo_of(origin)}@{commit}"
 
 
 def download(origin: str, weights: StrPath) -> str:
     """Copy the model into a `--weights` folder. Returns its place there."""
-    origin, folder = pinned(origin, None), _place_in(weights, origin)
+    folder = _place_in(weights, origin)
+    origin = pinned(origin, None)
     for name in (hub.CONFIG, hub.WEIGHTS):
         copy_file(fetch(origin, None, name), folder / name)
     return str(folder.relative_to(Path(weights).expanduser()))
@@ -124,7 +142,8 @@ def read_config(origin: str, weights: StrPath | None) -> Config:
 def _parse(fields: dict[str, Any], path: Path) -> Config:
     architecture = str(fields["architecture"])
     pretrained = fields.get("pretrained_cfg", fields)  # timm's first files had one level
-    arguments = {name: value for name, value in (fields.get("model_args") or {}).items() if name != "num_classes"}
+    given_arguments = fields.get("model_args") or {}
+    arguments = {name: value for name, value in given_arguments.items() if name != "num_classes"}
     channels, height, width = pretrained["input_size"]
     if size := arguments.get("img_size"):
         height, width = (size, size) if isinstance(size, int) else size
@@ -134,7 +153,8 @@ def _parse(fields: dict[str, Any], path: Path) -> Config:
             f"{path} asks for {channels} channels of {height} x {width} pixels. pool5 makes square RGB pictures only, "
             "so choose a model that takes them."
         )
-    mean, std = (tuple(map(float, pretrained[name])) for name in ("mean", "std"))
+    mean = tuple(map(float, pretrained["mean"]))
+    std = tuple(map(float, pretrained["std"]))
     if len(mean) != 3 or len(std) != 3 or not all(std):
         raise ValueError("its mean and std must be three numbers each")
     model = {
@@ -147,5 +167,8 @@ def _parse(fields: dict[str, Any], path: Path) -> Config:
 
 
 def check_arguments(arguments: dict[str, Any], origin: str) -> None:
-    for name in filter(_FORBIDDEN_ARGUMENT.fullmatch, arguments):
-        raise InputError(f"{origin} has {name} in its model_args, and pool5 will not pass that to timm. Take it out.")
+    for name in arguments:
+        if _FORBIDDEN_ARGUMENT.fullmatch(name):
+            raise InputError(
+                f"{origin} has {name} in its model_args, and pool5 will not pass that to timm. Take it out."
+            )

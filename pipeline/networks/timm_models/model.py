@@ -1,4 +1,4 @@
-"""Building a timm model from its own library's code and a safetensors file."""
+"""Builds a timm model from timm's own code and a safetensors file."""
 
 import functools
 import inspect
@@ -11,8 +11,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from pipeline.networks.cnn import Network
-from pipeline.networks.ops import OneDnnOps, Ops
+from pipeline.networks.fallback import first_line
+from pipeline.networks.ops.onednn import OneDnnOps
+from pipeline.networks.ops.plain import Network, Ops
 from pipeline.networks.spec import Spec
 from pipeline.networks.timm_models import files
 from pipeline.networks.timm_models.packed import pack_layers
@@ -24,35 +25,39 @@ TRAINING_HEADS = ("AuxLogits", "head_dist")  # Inception's second classifier, an
 
 def network(spec: Spec, weights: Weights, ops: Ops) -> Network:
     model = _loaded(spec, weights)
-    features = _last_map if spec.is_map else _pooled_vector
-    if not isinstance(ops, OneDnnOps):
-        # In float32 the model is left as timm has it, since that is what the other ways are checked against.
-        layout = torch.contiguous_format if ops.dtype == torch.float32 else torch.channels_last
-        model.to(ops.device, ops.dtype)
-        for parameter in model.parameters():
-            if parameter.dim() == 4:
-                parameter.data = parameter.data.contiguous(memory_format=layout)
-        return lambda x: features(model, x.to(ops.dtype).contiguous(memory_format=layout))
+    features = functools.partial(_last_map if spec.is_map else _pooled_vector, model)
+    if isinstance(ops, OneDnnOps):
+        pack_layers(model, ops, spec.side)
+        return _with_autocast(features) if ops.dtype == torch.bfloat16 else features
 
-    pack_layers(model, ops)
+    # In float32 the model is left as timm has it, since that is what the other variants are checked against.
+    layout = torch.contiguous_format if ops.dtype == torch.float32 else torch.channels_last
+    model.to(ops.device, ops.dtype)
+    for parameter in model.parameters():
+        if parameter.dim() == 4:
+            parameter.data = parameter.data.contiguous(memory_format=layout)
+    return lambda x: features(x.to(ops.dtype).contiguous(memory_format=layout))
 
-    def packed(x: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=ops.dtype == torch.bfloat16):
-            return features(model, x)
 
-    return packed
+def _with_autocast(features: Network) -> Network:
+    def in_bfloat16(x: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):  # one for each call, as it holds the calling thread's state
+            return features(x)
+
+    return in_bfloat16
 
 
 @functools.cache  # `spec` has the hash of the weights
 def row_shape(spec: Spec, path: Path, as_map: bool) -> tuple[int, ...]:
-    """Of the model's last map, or of its pooled vector. Only running the model tells."""
+    """The shape of the model's last map, or of its pooled vector. Only running the model tells."""
     model = _loaded(spec, Weights(path))
+    features = _last_map if as_map else _pooled_vector
     picture = torch.zeros(1, 3, spec.side, spec.side)
     try:
         with torch.inference_mode():
-            shape = tuple((_last_map if as_map else _pooled_vector)(model, picture).shape[1:])
+            shape = tuple(features(model, picture).shape[1:])
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
-        raise _no_such_output(spec, as_map, _first_line(error)) from None
+        raise _no_such_output(spec, as_map, first_line(error)) from None
     if len(shape) != (3 if as_map else 1):
         raise _no_such_output(spec, as_map, f"its output has the shape {shape}")
     return shape
@@ -84,14 +89,15 @@ def _last_map(model: Any, x: Tensor) -> Tensor:
 
 
 def _loaded(spec: Spec, weights: Weights) -> nn.Module:
-    """Without its classifier. Every other tensor must be in both the model and the file, so none stays random."""
+    """The model without its classifier. Every other tensor must be in both model and file, so none stays random."""
     model = _created(spec)
     tensors = timm.models.clean_state_dict(weights.as_stored())
-    rename = getattr(inspect.getmodule(model), "checkpoint_filter_fn", None)  # for files of an earlier timm
+    convert = getattr(inspect.getmodule(model), "checkpoint_filter_fn", None)  # for files of an earlier timm
     try:
-        if rename and _mismatch(model, tensors):
-            tensors = rename(tensors, model)
-        if not (problem := _mismatch(model, tensors)):
+        if convert and _mismatch(model, tensors):
+            tensors = convert(tensors, model)
+        problem = _mismatch(model, tensors)
+        if not problem:
             model.load_state_dict(tensors, strict=False)
             return model.eval().requires_grad_(False)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
@@ -103,8 +109,10 @@ def _loaded(spec: Spec, weights: Weights) -> nn.Module:
 
 
 def _created(spec: Spec) -> nn.Module:
+    """The model with random weights."""
     settings = json.loads(spec.timm)
-    architecture, arguments = settings["architecture"], settings["model_args"]
+    architecture = settings["architecture"]
+    arguments = settings["model_args"]
     files.check_arguments(arguments, spec.repo)
     if architecture not in timm.list_models():  # so that it names nothing for timm to fetch
         raise InputError(
@@ -118,11 +126,12 @@ def _created(spec: Spec) -> nn.Module:
             return timm.create_model(architecture, pretrained_cfg_overlay=overlay, num_classes=0, **arguments)
     except (RuntimeError, AssertionError, KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"timm cannot build {spec.repo} ({_first_line(error)}). Correct the model_args in its config.json."
+            f"timm cannot build {spec.repo} ({first_line(error)}). Correct the model_args in its config.json."
         ) from None
 
 
 def _mismatch(model: Any, tensors: dict[str, Tensor]) -> str | None:
+    """The first difference between the names of the model's tensors and of these, in words."""
     classifiers = model.pretrained_cfg.get("classifier") or ()
     classifiers = [classifiers] if isinstance(classifiers, str) else classifiers
     heads = {name.partition(".")[0] for name in (*classifiers, *TRAINING_HEADS)}
@@ -134,7 +143,3 @@ def _mismatch(model: Any, tensors: dict[str, Tensor]) -> str | None:
         if name not in needed and name.partition(".")[0] not in heads:
             return f"the model has no place for its tensor {name}"
     return None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

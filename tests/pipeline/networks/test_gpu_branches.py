@@ -10,8 +10,9 @@ import torch
 from pipeline.decoding import dali, proof
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.shared import Setup
-from pipeline.networks import ops
 from pipeline.networks.backbone import Backbone
+from pipeline.networks.ops.gpu import CudnnOps, TritonOps
+from pipeline.networks.ops.plain import Ops
 from pipeline.networks.probe import pictures
 from pipeline.networks.probe.checks import item_of, shard_here
 from pipeline.networks.runner import Runner
@@ -54,12 +55,12 @@ def test_a_batch_is_mended_turned_and_scattered_with_one_wait(cuda, monkeypatch)
 
 
 @pytest.mark.parametrize("as_graphs", [False, True])
-@pytest.mark.parametrize("kind", [ops.TritonOps, ops.CudnnOps, ops.Ops])
+@pytest.mark.parametrize("kind", [TritonOps, CudnnOps, Ops])
 def test_the_networks_run_and_their_features_come_back_to_pinned_memory(
     kind, as_graphs, cuda, tiny_weights, monkeypatch
 ):
     for kernel in ("_max_pool", "_add_norm"):  # test_kernels.py interprets and compiles these
-        monkeypatch.setattr(f"pipeline.networks.kernels.{kernel}", MagicMock())
+        monkeypatch.setattr(f"pipeline.networks.ops.kernels.{kernel}", MagicMock())
     backbones = {name: Backbone(spec, kind(DEVICE, torch.float16), tiny_weights, 2) for name, spec in SETS.items()}
     for backbone in backbones.values() if as_graphs else ():
         backbone.tune()
@@ -91,7 +92,7 @@ def test_a_timm_model_and_its_mean_run_with_no_wait(as_graph, own_sets, cuda, mo
             module._parameters[name] = torch.empty(tensor.shape, dtype=torch.float16, device=DEVICE)
     monkeypatch.setattr(network, "to", Mock())  # nor can torch move a module onto them
     monkeypatch.setattr(model, "_loaded", lambda spec, weights: network)
-    backbone = Backbone(specs["mine"], ops.Ops(DEVICE, torch.float16), None, 2)
+    backbone = Backbone(specs["mine"], Ops(DEVICE, torch.float16), None, 2)
     if as_graph:
         backbone.tune()
         backbone.capture(None)

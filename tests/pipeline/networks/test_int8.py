@@ -10,12 +10,13 @@ from PIL import Image
 from benchmarks import calibrate, hard_pictures
 from benchmarks.reference import cosines
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.cpu import cpu_ops
 from pipeline.networks.int8 import calibration, layers
+from pipeline.networks.int8.convolution import IntegerConv, sums_saturate
 from pipeline.networks.int8.ops import CalibratedOps, Int8Ops
-from pipeline.networks.int8.product import Product, sums_saturate
 from pipeline.networks.int8.rounding import round_weights, to_bytes
-from pipeline.networks.ops import OneDnnOps, Ops
+from pipeline.networks.ops.choice import cpu_ops
+from pipeline.networks.ops.onednn import OneDnnOps
+from pipeline.networks.ops.plain import Ops
 from pipeline.specs import SPECS
 
 pytestmark = pytest.mark.skipif(not isinstance(cpu_ops()[0], Int8Ops), reason="this CPU has no 8-bit layers")
@@ -51,8 +52,8 @@ def features(name, ops, pictures, weights=None):
     return Backbone(SPECS[name], ops, weights, len(pictures))(pictures)[0].numpy()
 
 
-def exact_product(whole, steps, bias, stride=(1, 1), padding=(0, 0), relu=False):
-    """What `Product` computes on a CPU with VNNI."""
+def exact_conv(whole, steps, bias, stride=(1, 1), padding=(0, 0), relu=False):
+    """What `IntegerConv` computes on a CPU with VNNI."""
 
     def product(x, step=1.0, shortcut=None):
         sums = F.conv2d(x.double(), whole.double(), None, stride, padding).float()
@@ -98,7 +99,7 @@ def test_the_settings_for_vnni_and_bfloat16_in_simulation(name, pictures, tiny_w
             known = calibration.load(weights_hash, tiny_calibration)
             return CalibratedOps(known, Ops(CPU, torch.bfloat16), limit_pairs=False)
 
-    monkeypatch.setattr(layers, "Product", exact_product)
+    monkeypatch.setattr(layers, "IntegerConv", exact_conv)
     found, expected = (
         features(name, ops, pictures[:2], tiny_weights) for ops in (Simulated(CPU, torch.float32), PLAIN)
     )
@@ -111,7 +112,7 @@ def test_the_largest_inputs_never_saturate(side, stride, centre):
     whole, _ = round_weights(torch.randn(64, 128, side, side) + centre, sums_saturate())
     x = torch.randint(250, 256, (1, 128, 14, 14), dtype=torch.uint8).contiguous(memory_format=torch.channels_last)
     settings = (whole, torch.ones(64), torch.zeros(64), (stride, stride), (side // 2, side // 2))
-    torch.testing.assert_close(Product(*settings)(x), exact_product(*settings)(x), rtol=1e-6, atol=0)
+    torch.testing.assert_close(IntegerConv(*settings)(x), exact_conv(*settings)(x), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("side", [1, 3])
@@ -129,9 +130,9 @@ def test_bytes_are_rounded_to_nearest():
 
 
 def test_an_input_of_zeros_gives_the_bias():
-    inputs = calibration.Inputs(mean=torch.zeros(32), size=torch.ones(32))
+    inputs = calibration.InputStatistics(mean=torch.zeros(32), size=torch.ones(32))
     weight, bias = torch.randn(16, 32), torch.rand(16)
     conv = layers.Conv(weight[..., None, None], bias, (1, 1), (0, 0), True, inputs, limit_pairs=True)
-    linear = layers.Linear(weight, bias, inputs, limit_pairs=True)
+    linear = layers.Linear(weight, bias, inputs, limit_pairs=True, dtype=torch.float32)
     torch.testing.assert_close(conv(PLAIN.put(torch.zeros(1, 32, 4, 4)))[0, :, 0, 0], bias)
     torch.testing.assert_close(linear(torch.zeros(1, 4, 32))[0, 0], bias)

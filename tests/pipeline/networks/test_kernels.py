@@ -11,8 +11,9 @@ triton = pytest.importorskip("triton")
 
 INTERPRETED = """
 import torch
-from pipeline.networks import ops
-plain, fused = (kind(torch.device("cpu"), torch.float16) for kind in (ops.Ops, ops.TritonOps))
+from pipeline.networks.ops.gpu import TritonOps
+from pipeline.networks.ops.plain import Ops
+plain, fused = (kind(torch.device("cpu"), torch.float16) for kind in (Ops, TritonOps))
 torch.manual_seed(0)
 for channels, side, size, padding in [(64, 8, 2, 0), (128, 6, 3, 1), (8, 7, 3, 1)]:
     x = plain.put(torch.randn(2, channels, side, side))
@@ -33,7 +34,7 @@ def test_the_kernels_equal_plain_torch():
 def test_the_kernels_compile_for_an_h100():
     from triton.backends.compiler import GPUTarget
 
-    from pipeline.networks import kernels
+    from pipeline.networks.ops import kernels
 
     for kernel, types, constants in [
         (kernels._max_pool, ["*fp16"] * 2 + ["i32"] * 4, {"SIZE": 3, "PADDING": 1, "PIXELS": 32, "DEPTH": 64}),

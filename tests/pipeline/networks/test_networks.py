@@ -6,15 +6,18 @@ import torch
 
 import pipeline
 from benchmarks.reference import Reference, cosines, picture, write_random_weights
-from pipeline.networks import digest, ops
+from pipeline.networks import digest
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.cpu import cpu_ops
+from pipeline.networks.ops.choice import cpu_ops
+from pipeline.networks.ops.gpu import CudnnOps, TritonOps
+from pipeline.networks.ops.onednn import OneDnnOps, PackedWeights
+from pipeline.networks.ops.plain import Ops
 from pipeline.networks.probe import values
-from pipeline.specs import SPECS
-from stores import FeatureStore, hub
+from pipeline.specs import SPECS, Spec
+from stores import FeatureStore
 from tests.pipeline.pictures import encode, write
 
-PINNED = [name for name, spec in SPECS.items() if hub.PINNED[spec.repo].revision != "main"]
+PINNED = [name for name, spec in SPECS.items() if values.is_pinned(spec)]
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +75,8 @@ def test_gpu_features_match_the_unfused_networks(photos, tmp_path):
 @pytest.mark.parametrize("name", ["vgg16", "resnet50", "siglip"])
 def test_every_kind_of_fused_operation_equals_plain_torch(name, device, tiny_weights):
     pictures = torch.randint(256, (3, 224, 224, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    (expected,) = Backbone(SPECS[name], ops.Ops(torch.device("cpu"), torch.float32), tiny_weights, 3)(pictures)
-    kinds = {"cpu": [ops.OneDnnOps], "cuda": [ops.CudnnOps, ops.TritonOps]}[device]
+    (expected,) = Backbone(SPECS[name], Ops(torch.device("cpu"), torch.float32), tiny_weights, 3)(pictures)
+    kinds = {"cpu": [OneDnnOps], "cuda": [CudnnOps, TritonOps]}[device]
     for kind in kinds:
         fused = kind(torch.device(device), torch.float32 if device == "cpu" else torch.float16)
         (found,) = Backbone(SPECS[name], fused, tiny_weights, 3)(pictures.to(device))
@@ -97,13 +100,22 @@ def test_a_cpu_is_offered_what_it_can_run_fastest_first(onednn, avx2, bfloat16, 
     offered = cpu_ops()
     assert [kind.precision for kind in offered] == expected
     assert len({kind.name for kind in offered}) == len(offered)
-    assert type(offered[-1]) is ops.Ops
+    assert type(offered[-1]) is Ops
 
 
 def test_weights_are_packed_once_for_each_size_and_number_of_threads(monkeypatch):
     packed_for = []
-    packings = ops.Packings(lambda shape: packed_for.append((shape, torch.get_num_threads())))
+    packings = PackedWeights(lambda shape: packed_for.append((shape, torch.get_num_threads())))
     for threads, length in [(2, 5), (1, 5), (1, 5), (1, 7), (2, 5)]:
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         packings.for_input(torch.zeros(length))
     assert packed_for == [([5], 2), ([5], 1), ([7], 1)]
+
+
+def test_one_registry_entry_adds_a_backbone(photos, tmp_path, monkeypatch):
+    monkeypatch.setitem(SPECS, "vgg11", Spec("timm/vgg11.tv_in1k", "vgg", (7, 7, 512)))
+    weights = write_random_weights(tmp_path, ["vgg11"])
+    paths = [photos / "cat.jpg"]
+    found = pipeline.embed(paths, "vgg11", weights=weights, device="cpu")["vgg11"]
+    pipeline.unload()
+    assert cosines(found, Reference("vgg11", weights).of_files(paths)) >= 0.999

@@ -7,16 +7,20 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.reference import cosines
 from pipeline.decoding import dali, decoder, proof
 from pipeline.items import Job
-from pipeline.networks import engine, ops
+from pipeline.networks import engine
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.probe import values
-from pipeline.networks.resident import Wanted
+from pipeline.networks.in_process import EngineRequest
+from pipeline.networks.ops.gpu import CudnnOps, TritonOps
+from pipeline.networks.ops.onednn import OneDnnOps
+from pipeline.networks.ops.plain import Ops
+from pipeline.networks.probe import pictures, values
 from pipeline.specs import SPECS, choose
 from stores import FeatureStore, Pool5Error
 from tests.pipeline.networks.own_models import save_model
-from tests.pipeline.pictures import assert_same
+from tests.pipeline.pictures import assert_same, jpeg, write
 
 NAMES = [f"{number}.jpg" for number in range(6)]
 CPU = torch.device("cpu")
@@ -47,7 +51,7 @@ def always_proved(strips, files):
 
 
 def too_faint(self, x, size, padding):
-    return ops.Ops.max_pool(self, x, size, padding) * 0.5
+    return Ops.max_pool(self, x, size, padding) * 0.5
 
 
 @pytest.fixture
@@ -58,6 +62,12 @@ def load(tiny_weights):
             return loaded
 
     return load
+
+
+@pytest.fixture
+def with_dali(monkeypatch):
+    """DALI decodes, as it would on a GPU, but on the CPU."""
+    monkeypatch.setattr(engine.Engine, "tries_dali", True)
 
 
 @pytest.fixture
@@ -73,7 +83,17 @@ def as_if_gpu(monkeypatch):
 def test_a_sound_machine_keeps_every_fast_part_and_hears_nothing(extract, crawl, device, capfd):
     extract(crawl, features=None, device=device, quiet=False)
     lines = capfd.readouterr().err.splitlines()
-    assert [line.split()[1] for line in lines] == ["Files", "Device:"] and "DALI" in lines[1]
+    assert [line.split()[1] for line in lines] == ["Files", "Device:"]
+    assert {"cpu": "Pillow", "cuda": "DALI"}[device] in lines[1]
+
+
+def test_a_run_with_dali_keeps_and_refuses_the_same_files_as_one_without(extract, crawl, tmp_path, request, capfd):
+    write(crawl, {"cut.jpg": pictures.cut_jpeg(jpeg(7))})
+    expected = FeatureStore(extract(crawl, store=tmp_path / "pillow").store).features("resnet50", NAMES)
+    request.getfixturevalue("with_dali")
+    run = extract(crawl, quiet=False)
+    assert (run.stored, run.set_aside) == (6, 1) and "DALI" in capfd.readouterr().err
+    assert cosines(FeatureStore(run.store).features("resnet50", NAMES), expected).min() > 0.9999
 
 
 @pytest.mark.parametrize(
@@ -88,7 +108,7 @@ def test_a_sound_machine_keeps_every_fast_part_and_hears_nothing(extract, crawl,
         (proof, "spelled", always_proved, "took a cut JPEG for whole"),
     ],
 )
-def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, load, monkeypatch):
+def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, load, with_dali, monkeypatch):
     monkeypatch.setattr(owner, name, fault)
     loaded = load()
     (note,) = loaded.notes
@@ -97,11 +117,11 @@ def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, l
 
 @pytest.mark.parametrize("fault", [broken, too_faint])
 def test_a_run_without_its_fast_parts_says_so_and_gives_the_same_features(
-    fault, extract, crawl, tmp_path, monkeypatch, capfd
+    fault, extract, crawl, tmp_path, with_dali, monkeypatch, capfd
 ):
     expected = FeatureStore(extract(crawl, store=tmp_path / "sound").store).features("resnet50", NAMES)
     monkeypatch.setattr(dali.Dali, "_build", broken)
-    monkeypatch.setattr(ops.OneDnnOps, "max_pool", fault)
+    monkeypatch.setattr(OneDnnOps, "max_pool", fault)
     found = FeatureStore(extract(crawl, quiet=False).store).features("resnet50", NAMES)
     np.testing.assert_allclose(found, expected, atol=0.03 * expected.max())
     notes = [line for line in capfd.readouterr().err.splitlines() if "start-up check" in line]
@@ -115,13 +135,13 @@ def test_the_run_stops_only_if_nothing_passes(extract, crawl, monkeypatch):
 
 
 def cudnn_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(ops.CudnnOps, "conv_relu", ops.Ops.conv_relu)
+    monkeypatch.setattr(CudnnOps, "conv_relu", Ops.conv_relu)
 
 
 def test_a_gpu_whose_triton_cannot_build_keeps_cudnn_and_its_graphs(load, as_if_gpu, monkeypatch):
     cudnn_on_the_cpu(monkeypatch)
     monkeypatch.setattr(Backbone, "capture", lambda self, pool: None)
-    monkeypatch.setattr("pipeline.networks.kernels.max_pool", broken)
+    monkeypatch.setattr("pipeline.networks.ops.kernels.max_pool", broken)
     assert load(images=10**6).notes == [
         "The start-up check failed for cuDNN with Triton in CUDA graphs (it broke). Going on with cuDNN in CUDA graphs."
     ]
@@ -129,7 +149,7 @@ def test_a_gpu_whose_triton_cannot_build_keeps_cudnn_and_its_graphs(load, as_if_
 
 def test_a_gpu_that_records_no_graph_keeps_its_kernels(load, as_if_gpu, monkeypatch):
     cudnn_on_the_cpu(monkeypatch)
-    monkeypatch.setattr(ops.TritonOps, "max_pool", ops.Ops.max_pool)
+    monkeypatch.setattr(TritonOps, "max_pool", Ops.max_pool)
     monkeypatch.setattr(Backbone, "capture", broken)
     assert load(images=10**6).notes[0].endswith("Going on with cuDNN with Triton in float16.")
     assert load(images=100).notes == []  # a small job records none
@@ -137,10 +157,10 @@ def test_a_gpu_that_records_no_graph_keeps_its_kernels(load, as_if_gpu, monkeypa
 
 def test_a_timm_model_that_records_no_graph_costs_the_others_nothing(as_if_gpu, tiny_weights, tmp_path, monkeypatch):
     cudnn_on_the_cpu(monkeypatch)
-    monkeypatch.setattr(ops.TritonOps, "max_pool", ops.Ops.max_pool)
+    monkeypatch.setattr(TritonOps, "max_pool", Ops.max_pool)
     monkeypatch.setattr(Backbone, "capture", lambda self, pool: self.spec.timm and broken())
     specs = choose(f"resnet50,mine={save_model(tmp_path)}", None, {})
-    with closing(engine.Engine(Wanted(specs, "cpu", tiny_weights, images=10**6), 2)) as loaded:
+    with closing(engine.Engine(EngineRequest(specs, "cpu", tiny_weights, images=10**6), 2)) as loaded:
         assert loaded.notes == [
             "The start-up check failed for mine in float16 as a CUDA graph (it broke). "
             "Going on with mine in float16 on plain torch."
@@ -149,7 +169,7 @@ def test_a_timm_model_that_records_no_graph_costs_the_others_nothing(as_if_gpu, 
 
 def test_a_gpu_without_fused_kernels_or_sound_float16_uses_plain_torch(load, as_if_gpu, monkeypatch):
     assert load().notes[0].endswith("Going on with plain torch in float16.")
-    monkeypatch.setattr(ops.Ops, "max_pool", lambda self, x, **_: torch.max_pool2d(x, 3, 2, 1) * 1e6 / 1e6)  # overflows
+    monkeypatch.setattr(Ops, "max_pool", lambda self, x, **_: torch.max_pool2d(x, 3, 2, 1) * 1e6 / 1e6)  # overflows
     assert load().computed_with["precision"] == "float32"
 
 
@@ -169,3 +189,9 @@ def test_the_stored_values_are_what_the_plain_network_gives(name, monkeypatch):
     computed = values._compute(backbone)
     monkeypatch.setattr(values, "_compute", None)
     assert_same(values.expected(backbone, None), computed)
+
+
+@pytest.mark.parametrize("width", [100, 384, 1280])
+def test_a_sketch_keeps_the_length_of_rows_of_any_width(width):
+    rows = np.random.default_rng(0).normal(size=(2, width))
+    np.testing.assert_allclose(np.linalg.norm(values.sketch(rows), axis=1), np.linalg.norm(rows, axis=1), rtol=0.15)

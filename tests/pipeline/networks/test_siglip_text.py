@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pipeline.networks.ops import ops_for
+from pipeline.networks.ops.choice import ops_for
 from pipeline.networks.siglip_text import PLAIN, TextTower, text_network
 from pipeline.networks.weights import Weights
 from pipeline.tags.vocabulary import DEFAULT, Vocabulary, build

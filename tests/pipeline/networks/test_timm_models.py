@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from benchmarks.reference import TimmReference, cosines, picture
-from pipeline.networks import ops
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.cpu import float_cpu_ops
+from pipeline.networks.ops.choice import float_cpu_ops
+from pipeline.networks.ops.plain import Ops
 from pipeline.networks.timm_models import model
 from pipeline.specs import choose, download
 from stores import FeatureStore, InputError
@@ -228,13 +228,13 @@ def test_bad_names_are_refused(features, cause):
 def test_a_model_that_loses_accuracy_goes_on_in_float32_and_slows_no_other(
     extract, crawl, folder, tmp_path, monkeypatch, capfd
 ):
-    def pack_badly(network, kind, pack=model.pack_layers):
+    def pack_badly(network, kind, side, pack=model.pack_layers):
         network.stem[0].bias[0] += 1
-        pack(network, kind)
+        pack(network, kind, side)
 
     monkeypatch.setattr(model, "pack_layers", pack_badly)
     extract(crawl, features=f"resnet50,mine={folder}", quiet=False)
     (note,) = [line for line in capfd.readouterr().err.splitlines() if "start-up check" in line]
-    assert note.endswith(f"Going on with mine in float32 on {ops.Ops.name}.")
+    assert note.endswith(f"Going on with mine in float32 on {Ops.name}.")
     paths = sorted(crawl.iterdir())
     assert_matches_timm(FeatureStore(tmp_path / "store").features("mine", paths), folder, paths)

@@ -1,4 +1,4 @@
-"""An engine that stays loaded in a caller's own process, and takes one shard at a time."""
+"""Runs the decoder and the networks in the caller's own process, with no worker processes, as `embed` needs."""
 
 import logging
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ from pipeline.networks.spec import Spec
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """What to load."""
+class EngineRequest:
+    """Says which networks to load, on which device and from where."""
 
     specs: dict[str, Spec]
     device: str | None
@@ -26,16 +26,16 @@ class Wanted:
     images: int = 1  # too few for CUDA graphs, which would pad every call to a full batch
 
 
-class Resident:
-    """The decoder, the networks and the memory between them."""
+class InProcessEngine:
+    """An engine that stays loaded between calls, and takes one shard at a time."""
 
-    def __init__(self, wanted: Wanted) -> None:
-        with ExitStack() as undo, _keeping_thread_count():
-            engine = undo.enter_context(closing(Engine(wanted, own_cores())))
+    def __init__(self, request: EngineRequest) -> None:
+        with ExitStack() as cleanup, _keeping_thread_count():
+            engine = cleanup.enter_context(closing(Engine(request, own_cores())))
             self.setup = engine.setup
-            self._lane = undo.enter_context(lane_here(engine.device, engine.setup, engine.decoder, engine.networks))
+            self._lane = cleanup.enter_context(lane_here(engine.device, engine.setup, engine.decoder, engine.networks))
             self._versions = {network.path: network.version for network in engine.networks.backbones.values()}
-            self._undo = undo.pop_all()
+            self._cleanup = cleanup.pop_all()
         for note in engine.notes:
             logging.getLogger("pool5").info(note)
 
@@ -45,7 +45,7 @@ class Resident:
 
     @contextmanager
     def shard(self) -> Iterator[Shard]:
-        """Its features last until the block ends."""
+        """An empty shard, whose features last until the block ends."""
         try:
             yield self._lane.new_shard()
         finally:
@@ -53,7 +53,7 @@ class Resident:
 
     def close(self) -> None:
         with _keeping_thread_count():
-            self._undo.close()
+            self._cleanup.close()
 
 
 @contextmanager
