@@ -105,11 +105,6 @@ class Engine:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    @property
-    def tries_dali(self) -> bool:
-        """On a CPU, Pillow takes half of DALI's time for small photos, and a quarter for large ones."""
-        return self.on_gpu and bool(find_spec("nvidia") and find_spec("nvidia.dali"))
-
     def open_lanes(self, common_memory: int) -> None:
         """Map the memory that features are returned in, which all worker processes share."""
         self._lanes = Lanes(self.device, self.setup, common_memory, self.decoder, self.networks)
@@ -150,9 +145,12 @@ class Engine:
 
     def _choose_decoder(self, without_dali: Setup) -> Loaded[Decoding]:
         setups = {}
-        if self.tries_dali:
+        has_dali = find_spec("nvidia") and find_spec("nvidia.dali")
+        if has_dali and self.on_gpu:
             setups["DALI on the GPU"] = replace(without_dali, dali=True, dali_progressive=True)
             setups["DALI on the GPU for baseline JPEGs"] = replace(without_dali, dali=True)
+        elif has_dali:  # libjpeg decodes a progressive file as fast as DALI would, and checks it meanwhile
+            setups["DALI on the CPU for baseline JPEGs"] = replace(without_dali, dali=True)
         setups["Pillow and libjpeg on the CPU"] = without_dali
         return self._first_that_loads({name: partial(self._load_decoder, setup) for name, setup in setups.items()})
 

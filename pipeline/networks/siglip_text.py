@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,16 +27,46 @@ SPACES_FOR_JOINERS = str.maketrans("-_", "  ")
 PLAIN = Ops(torch.device("cpu"), torch.float32)  # the quickest to start, which is what counts for one query
 
 
+class TextTokenizer:
+    """SigLIP's tokenizer, from the model's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not a tokenizer ({error}). Delete it and download it again.") from None
+
+    def tokens(self, texts: Sequence[str], cut: bool = False) -> torch.Tensor:
+        """(texts, TOKENS) ids. A text that is too long is refused, unless it may be `cut`."""
+        # SigLIP was trained on texts padded to full length with end marks, and with no attention mask.
+        tokens = np.full((len(texts), TOKENS), self._tokenizer.token_to_id("</s>"))
+        for row, text in enumerate(texts):
+            # The tokenizer deletes punctuation, which would make one word of "black-and-white".
+            ids = self._tokenizer.encode(text.translate(SPACES_FOR_JOINERS)).ids
+            if len(ids) > TOKENS:
+                if not cut:
+                    raise InputError(
+                        f"{text[:60]!r}... is too long: SigLIP reads {TOKENS} tokens, about 40 words. Shorten it."
+                    )
+                ids = ids[: TOKENS - 1]  # the last token stays an end mark
+            tokens[row, : len(ids)] = ids
+        return torch.from_numpy(tokens)
+
+    def log_probabilities(self, texts: Sequence[str]) -> np.ndarray:
+        """How common each text is, by the tokenizer's unigram model."""
+        pieces = json.loads(self._tokenizer.to_str())["model"]["vocab"]
+        piece_scores = np.array([score for _, score in pieces], np.float32)
+        encoded = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        return np.array([piece_scores[text.ids].sum() for text in encoded])
+
+
 class TextTower:
     """SigLIP's tokenizer and text network. The network is built for each call of `embed`."""
 
     def __init__(self, weights: StrPath | None = None) -> None:
         self._folder = hub.fetch(hub.SIGLIP, weights)
-        path = self._folder / "tokenizer.json"
-        try:
-            self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{path} is not a tokenizer ({error}). Delete it and download it again.") from None
+        self.tokenizer = TextTokenizer(self._folder)
 
     @classmethod
     def for_store(cls, store: FeatureStore, weights: StrPath | None = None) -> "TextTower":
@@ -47,7 +78,7 @@ class TextTower:
 
     def embed(self, texts: Sequence[str], ops: Ops | None = None) -> np.ndarray:
         """Unit-length float32 embeddings, one row per text."""
-        tokens = self._tokens(texts)
+        tokens = self.tokenizer.tokens(texts)
         if ops is None and len(texts) <= BATCH:
             ops = PLAIN
         elif ops is None:
@@ -56,26 +87,6 @@ class TextTower:
         network = text_network(Weights(self._folder / hub.WEIGHTS), ops)
         batches = tqdm(tokens.split(BATCH), "Encoding labels", unit=" batches", delay=2, disable=None)
         return np.concatenate([network(batch).cpu().numpy() for batch in batches])
-
-    def log_probabilities(self, texts: Sequence[str]) -> np.ndarray:
-        """How common each text is, by the tokenizer's unigram model."""
-        pieces = json.loads(self._tokenizer.to_str())["model"]["vocab"]
-        piece_scores = np.array([score for _, score in pieces], np.float32)
-        encoded = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        return np.array([piece_scores[text.ids].sum() for text in encoded])
-
-    def _tokens(self, texts: Sequence[str]) -> torch.Tensor:
-        # SigLIP was trained on texts padded to full length with end marks, and with no attention mask.
-        tokens = np.full((len(texts), TOKENS), self._tokenizer.token_to_id("</s>"))
-        for row, text in enumerate(texts):
-            # The tokenizer deletes punctuation, which would make one word of "black-and-white".
-            ids = self._tokenizer.encode(text.translate(SPACES_FOR_JOINERS)).ids
-            if len(ids) > TOKENS:
-                raise InputError(
-                    f"{text[:60]!r}... is too long: SigLIP reads {TOKENS} tokens, about 40 words. Shorten it."
-                )
-            tokens[row, : len(ids)] = ids
-        return torch.from_numpy(tokens)
 
 
 def text_network(weights: Weights, ops: Ops) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -13,15 +13,14 @@ from tqdm import tqdm
 from models.resources import Resources
 from models.text.cache import EmbeddingCache
 from pipeline.networks import digest
-from pipeline.networks.ops import ops_for
-from pipeline.networks.siglip_text import TOKENS, text_network
+from pipeline.networks.ops.choice import ops_for
+from pipeline.networks.siglip_text import TextTokenizer, text_network
 from pipeline.networks.weights import Weights
 from pipeline.specs import choose
 from stores import hub, manifest
 from stores.errors import InputError
 
 BATCH = 16
-END_MARK = "</s>"
 MAX_CHARACTERS = 500  # far more than fit into the tower's tokens
 
 
@@ -31,19 +30,12 @@ class SiglipTexts:
     def __init__(self, folder: Path, device: torch.device, weights_hash: str) -> None:
         self.weights_hash = weights_hash
         self.network = text_network(Weights(folder / hub.WEIGHTS), ops_for(device))
-        path = folder / "tokenizer.json"
-        try:
-            self.tokenizer = Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{path} is not a tokenizer ({error}). Delete it and download it again.") from None
-        self.tokenizer.enable_truncation(TOKENS)
-        self.tokenizer.enable_padding(length=TOKENS, pad_id=self.tokenizer.token_to_id(END_MARK), pad_token=END_MARK)
+        self.tokenizer = TextTokenizer(folder)
         self.cache = EmbeddingCache()
 
     def embed(self, texts: Sequence[str], progress: bool = False) -> np.ndarray:
         """(texts, channels), of unit length."""
-        # The tokenizer deletes punctuation, which would make one word of "black-and-white".
-        texts = [text[:MAX_CHARACTERS].lower().replace("-", " ").replace("_", " ") for text in texts]
+        texts = [text[:MAX_CHARACTERS].lower() for text in texts]
         keys = [xxhash.xxh3_128_digest(ascii((self.weights_hash, text)).encode()) for text in texts]
         texts_by_key = dict(zip(keys, texts, strict=True))
 
@@ -55,7 +47,7 @@ class SiglipTexts:
         return self.cache.stack(keys).astype(np.float32)
 
     def _compute(self, texts: list[str], progress: bool) -> np.ndarray:
-        tokens = torch.tensor([encoding.ids for encoding in self.tokenizer.encode_batch(texts)])
+        tokens = self.tokenizer.tokens(texts, cut=True)
         # On a CPU each batch size keeps its own copy of the weights, so the last few texts go one at a time.
         full_batches, left_over = divmod(len(texts), BATCH)
         batches = tokens.split([BATCH] * full_batches + [1] * left_over)

@@ -65,12 +65,6 @@ def load(tiny_weights):
 
 
 @pytest.fixture
-def with_dali(monkeypatch):
-    """DALI decodes, as it would on a GPU, but on the CPU."""
-    monkeypatch.setattr(engine.Engine, "tries_dali", True)
-
-
-@pytest.fixture
 def as_if_gpu(monkeypatch):
     """The engine takes a GPU's ways in their order, each on the CPU, where Triton and cuDNN fail by themselves."""
     monkeypatch.setattr(engine.Engine, "on_gpu", True)
@@ -84,15 +78,15 @@ def test_a_sound_machine_keeps_every_fast_part_and_hears_nothing(extract, crawl,
     extract(crawl, features=None, device=device, quiet=False)
     lines = capfd.readouterr().err.splitlines()
     assert [line.split()[1] for line in lines] == ["Files", "Device:"]
-    assert {"cpu": "Pillow", "cuda": "DALI"}[device] in lines[1]
+    assert "DALI" in lines[1]
 
 
-def test_a_run_with_dali_keeps_and_refuses_the_same_files_as_one_without(extract, crawl, tmp_path, request, capfd):
+def test_a_run_without_dali_keeps_and_refuses_the_same_files(extract, crawl, tmp_path, monkeypatch, capfd):
     write(crawl, {"cut.jpg": pictures.cut_jpeg(jpeg(7))})
-    expected = FeatureStore(extract(crawl, store=tmp_path / "pillow").store).features("resnet50", NAMES)
-    request.getfixturevalue("with_dali")
+    expected = FeatureStore(extract(crawl, store=tmp_path / "dali").store).features("resnet50", NAMES)
+    monkeypatch.setattr(engine, "find_spec", lambda name: None)
     run = extract(crawl, quiet=False)
-    assert (run.stored, run.set_aside) == (6, 1) and "DALI" in capfd.readouterr().err
+    assert (run.stored, run.set_aside) == (6, 1) and "DALI" not in capfd.readouterr().err
     assert cosines(FeatureStore(run.store).features("resnet50", NAMES), expected).min() > 0.9999
 
 
@@ -108,7 +102,7 @@ def test_a_run_with_dali_keeps_and_refuses_the_same_files_as_one_without(extract
         (proof, "spelled", always_proved, "took a cut JPEG for whole"),
     ],
 )
-def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, load, with_dali, monkeypatch):
+def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, load, monkeypatch):
     monkeypatch.setattr(owner, name, fault)
     loaded = load()
     (note,) = loaded.notes
@@ -117,7 +111,7 @@ def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, l
 
 @pytest.mark.parametrize("fault", [broken, too_faint])
 def test_a_run_without_its_fast_parts_says_so_and_gives_the_same_features(
-    fault, extract, crawl, tmp_path, with_dali, monkeypatch, capfd
+    fault, extract, crawl, tmp_path, monkeypatch, capfd
 ):
     expected = FeatureStore(extract(crawl, store=tmp_path / "sound").store).features("resnet50", NAMES)
     monkeypatch.setattr(dali.Dali, "_build", broken)
