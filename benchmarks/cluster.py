@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 import pipeline
-from benchmarks.host import IN_WORKERS, InstantEngine, InstantLane
+from benchmarks.host import IN_WORKERS, InstantEngine, InstantShard
 from pipeline.execution import processes, worker
 from pipeline.items import Item, to_table
 from pipeline.networks import engine
@@ -26,7 +26,7 @@ SECONDS_AN_IMAGE = 0.005
 IMAGES_PER_WORKER = 8192
 
 
-class WaitingLane(InstantLane):
+class WaitingShard(InstantShard):
     """Sleeps for as long as a device would compute, one shard at a time."""
 
     device = threading.Lock()
@@ -40,8 +40,8 @@ class WaitingLane(InstantLane):
 class WaitingEngine(InstantEngine):
     """Stands in for `Engine` on a device that takes SECONDS_AN_IMAGE."""
 
-    def lane(self, memory):
-        return WaitingLane(self._lanes, memory)
+    def device_shard(self, memory):
+        return WaitingShard(self._resources, memory)
 
 
 def answer_at_once(self, task, crash_log=None):

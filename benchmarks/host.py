@@ -21,25 +21,25 @@ import pipeline
 from pipeline.decoding.dali import feed
 from pipeline.decoding.shared import BATCH, Setup
 from pipeline.execution import processes
-from pipeline.networks.lane import Lane, Lanes
+from pipeline.networks.device_shard import DeviceResources, DeviceShard
 
 # In the worker processes: each proof is worked out and then passes, and shards are empty files.
 IN_WORKERS = """
 import stores.hdf5, pipeline.decoding.proof as proof
 stores.hdf5.write = lambda path, *arguments: path.touch()
-proof.spelled = lambda *arguments, real=proof.spelled: real(*arguments) | True
+proof.shows_number = lambda *arguments, real=proof.shows_number: real(*arguments) | True
 """
 
 
-class InstantLane(Lane):
+class InstantShard(DeviceShard):
     """Computes nothing. Its features are whatever the shared memory already holds."""
 
     def decode(self, entries):
-        self._lanes.decoder(self.inputs.jpegs, entries)
+        self._resources.decoder(self.inputs.jpegs, entries)
         return np.ones(len(entries), bool)
 
     def compute(self, decoded_here, rows, advance):
-        self._slot = self._lanes.take_slot()
+        self._slot = self._resources.take_slot()
         advance(1.0)
         return self._slot
 
@@ -73,12 +73,12 @@ class InstantEngine:
         self.computed_with = {"device": "simulated", "decoder": "none", "precision": "none"}
         self.setup = Setup(job.specs, shard_rows=512, dali=True, dali_progressive=True)
 
-    def open_lanes(self, common_memory):
-        self._lanes = Lanes(torch.device("cpu"), self.setup, common_memory, IdleDali(), None)
+    def open_feature_slots(self, common_memory):
+        self._resources = DeviceResources(torch.device("cpu"), self.setup, common_memory, IdleDali(), None)
         InstantEngine.cpu_at_start = time.process_time()
 
-    def lane(self, memory):
-        return InstantLane(self._lanes, memory)
+    def device_shard(self, memory):
+        return InstantShard(self._resources, memory)
 
     def close(self):
         pass

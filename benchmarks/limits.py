@@ -16,7 +16,7 @@ from pipeline.execution.cores import own_cores
 from pipeline.items import Job
 from pipeline.networks.device import choose_device
 from pipeline.networks.engine import GPU_PIPELINES, Engine
-from pipeline.networks.probe.checks import shard_here
+from pipeline.networks.probe.checks import local_shard
 from pipeline.specs import SPECS, choose
 from stores.shards import write_shard
 
@@ -44,13 +44,15 @@ def decoding(crawl, repeats=8):
     inputs = [DaliInput(row, parsed, proof.without_extra_row(parsed)) for row, parsed in enumerate(jpegs)]
     batch = next(batches(inputs, setup.sides))
     with ExitStack() as stack:
-        lanes = []
+        device_shards = []
         for _ in range(threads):
-            _, lane = stack.enter_context(shard_here(device, setup, decoder, None))
-            entries = pack(batch, lane.inputs.jpegs)
-            lanes.append(lane)
-        rate(lambda lane: len(lane.decode(entries)), lanes, threads)  # builds the pipelines
-        return rate(lambda lane: sum(len(lane.decode(entries)) for _ in range(repeats)), lanes, threads)
+            _, device_shard = stack.enter_context(local_shard(device, setup, decoder, None))
+            entries = pack(batch, device_shard.inputs.jpegs)
+            device_shards.append(device_shard)
+        rate(lambda device_shard: len(device_shard.decode(entries)), device_shards, threads)  # builds the pipelines
+        return rate(
+            lambda device_shard: sum(len(device_shard.decode(entries)) for _ in range(repeats)), device_shards, threads
+        )
 
 
 def networks(features, weights):
@@ -59,12 +61,12 @@ def networks(features, weights):
     with closing(Engine(job, own_cores())) as engine:
         count = engine.setup.shard_rows if engine.on_gpu else 8 * own_cores()
         repeats = 40 if engine.on_gpu else 2
-        with shard_here(engine.device, engine.setup, None, engine.networks) as (_, lane):
-            lane.pictures[224].random_(256)
+        with local_shard(engine.device, engine.setup, None, engine.networks) as (_, device_shard):
+            device_shard.pictures[224].random_(256)
 
             def compute(name):
-                lane.compute(np.empty(0, np.int64), {name: np.arange(count)})
-                lane.release()
+                device_shard.compute(np.empty(0, np.int64), {name: np.arange(count)})
+                device_shard.release()
                 return count
 
             rates = {}

@@ -113,7 +113,7 @@ def load(store: FeatureStore, path: Path) -> Photos:
 def main(store: str, judgements: Path, objects: Path) -> None:
     judged, coco = (load(FeatureStore(store), path) for path in (judgements, objects))
     labels = Vocabulary.load(DEFAULT)
-    traits = build.label_traits(labels, TextTower().log_probabilities(labels.labels))
+    traits = build.label_traits(labels, TextTower().tokenizer.log_probabilities(labels.labels))
 
     rows, words, scores, right = [], [], [], []
     for fold in range(FOLDS):

@@ -64,8 +64,8 @@ class Model(ABC, Generic[C]):
         """The feature sets that the fitted model reads. The run saves their recipes, and refuses any others."""
 
     def learned_rows(self, train: Table) -> np.ndarray:
-        """The `row_numbers` of those rows of the last `fit` that were not skipped for having no label."""
-        return train.row_numbers()
+        """The `row_hashes` of those rows of the last `fit` that were not skipped for having no label."""
+        return train.row_hashes()
 
     @abstractmethod
     def evaluate(self, table: Table, examples: int = 0) -> Evaluation:

@@ -76,7 +76,7 @@ def embed(
     return {name: tags[name] if name in tags else arrays[name] for name in names}
 
 
-def content_of(image: Picture) -> str:
+def content_hash_of(image: Picture) -> str:
     """The content hash that a store would keep it under. A PIL image with no file behind it gets one of its pixels."""
     item = item_in_memory(())
     with refusing(item):

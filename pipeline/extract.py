@@ -26,7 +26,7 @@ from pipeline.inputs.find import find
 from pipeline.inputs.listing import Listing, Part
 from pipeline.inputs.metadata import STANDARD
 from pipeline.items import Job
-from pipeline.specs import Spec, choose, note_origins
+from pipeline.specs import Spec, choose, record_origins
 from pipeline.tags import tagging
 from stores import FeatureStore, manifest, runs
 from stores.errors import InputError, Pool5Error
@@ -180,7 +180,7 @@ def _prepare_store(options: _Options) -> tuple[FeatureStore, dict[str, Spec]]:
     """Do all that needs no image: finish any interrupted removal, and fill tags and means from stored features."""
     store = FeatureStore(options.root)
     specs = options.specs_for(store)  # again, as another command may have written before this one took the lock
-    note_origins(options.root, specs)
+    record_origins(options.root, specs)
     erase_removed(store)
     tagging.fill(store)
     pooling.fill(store, specs)

@@ -9,7 +9,7 @@ from stores.errors import InputError
 from stores.files import StrPath
 from stores.references import location
 from stores.upkeep import forget as store_forget
-from stores.upkeep.dates import moment
+from stores.upkeep.dates import parse_date
 from stores.upkeep.forget import Criteria, Forgotten
 
 
@@ -29,8 +29,8 @@ def forget(
         raise InputError("Say what to forget: give --source, --before or --missing.")
     places = list(map(location, sources))
     missing_files = presence.MissingFiles(places)
-    cutoff = None if before is None else moment(before, "--before")
-    criteria = Criteria(places, cutoff, missing_files.have_gone if missing else None)
+    cutoff = None if before is None else parse_date(before, "--before")
+    criteria = Criteria(places, cutoff, missing_files.are_deleted if missing else None)
     result = store_forget.forget(store, criteria, dry_run)
     result.in_doubt = sorted(missing_files.in_doubt)
     return result

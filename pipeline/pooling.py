@@ -130,7 +130,7 @@ def _add_set_to_catalog(store: FeatureStore, name: str) -> None:
     for part in list(writer.parts):
         rows = writer.read(part, ["content_hash", "features"])
         features = rows["features"]
-        names_only_maps = catalog.promises(features, maps_of(name)) & ~catalog.promises(features, name)
+        names_only_maps = catalog.names_set(features, maps_of(name)) & ~catalog.names_set(features, name)
         if not names_only_maps.any():
             continue
         was_filled = np.zeros(len(rows), bool)

@@ -7,7 +7,7 @@ from stores import FeatureStore, manifest
 from stores.errors import DamagedStore
 from stores.files import StrPath
 from stores.names import listed, printable
-from stores.upkeep import aside
+from stores.upkeep import damaged_folder
 from stores.upkeep.verify import Findings, verify
 
 MOST_PROBLEMS = 100  # that are listed
@@ -44,14 +44,16 @@ def _restore_default_vocabulary(store: FeatureStore) -> None:
         return
     damaged_copy = manifest.vocabulary_path(store.root, name)
     if damaged_copy.exists():
-        aside.keep_copy(store.root, damaged_copy)
+        damaged_folder.keep_copy(store.root, damaged_copy)
     tagging.add_set(store.root, name, vocabulary.SHIPPED[shipped].read_bytes())
 
 
 def _describe_repair(root: Path, problems: str) -> str:
     lines = [f"Repaired, keeping every sound row:{problems}"]
-    if (root / aside.FOLDER).exists():
-        lines.append(f"The files taken out of use are in {printable(str(root / aside.FOLDER))}, which you may delete.")
+    if (root / damaged_folder.FOLDER).exists():
+        lines.append(
+            f"The files taken out of use are in {printable(str(root / damaged_folder.FOLDER))}, which you may delete."
+        )
     lines.append("Run `pool5 extract` to compute anything that was lost.")
     store = FeatureStore(root)
     if any(len(store.feature_set(name)) == 0 for name in manifest.recipes(root)):

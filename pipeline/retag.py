@@ -15,7 +15,7 @@ from stores.keys import content_hash
 from stores.shard_folder import ShardFolder
 from stores.tags import TagShard
 from stores.upkeep.erase import erase_removed
-from stores.upkeep.recipes import is_dead_link
+from stores.upkeep.set_folders import is_dead_link
 
 MAX_NAME_BYTES = 200  # a set's name is also that of a folder
 

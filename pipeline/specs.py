@@ -208,7 +208,7 @@ def _dtype_of_map(name: str, spec: Spec, asked: str | None, stored: dict[str, Re
     return "float16"
 
 
-def note_origins(root: Path, specs: dict[str, Spec]) -> None:
+def record_origins(root: Path, specs: dict[str, Spec]) -> None:
     """Record where a stored set's model now lies, if it has moved. The caller holds the store's lock."""
     origins = {name.removesuffix(MEAN): spec.repo for name, spec in specs.items() if spec.architecture == TIMM}
     updated = {}

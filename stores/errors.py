@@ -21,7 +21,7 @@ class AmbiguousReference(InputError):
         self.index = index
 
 
-class Absent(Pool5Error):
+class MissingRow(Pool5Error):
     """A feature set has no row for a content hash. `index` is its place in the list that was asked for."""
 
     def __init__(self, message: str, index: int = 0) -> None:

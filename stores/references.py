@@ -25,7 +25,7 @@ def location(path: StrPath) -> str:
     return text.rstrip("/") if "://" in text else escape(os.path.realpath(os.path.expanduser(text)))
 
 
-def tidy(reference: StrPath) -> str:
+def normalise(reference: StrPath) -> str:
     """A reference as the catalog would spell it."""
     text = os.fspath(reference)
     if not text.isprintable() and _SURROGATE.search(text):
@@ -67,7 +67,7 @@ class Resolver:
 
     def matches(self, references: Sequence[StrPath]) -> list[list[Match]]:
         """Every row that each reference names, stored ones first. One that names different contents is an error."""
-        texts = [tidy(reference) for reference in references]
+        texts = [normalise(reference) for reference in references]
         found: dict[str, list[Match]] = {}
         for batch in _growing_batches(list(dict.fromkeys(texts))):
             for text, matches in self._find(batch).items():

@@ -65,7 +65,7 @@ def _index(removed: frozenset[str]) -> KeyIndex:
     return KeyIndex(as_keys(list(removed)))
 
 
-def despite(root: Path, job: Callable[[frozenset[str]], T]) -> T:
+def retrying(root: Path, job: Callable[[frozenset[str]], T]) -> T:
     """Call `job` with the removed hashes, and call it again if it failed because a `remove` ran meanwhile."""
     while True:
         removed = read(root)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stores import removals
-from stores.errors import Absent, damaged
+from stores.errors import MissingRow, damaged
 from stores.files import is_local
 from stores.index import grouped
 from stores.shards import ArrayShard, Rows
@@ -71,7 +71,7 @@ class Selection:
         just_removed = indices[is_blank & ~was_blank]
         if len(just_removed) and not self._reads_removed_as_zeros:
             first = int(just_removed[0])
-            raise Absent(f"{self._keys[first].decode()} was removed while it was being read.", first)
+            raise MissingRow(f"{self._keys[first].decode()} was removed while it was being read.", first)
         return values if self.scales is None else _dequantised(values, self.scales[indices])
 
     def _locate(self, indices: np.ndarray) -> None:
@@ -146,7 +146,7 @@ class Selection:
             self._make_blank(unmapped[is_removed])
             self._locate(unmapped[~is_removed])
 
-        removals.despite(self._arrays.folder.parent, locate)
+        removals.retrying(self._arrays.folder.parent, locate)
 
     def _make_blank(self, indices: np.ndarray) -> None:
         self._shard_numbers[indices] = BLANK

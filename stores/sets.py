@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from stores import removals
 from stores.batches import batched
-from stores.errors import Absent, DamagedStore, Pool5Error, damaged
+from stores.errors import DamagedStore, MissingRow, Pool5Error, damaged
 from stores.index import FOLDER, Index, grouped
 from stores.keys import Hashes, as_keys, join, packed
 from stores.selection import Selection
@@ -81,7 +81,7 @@ class FeatureSet(Generic[S]):
         """A mask of the hashes that have a row."""
         return self.retrying(lambda index: index.has(packed(hashes)), self.refresh())
 
-    def had(self, hashes: Hashes) -> np.ndarray:
+    def has_without_refresh(self, hashes: Hashes) -> np.ndarray:
         """Like `has`, but it does not look for new shards first. It is for a worker that asks often."""
         return self.retrying(lambda index: index.has(packed(hashes)), self._index)
 
@@ -151,7 +151,7 @@ class FeatureSet(Generic[S]):
         if damage := list(self._shard_folder.damage.values()):
             return damage[0]
         first = int(is_absent.argmax())
-        return Absent(
+        return MissingRow(
             f"{self.folder} has no row for {is_absent.sum():,} of the images asked for (the first has content "
             f"hash {keys[first].decode()}). Run `pool5 extract --features {self.folder.name}` on their crawl; "
             "if it has been run, a shard is missing: run `pool5 verify`.",
@@ -192,7 +192,7 @@ class ArraySet(FeatureSet[ArrayShard]):
     def select_unless_removed(self, keys: np.ndarray, mapped: bool = True) -> Selection:
         """Like `select`, but removed pictures read as zeros, so that `remove` does not end a training run."""
         root = self.folder.parent
-        return removals.despite(root, lambda removed: self.select(keys, removals.among(keys, removed), mapped))
+        return removals.retrying(root, lambda removed: self.select(keys, removals.among(keys, removed), mapped))
 
     def __reduce__(self) -> tuple:
         return ArraySet, (self.folder, self.shape, self.dtype.name)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from stores import catalog, manifest, removals, runs
 from stores.catalog import metadata
 from stores.catalog.reader import Catalog, Match
-from stores.errors import Absent, InputError, Pool5Error
+from stores.errors import InputError, MissingRow, Pool5Error
 from stores.files import StrPath
 from stores.keys import HASH, Hashes, as_keys
 from stores.references import Resolver
@@ -106,7 +106,7 @@ class FeatureStore:
         """Correct the catalog where it lags: after an interrupted `remove`, or when a lost folder is back."""
         removed = removals.read(self.root)
         lost = [str(match.content_hash) for matches in found for match in matches if match.reason == catalog.LOST]
-        found_again = self.holding(lost) if lost else {}
+        found_again = self.sets_holding(lost) if lost else {}
         if not removed and not found_again:
             return found
 
@@ -119,7 +119,7 @@ class FeatureStore:
 
         return [list(map(corrected, matches)) for matches in found]
 
-    def holding(self, hashes: list[str]) -> dict[str, list[str]]:
+    def sets_holding(self, hashes: list[str]) -> dict[str, list[str]]:
         """The feature sets that have a row for each hash. Hashes that none has are left out."""
         sets: dict[str, list[str]] = {}
         for name in manifest.recipes(self.root):
@@ -129,7 +129,7 @@ class FeatureStore:
 
     def _matches_without_rows(self, hashes: list[str]) -> dict[str, Match]:
         """A match for each of these hashes that the store knows with no catalog row, as of an overwritten file."""
-        known = removals.read(self.root).intersection(hashes).union(self.holding(hashes))
+        known = removals.read(self.root).intersection(hashes).union(self.sets_holding(hashes))
         return {key: Match(content_hash=key, status=catalog.STORED, reason=None, path=key) for key in known}
 
     def hashes(self, images: Iterable[StrPath]) -> list[str]:
@@ -169,7 +169,7 @@ class FeatureStore:
         try:
             hashes = texts if self._are_stored_hashes(name, texts) else self.hashes(texts)
             return read(hashes)
-        except Absent as error:
+        except MissingRow as error:
             raise Pool5Error(f"{texts[error.index]!r} has no {name}. {error}") from None
 
     def _are_stored_hashes(self, name: str, texts: list[str]) -> bool:
@@ -177,7 +177,7 @@ class FeatureStore:
         feature_set = self.feature_set(name)
         if not all(map(HASH.fullmatch, texts)):
             return False
-        if not (feature_set.had(texts).all() or feature_set.has(texts).all()):
+        if not (feature_set.has_without_refresh(texts).all() or feature_set.has(texts).all()):
             return False
         return removals.read(self.root).isdisjoint(texts)  # an interrupted `remove` leaves rows behind
 

@@ -38,7 +38,7 @@ class History:
         numbers = {user: number for number, user in enumerate(users)}
         return cls(
             users,
-            table.row_numbers(),
+            table.row_hashes(),
             np.array([numbers[author] for author in authors], dtype=np.int64),
             np.repeat(np.arange(len(table)), [len(post) for post in mentioned]),
             np.array([numbers[user] for post in mentioned for user in post], dtype=np.int64),
@@ -132,7 +132,7 @@ class History:
 
     def views_for(self, table: Table) -> Iterator[tuple[np.ndarray, "View"]]:
         """The table's rows, each with all the history that it may see: a known post never sees itself."""
-        order, wanted = self._by_fingerprint, table.row_numbers()
+        order, wanted = self._by_fingerprint, table.row_hashes()
         posts = order[np.searchsorted(self.fingerprints, wanted, sorter=order) % len(order)]
         known = self.fingerprints[posts] == wanted
         if not known.all():

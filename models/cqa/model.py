@@ -52,7 +52,7 @@ class Cqa(Model[CqaConfig]):
         return self.scorer.feature_sets()
 
     def learned_rows(self, train: Table) -> np.ndarray:
-        return train.row_numbers()[self._has_label(train)]
+        return train.row_hashes()[self._has_label(train)]
 
     @staticmethod
     def combine(folds: list[Evaluation]) -> Evaluation:

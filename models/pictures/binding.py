@@ -12,7 +12,7 @@ import numpy as np
 
 from models.pictures.new import NewPictures
 from models.resources import Resources
-from pipeline.embed import Picture, UnusableImage, content_of, embed
+from pipeline.embed import Picture, UnusableImage, content_hash_of, embed
 from pipeline.networks.spec import map_and_mean
 from stores import FeatureStore, catalog
 from stores.catalog.reader import Match
@@ -114,7 +114,7 @@ class NewPictureBinder(Binder):
 
     def _content(self, given: GivenPicture) -> str | None:
         try:
-            content = content_of(given.picture)
+            content = content_hash_of(given.picture)
         except UnusableImage as error:
             self._refuse_unless_masked(given, error.reason)
             return None

@@ -48,7 +48,7 @@ class PictureReader:
             kept = [pictures.without(cell, removed) for cell in cells]
             return ImageBank(source, name, kept, self.device)
 
-        return removals.despite(self.store.path, select)
+        return removals.retrying(self.store.path, select)
 
     def pooled(self, name: str, table: Table) -> np.ndarray:
         """(rows, channels): the mean over the regions of each row's picture, and zeros where it has none."""
@@ -68,7 +68,7 @@ class PictureReader:
         def read(removed: frozenset[str]) -> list[list[Tag]]:
             return source.tags(table.without_pictures(removed).image_hashes)
 
-        return removals.despite(self.store.path, read)
+        return removals.retrying(self.store.path, read)
 
     def width(self, name: str) -> int:
         """The number of channels in a feature set."""

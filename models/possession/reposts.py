@@ -18,7 +18,7 @@ def fingerprints(table: Table) -> np.ndarray:
     """(rows, 3): 64-bit hashes of each row's post, of its normalised text and of its picture."""
     picture_hashes = _hashes([joined or "" for joined in table.image_hashes])
     picture_hashes[[not joined for joined in table.image_hashes]] = NO_PICTURE
-    return np.stack([table.row_numbers(), _text_hashes(table), picture_hashes], axis=1)
+    return np.stack([table.row_hashes(), _text_hashes(table), picture_hashes], axis=1)
 
 
 def count_reposts(table: Table, trained: np.ndarray) -> int:

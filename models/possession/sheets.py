@@ -91,7 +91,7 @@ def _merged_labels(earlier: PairLabels, row: SheetRow) -> PairLabels:
 
 def _post_hashes(posts: Table) -> list[str]:
     """A hash covers the id and the text, so that labels never land on a post that has since been edited."""
-    return [f"p{number:016x}" for number in posts.row_numbers().view(np.uint64).tolist()]
+    return [f"p{number:016x}" for number in posts.row_hashes().view(np.uint64).tolist()]
 
 
 def _pair_row(pair_id: str, posts: Table, row: int, span: Span) -> PairRow:

@@ -43,5 +43,5 @@ def check_earlier(folder: Path, seen: np.ndarray, earlier: Table, new: Table) ->
 
 
 def _count_missing(seen: np.ndarray, *tables: Table) -> int:
-    present = np.concatenate([table.row_numbers() for table in tables])
+    present = np.concatenate([table.row_hashes() for table in tables])
     return int(np.count_nonzero(~np.isin(seen, present)))

@@ -38,7 +38,7 @@ from stores import manifest
 from stores.errors import InputError
 from stores.files import atomic_path
 from stores.tables import ColumnMapping, Table, TableSource, cells
-from stores.tables.remembered import TrainingColumns
+from stores.tables.training_columns import TrainingColumns
 
 SEEN = "run.seen_rows"  # beside the model's own tensors
 
@@ -52,7 +52,7 @@ class Run:
     folder: Path
     model: Model[Any]
     metrics: dict[str, Any]  # as in metrics.json
-    seen: np.ndarray  # `row_numbers` of the rows that the model learned from
+    seen: np.ndarray  # `row_hashes` of the rows that the model learned from
     columns: TrainingColumns = dataclasses.field(default_factory=TrainingColumns)
     description: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in config.json
 
@@ -110,7 +110,7 @@ class Run:
             evaluation = self.model.evaluate(table)
         evaluation.predictions = self.model.calibration.applied(evaluation.predictions)
         evaluation.reliability = reliability(evaluation.predictions)
-        seen = int(np.isin(table.row_numbers(), self.seen).sum())
+        seen = int(np.isin(table.row_hashes(), self.seen).sum())
         if seen:
             evaluation.counts["rows seen in training"] = seen
             evaluation.notes.append(

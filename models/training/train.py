@@ -22,8 +22,8 @@ from models.training.phases import Phases
 from models.training.splits import describe_split, split_record
 from stores.errors import InputError
 from stores.tables import ColumnMapping, Table, TableSource, bind_images, imported_table, read_table
-from stores.tables.remembered import TrainingColumns, column_record
 from stores.tables.table import describe_pictures
+from stores.tables.training_columns import TrainingColumns, column_record
 
 
 def train(

@@ -138,7 +138,7 @@ def _without_absent_pictures(table: Table, store: OptionalStore, missing_images:
     """Removed pictures are always masked. Others that the store lacks are an error, unless they are to be masked."""
     table = table.without_pictures(store.removed())
     contents = pictures.distinct(table.image_hashes)
-    missing = set(contents).difference(store.opened.holding(contents)) if contents else set()
+    missing = set(contents).difference(store.opened.sets_holding(contents)) if contents else set()
     if missing and missing_images == "error":
         raise InputError(
             f"The run must be trained again, and the store {store.path} lacks {len(missing):,} of its "

@@ -54,7 +54,7 @@ class Decoder:
                 for number, side in enumerate(self._sides):
                     start = number * OUTPUTS_A_SIDE
                     framed, first_row, last_row = outputs[start : start + OUTPUTS_A_SIDE]
-                    pictures = _mended(framed, first_row, last_row, entries)
+                    pictures = _with_pillows_border(framed, first_row, last_row, entries)
                     _turn_upright(pictures, entries["orientation"])
                     out[side].index_copy_(0, rows, pictures)
                 strips_on_host = strips.to("cpu", non_blocking=True)
@@ -64,7 +64,7 @@ class Decoder:
         return strips_on_host.numpy()
 
 
-def _mended(framed: Tensor, first_row: Tensor, last_row: Tensor, entries: np.ndarray) -> Tensor:
+def _with_pillows_border(framed: Tensor, first_row: Tensor, last_row: Tensor, entries: np.ndarray) -> Tensor:
     """The squares inside `framed`, with Pillow's values in their outermost pixels.
 
     Where the filter overhangs a picture, Pillow drops the taps and DALI repeats the edge. That thickens

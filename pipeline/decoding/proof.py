@@ -57,7 +57,7 @@ def with_extra_row(jpeg: Jpeg, content_hash: str) -> PreparedJpeg | None:
     return PreparedJpeg([*headers, coded_data[:-dropped_bytes], new_ending, END], height, digit_count, number)
 
 
-def spelled(strips: np.ndarray, files: Sequence[PreparedJpeg]) -> np.ndarray:
+def shows_number(strips: np.ndarray, files: Sequence[PreparedJpeg]) -> np.ndarray:
     """Whether each file's number is seen in its strip. `strips` is (n, STRIP_WIDTH, 3)."""
     numbers = np.array([file.number for file in files], ">u4")
     digits = np.unpackbits(numbers.view(np.uint8)).reshape(-1, DIGITS)

@@ -105,7 +105,7 @@ class Shard:
     def _prepare_for_dali(self, row: int, item: Item) -> DaliInput | None:
         """None for a picture that DALI does not take, and for one that libjpeg's check refuses."""
         jpeg = item.header.plain
-        if jpeg is None or not self._setup.gives_dali(jpeg.progressive):
+        if jpeg is None or not self._setup.sends_to_dali(jpeg.progressive):
             return None
         prepared = None if jpeg.progressive else proof.with_extra_row(jpeg, str(item.content_hash))
         if prepared:
@@ -124,7 +124,7 @@ class Shard:
                 entries = pack(batch, self._inputs.jpegs)
                 is_decoded = self._device.decode(entries)
                 strips = self._inputs.strips[: len(batch)]
-                is_whole = is_decoded & proof.spelled(strips, [one.prepared for one in batch])
+                is_whole = is_decoded & proof.shows_number(strips, [one.prepared for one in batch])
                 whole_rows.update(one.row for one in compress(batch, is_whole))
         return whole_rows
 

@@ -28,7 +28,7 @@ class Setup:
     dali: bool  # whether plain JPEGs go to DALI
     dali_progressive: bool  # whether the progressive ones among them do
 
-    def gives_dali(self, progressive: bool) -> bool:
+    def sends_to_dali(self, progressive: bool) -> bool:
         """Whether a plain JPEG of this kind goes to DALI."""
         return self.dali_progressive if progressive else self.dali
 

@@ -14,9 +14,9 @@ import pyarrow as pa
 from distributed import Client, Future, KilledWorker
 
 from pipeline.execution import dask_cluster, dask_worker
+from pipeline.execution.archive_parts import tasks_with_archives_cut
 from pipeline.execution.plan import TASK_IMAGES
 from pipeline.execution.run_context import RunContext
-from pipeline.execution.split import tasks_with_archives_cut
 from pipeline.items import Job, Task
 from pipeline.tags import tagging
 from stores import FeatureStore

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import pyarrow as pa
 from distributed import Client, get_client, get_worker
 
-from pipeline.execution.contents import Claims
 from pipeline.execution.cores import allowed_cores, own_cores
 from pipeline.execution.processes import ProcessLauncher
 from pipeline.execution.tasks.crash_log import CrashLog
+from pipeline.execution.tasks.hash_lookup import Claims
 from pipeline.execution.tasks.write import check_run_is_live
 from pipeline.execution.worker import Worker
 from pipeline.items import Job, Task

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import pooling
-from pipeline.execution.contents import Claims
 from pipeline.execution.plan import Plan
+from pipeline.execution.tasks.hash_lookup import Claims
 from pipeline.inputs.read import read
 from pipeline.items import Task
 from pipeline.specs import Spec

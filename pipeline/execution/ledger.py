@@ -93,8 +93,8 @@ class RowRecorder:
         hashes = rows["content_hash"].take(copies)
         features = rows["features"].take(copies)
         lacks_features = np.zeros(len(copies), bool)
-        for name in catalog.promised_sets(features):
-            lacks_features |= catalog.promises(features, name) & ~self._store.feature_set(name).has(hashes)
+        for name in catalog.named_sets(features):
+            lacks_features |= catalog.names_set(features, name) & ~self._store.feature_set(name).has(hashes)
         if not lacks_features.any():
             return rows
 

@@ -6,11 +6,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
 
-from pipeline.execution.contents import Claims
+from pipeline.execution.archive_parts import tasks_with_archives_cut
 from pipeline.execution.cores import own_cores
 from pipeline.execution.plan import TASK_IMAGES
 from pipeline.execution.run_context import RunContext
-from pipeline.execution.split import tasks_with_archives_cut
+from pipeline.execution.tasks.hash_lookup import Claims
 from pipeline.execution.worker import MOST_TASKS_ON_GPU, Worker, tasks_at_once
 from pipeline.items import Job, Task
 from stores import FeatureStore

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from pipeline.execution.contents import Claim, ClaimUnlessRemoved
-from pipeline.execution.guard import FatalFiles
 from pipeline.execution.processes import ProcessDied, ProcessLauncher
 from pipeline.execution.tasks.budget import Budget
 from pipeline.execution.tasks.crash_log import CrashLog
+from pipeline.execution.tasks.hash_lookup import Claim, ClaimUnlessRemoved
+from pipeline.execution.tasks.limits import FatalFiles
 from pipeline.execution.tasks.run import Attempt, run_task
 from pipeline.execution.tasks.services import PooledProcess, Services
 from pipeline.execution.tasks.shared_state import EngineHandoff, FirstError, OnProgress, SharedState
@@ -72,7 +72,7 @@ class Worker:
         """Tasks may start before this call. They wait for it at their first new picture."""
         with ExitStack() as on_failure:
             on_failure.callback(engine.close)
-            engine.open_lanes(self._launcher.common_memory)
+            engine.open_feature_slots(self._launcher.common_memory)
             on_failure.pop_all()
         self.shared.engine.provide(engine)
 

@@ -46,7 +46,7 @@ class MissingFiles:
         self._is_empty = functools.cache(is_empty)
         self._folder_in_doubt = functools.lru_cache(maxsize=1024)(self._find_folder_in_doubt)
 
-    def have_gone(self, source: str, paths: list[str]) -> list[bool]:
+    def are_deleted(self, source: str, paths: list[str]) -> list[bool]:
         """Whether each file has been deleted."""
         return [self._is_deleted(source, full_path(source, path)) for path in paths]
 

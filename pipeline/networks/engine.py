@@ -13,8 +13,8 @@ import torch
 from pipeline.decoding.shared import Setup
 from pipeline.networks.backbone import Backbone
 from pipeline.networks.device import choose_device
+from pipeline.networks.device_shard import DeviceResources, DeviceShard
 from pipeline.networks.fallback import Loaded, first_that_loads
-from pipeline.networks.lane import Lane, Lanes
 from pipeline.networks.ops.choice import cpu_ops, float_cpu_ops
 from pipeline.networks.ops.gpu import CudnnOps, TritonOps
 from pipeline.networks.ops.plain import Ops
@@ -105,14 +105,14 @@ class Engine:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def open_lanes(self, common_memory: int) -> None:
+    def open_feature_slots(self, common_memory: int) -> None:
         """Map the memory that features are returned in, which all worker processes share."""
-        self._lanes = Lanes(self.device, self.setup, common_memory, self.decoder, self.networks)
-        self._cleanup.callback(self._lanes.close)
+        self._resources = DeviceResources(self.device, self.setup, common_memory, self.decoder, self.networks)
+        self._cleanup.callback(self._resources.close)
 
-    def lane(self, memory: int) -> Lane:
-        """The device's buffers for the worker process that owns `memory`. Call `open_lanes` first."""
-        return Lane(self._lanes, memory)
+    def device_shard(self, memory: int) -> DeviceShard:
+        """The device's buffers for the worker process that owns `memory`. Call `open_feature_slots` first."""
+        return DeviceShard(self._resources, memory)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -10,9 +10,9 @@ import torch
 
 from pipeline.decoding.shard import Shard
 from pipeline.execution.cores import own_cores
+from pipeline.networks.device_shard import local_device_shard
 from pipeline.networks.digest import version_of
 from pipeline.networks.engine import Engine
-from pipeline.networks.lane import lane_here
 from pipeline.networks.spec import Spec
 
 
@@ -33,7 +33,9 @@ class InProcessEngine:
         with ExitStack() as cleanup, _keeping_thread_count():
             engine = cleanup.enter_context(closing(Engine(request, own_cores())))
             self.setup = engine.setup
-            self._lane = cleanup.enter_context(lane_here(engine.device, engine.setup, engine.decoder, engine.networks))
+            self._device_shard = cleanup.enter_context(
+                local_device_shard(engine.device, engine.setup, engine.decoder, engine.networks)
+            )
             self._versions = {network.path: network.version for network in engine.networks.backbones.values()}
             self._cleanup = cleanup.pop_all()
         for note in engine.notes:
@@ -47,9 +49,9 @@ class InProcessEngine:
     def shard(self) -> Iterator[Shard]:
         """An empty shard, whose features last until the block ends."""
         try:
-            yield self._lane.new_shard()
+            yield self._device_shard.new_shard()
         finally:
-            self._lane.release()
+            self._device_shard.release()
 
     def close(self) -> None:
         with _keeping_thread_count():

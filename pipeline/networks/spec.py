@@ -21,8 +21,8 @@ PREFERRED = ("resnet50", "vgg16", "resnet101", "resnet152", "resnet34", "resnet1
 class Spec:
     """A network, its preprocessing, and the rows that the store keeps of it."""
 
-    repo: str  # a key of hub.PINNED, or the origin of a timm model
-    architecture: str  # a key of backbone.ARCHITECTURES, or TIMM
+    repo: str  # the weights' name on the hub, or the origin of a timm model
+    architecture: str  # a key of architectures.ARCHITECTURES, or TIMM
     shape: tuple[int, ...]
     side: int = 224
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -51,7 +51,7 @@ class Spec:
 
     def weights_file(self, weights: StrPath | None) -> Path:
         """The path of the weights, which are downloaded if need be."""
-        if self.architecture == TIMM:
+        if self.architecture == TIMM or self.repo not in hub.PINNED:
             return files.fetch(self.repo, weights, hub.WEIGHTS)
         return hub.fetch(self.repo, weights, [hub.WEIGHTS]) / hub.WEIGHTS
 

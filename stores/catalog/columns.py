@@ -85,12 +85,12 @@ def _distinct(column: pa.ChunkedArray) -> list:
     return column.drop_null().unique().to_pylist()
 
 
-def promised_sets(features: pa.ChunkedArray) -> set[str]:
+def named_sets(features: pa.ChunkedArray) -> set[str]:
     """All the feature sets that a `features` column names."""
     return {name for names in _distinct(features) for name in names.split(",") if name}
 
 
-def promises(features: pa.ChunkedArray, name: str) -> np.ndarray:
+def names_set(features: pa.ChunkedArray, name: str) -> np.ndarray:
     """A writable mask of the values of a `features` column that name this set."""
     values = [names for names in _distinct(features) if name in names.split(",")]
     return pc.is_in(features, pa.array(values, pa.string())).to_numpy().copy()

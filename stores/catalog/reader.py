@@ -15,7 +15,7 @@ from stores.batches import batched
 from stores.catalog import columns, entries, format1, metadata, parts, row_blocks
 from stores.catalog.columns import SCHEMA, Column
 from stores.catalog.parts import Part
-from stores.errors import Absent, Busy, damaged
+from stores.errors import Busy, MissingRow, damaged
 from stores.files import read_json_gz, stale_as_missing, version_of
 from stores.index import Hits, Index, NewFile, grouped
 from stores.keys import Hashes, packed
@@ -80,7 +80,7 @@ class Catalog:
         for _ in range(ATTEMPTS):
             try:
                 return job(catalog)
-            except (FileNotFoundError, Absent):
+            except (FileNotFoundError, MissingRow):
                 if catalog.is_current():
                     raise
                 catalog = Catalog(self.root)

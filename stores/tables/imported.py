@@ -118,7 +118,7 @@ def _require_pictures_still_stored(store: FeatureStore, parts: Iterable[Table]) 
     """`forget` waits for the table's lock, but may have run between the binding and the locking."""
     for part in parts:
         hashes = pictures.distinct(part.image_hashes)
-        freed = set(hashes) - store.holding(hashes).keys() - removals.read(store.root)
+        freed = set(hashes) - store.sets_holding(hashes).keys() - removals.read(store.root)
         if freed:
             raise Busy("Nothing was imported, as `forget` freed some of the pictures meanwhile. Run this again.")
 

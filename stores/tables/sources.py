@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stores.catalog import columns, entries
 from stores.catalog.reader import Catalog, Match
-from stores.references import ends_with, tidy
+from stores.references import ends_with, normalise
 
 PARTS_SAMPLED = 4  # of the catalog
 NAMES_SAMPLED = 128
@@ -72,7 +72,7 @@ def _sample_files(catalog: Catalog, sources: Collection[str], references: Collec
 
 def _files_named_alike(catalog: Catalog, sources: Collection[str], references: Collection[str]) -> Iterator[_File]:
     """Yield the files of these sources whose paths end in a name with the same pattern as a reference."""
-    patterns = {_pattern(tidy(reference)) for reference in references}
+    patterns = {_pattern(normalise(reference)) for reference in references}
     depths = {pattern.count("/") + 1 for pattern in patterns}
     parts = [name for name, part in catalog.parts.items() if part.source in sources]
     rows = catalog.table(["source", "path", "content_hash"], parts[:PARTS_SAMPLED])

@@ -154,7 +154,7 @@ class Table:
             "with a picture that is set aside or missing": named - usable,
         }
 
-    def row_numbers(self) -> np.ndarray:
+    def row_hashes(self) -> np.ndarray:
         """A 64-bit hash of each row's id and text, by which a model recognises the rows that it learned from."""
         rows = (f"{row_id}\0{text}".encode() for row_id, text in zip(self.ids, self["text"], strict=True))
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(self))

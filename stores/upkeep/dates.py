@@ -6,7 +6,7 @@ from stores.errors import InputError
 from stores.tables.times import time_parser
 
 
-def moment(given: str | date, option: str) -> datetime:
+def parse_date(given: str | date, option: str) -> datetime:
     """A day means its first moment, and a time with no zone is in UTC. An ambiguous spelling is refused."""
     try:
         digits = given.strip() if isinstance(given, str) else ""

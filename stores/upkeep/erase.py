@@ -11,7 +11,7 @@ from stores.catalog.writer import CatalogWriter
 from stores.index import EntryFlags, grouped
 from stores.keys import packed
 from stores.store import FeatureStore
-from stores.upkeep import aside
+from stores.upkeep import damaged_folder
 from stores.upkeep.rewrite import drop_rows
 
 ERASED_COLUMNS = ("features", "width", "height", "format", "progressive", "caption", "metadata")
@@ -52,8 +52,8 @@ def erase_removed(store: FeatureStore) -> None:
         dropped.flag_keys(packed(list(removed)))
         if dropped.count:
             drop_rows(feature_set, dropped)
-    for path in aside.holding(aside.shards(store.root), removed, or_unknown=False):
-        aside.scrub(store.root, path, removed)
+    for path in damaged_folder.holding(damaged_folder.shards(store.root), removed, or_unknown=False):
+        damaged_folder.scrub(store.root, path, removed)
 
 
 def _parts_that_disagree(writer: CatalogWriter) -> list[str]:
@@ -68,25 +68,25 @@ def files_out_of_use(store: FeatureStore, hashes: frozenset[str]) -> list[Path]:
     """The damaged or stray copies of shards that may hold these contents."""
     if not hashes:
         return []
-    paths = aside.shards(store.root)
+    paths = damaged_folder.shards(store.root)
     for name in store.recipes:
         feature_set = store.feature_set(name)
-        paths += aside.stray_shards(feature_set.folder, feature_set.shard_type.suffix)
-    return aside.holding(paths, hashes, or_unknown=True)
+        paths += damaged_folder.stray_shards(feature_set.folder, feature_set.shard_type.suffix)
+    return damaged_folder.holding(paths, hashes, or_unknown=True)
 
 
 def ban(store: FeatureStore, hashes: frozenset[str]) -> None:
     """Add to removed.txt, and erase those contents everywhere. The caller holds the store's lock."""
     removals.add(store.root, hashes)
     for path in files_out_of_use(store, hashes):
-        aside.scrub(store.root, path, removals.read(store.root))
+        damaged_folder.scrub(store.root, path, removals.read(store.root))
     erase_removed(store)
     _scrub_catalog_copies(store.root)
 
 
 def _scrub_catalog_copies(root: Path) -> None:
     """Cut the catalog files in damaged/ down to their readable rows, with the removed contents erased."""
-    paths = [path for path in (root / aside.FOLDER / "catalog").rglob("*") if path.is_file()]
+    paths = [path for path in (root / damaged_folder.FOLDER / "catalog").rglob("*") if path.is_file()]
     for path in sorted(paths):
         readable = parquet.salvage(path)
         groups = [group for group in readable if group.schema == catalog.SCHEMA]

@@ -20,7 +20,7 @@ from stores.names import printable, split_names
 from stores.selection import Selection
 from stores.sets import ArraySet, TagSet
 from stores.store import FeatureStore
-from stores.upkeep.dates import moment
+from stores.upkeep.dates import parse_date
 from stores.upkeep.export_target import Target
 
 COLUMNS = ["source", "path", "content_hash", "run", "key", "url", "caption"]
@@ -77,7 +77,7 @@ def export(
         run_ids = {record.id, *record.merged}
         labels.append(f"run-{run_id}")
     if since is not None:
-        start = moment(since, "--since")
+        start = parse_date(since, "--since")
         labels.append(f"since-{start:%Y%m%dT%H%M%S}")
     target = Target(out, "-".join(labels) or "all", reader.root)
 
@@ -177,7 +177,7 @@ class ExportRows:
 
     def _has_row(self, name: str, features: pa.ChunkedArray, keys: np.ndarray) -> np.ndarray:
         """Which keys a set has. The catalog's word is taken for it, so that a lost shard is an error and not a null."""
-        has_row = catalog.promises(features, name if name in self._arrays else manifest.EMBEDDING)
+        has_row = catalog.names_set(features, name if name in self._arrays else manifest.EMBEDDING)
         others = ~has_row
         has_row[others] = self._sets[name].has(keys[others])
         self.lacking[name] += int((~has_row).sum())

@@ -23,7 +23,7 @@ from stores.keys import KeyIndex, as_keys, content_hash, packed
 from stores.names import listed
 from stores.store import FeatureStore
 from stores.tables.imported import pictures_in_tables
-from stores.upkeep import recipes
+from stores.upkeep import set_folders
 from stores.upkeep.rewrite import drop_rows
 
 PARTS_AT_ONCE = 16  # whose archives are marked as unfinished together
@@ -152,7 +152,7 @@ class ForgetPlan:
         self._dropped_rows.of_file(part.name)[: len(rows)] = is_dropped
         self._dropped_earlier.of_file(part.name)[: len(row_of_earlier)] = is_earlier_dropped
         self._rows_by_source[part.source] += int(is_dropped.sum())
-        self._sets_of_dropped_rows |= catalog.promised_sets(rows["features"].filter(is_dropped))
+        self._sets_of_dropped_rows |= catalog.named_sets(rows["features"].filter(is_dropped))
         if is_dropped.any() or is_earlier_dropped.any():
             self._changed_parts.append(part.name)
 
@@ -224,8 +224,8 @@ class ForgetPlan:
                 f"Nothing was forgotten, as the store has no rows from {min(self._unmatched_places)}. "
                 f"Give --source one of its sources, or a folder or an archive in one:{listed(self._catalog.sources)}"
             )
-        recipes.require_every_shard(self._store)
-        if absent := recipes.absent_sets(self._store, self._sets_of_dropped_rows):
+        set_folders.require_every_shard(self._store)
+        if absent := set_folders.absent_sets(self._store, self._sets_of_dropped_rows):
             raise Pool5Error(
                 f"Nothing was forgotten, as {absent[0]} is missing or empty. Mount it and run this again. "
                 "If it is gone for good, run `pool5 verify --repair`."

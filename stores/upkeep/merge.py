@@ -21,7 +21,7 @@ from stores.names import escape, listed
 from stores.sets import KEYS_AT_ONCE, FeatureSet
 from stores.store import FeatureStore
 from stores.tables.imported import merge_tables
-from stores.upkeep import recipes, verify_features
+from stores.upkeep import set_folders, verify_features
 from stores.upkeep.erase import ban, erased
 from stores.upkeep.rewrite import KeptRows
 
@@ -121,7 +121,7 @@ def _check_recipes(stores: list[FeatureStore]) -> None:
 
 def _require_whole(store: FeatureStore) -> None:
     """Refuse a store that has lost features, as it would bring rows that lead nowhere."""
-    recipes.require_every_shard(store)
+    set_folders.require_every_shard(store)
     found = store.current_catalog().retrying(lambda snapshot: verify_features.check(store, snapshot, tags_too=False))
     if found.problems:
         raise DamagedStore(f"Nothing was merged. {found.problems[0]}. Run `pool5 verify --repair` on that store.")

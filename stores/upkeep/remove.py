@@ -13,7 +13,7 @@ from stores.files import StrPath
 from stores.keys import KeyIndex, as_keys, packed
 from stores.names import escape, listed
 from stores.store import FeatureStore
-from stores.upkeep import recipes, unnamed
+from stores.upkeep import set_folders, unnamed
 from stores.upkeep.erase import ban, files_out_of_use
 from stores.upkeep.targets import Crawl, choose
 
@@ -97,16 +97,16 @@ def remove(
     crawl = crawl or Crawl()
     with nullcontext() if dry_run else manifest.writing(store):
         reader = FeatureStore(store)
-        recipes.require_every_shard(reader)
+        set_folders.require_every_shard(reader)
         may_have_unnamed = journal.is_unfinished(reader.root) or manifest.read(reader.root)["format"] == 1
         unnamed_keys = unnamed.find(reader, reader.current_catalog()) if may_have_unnamed else as_keys([])
         targets = choose(reader, list(map(str, images)), crawl, KeyIndex(unnamed_keys))
         hashes = frozenset(targets.erase)
         near, not_compared = find_near(reader, sorted(hashes)) if find_near else ({}, 0)
-        sets_by_hash = reader.holding([*targets.erase, *targets.keep, *near])
+        sets_by_hash = reader.sets_holding([*targets.erase, *targets.keep, *near])
         files = files_out_of_use(reader, hashes)
         if not dry_run:
-            absent = recipes.absent_sets(reader, _sets_in_catalog(reader, hashes))
+            absent = set_folders.absent_sets(reader, _sets_in_catalog(reader, hashes))
             ban(reader, hashes)
             if absent:
                 raise Pool5Error(
@@ -139,5 +139,5 @@ def _sets_in_catalog(store: FeatureStore, hashes: frozenset[str]) -> set[str]:
     for part in snapshot.parts_of(snapshot.index.find(packed(keys))):
         rows = snapshot.read(part, ["content_hash", "features"])
         is_wanted = pc.is_in(rows["content_hash"], pa.array(keys))
-        found |= catalog.promised_sets(rows["features"].filter(is_wanted))
+        found |= catalog.named_sets(rows["features"].filter(is_wanted))
     return found

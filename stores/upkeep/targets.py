@@ -12,7 +12,7 @@ from stores import journal, removals
 from stores.errors import AmbiguousReference, InputError
 from stores.keys import HASH, KeyIndex
 from stores.names import listed
-from stores.references import ending_with, ends_with, tidy
+from stores.references import ending_with, ends_with, normalise
 from stores.store import FeatureStore
 
 Contents = dict[str, str]  # a content hash by full path
@@ -71,10 +71,10 @@ class Targets:
 
 def choose(store: FeatureStore, images: Sequence[str], crawl: Crawl, unnamed: KeyIndex) -> Targets:
     """What to erase. `unnamed` holds the features that have no catalog row."""
-    references = _with_hashes_for_urls(store, list(dict.fromkeys(map(tidy, images))))
+    references = _with_hashes_for_urls(store, list(dict.fromkeys(map(normalise, images))))
     hash_like = [text for text in references if HASH.fullmatch(text.lower())]
     lowered = [text.lower() for text in hash_like]
-    known_hashes = removals.read(store.root).intersection(lowered).union(store.holding(lowered))
+    known_hashes = removals.read(store.root).intersection(lowered).union(store.sets_holding(lowered))
     names = [text for text in references if text.lower() not in known_hashes]  # a file can be named like a hash
     paths, histories = _find_paths(store, names, crawl, unnamed)
 
@@ -161,7 +161,7 @@ def _journal_notes(store: FeatureStore, references: list[str]) -> list[tuple[str
         noted_names = pc.replace_substring_regex(notes["path"], "(?s).*/", "")
         notes = notes.filter(pc.is_in(noted_names, file_names))
         notes = notes.filter(~store.current_catalog().is_named(notes["content_hash"]))
-        with_features = store.holding(notes["content_hash"].to_pylist()).keys() - removals.read(store.root)
+        with_features = store.sets_holding(notes["content_hash"].to_pylist()).keys() - removals.read(store.root)
         for note in notes.to_pylist():
             if note["content_hash"] in with_features:
                 found.append((note["path"], note["content_hash"]))

@@ -1,6 +1,6 @@
 """`verify`: checks every checksum and every catalog row of a store. With `repair`, it keeps what is sound.
 
-Repair deletes nothing but indexes: a file that it replaces or takes out of use goes to the folder `aside.FOLDER`.
+Repair deletes nothing but indexes: a file that it replaces or takes out of use goes to the folder damaged/.
 """
 
 import shutil
@@ -21,7 +21,7 @@ from stores.shard_folder import ShardFolder
 from stores.shards import ArrayShard, Rows
 from stores.store import FeatureStore
 from stores.tags import TagShard
-from stores.upkeep import aside, recipes, unnamed, verify_catalog, verify_features, verify_manifest
+from stores.upkeep import damaged_folder, set_folders, unnamed, verify_catalog, verify_features, verify_manifest
 from stores.upkeep.erase import erase_removed, marked_as_removed
 
 THREADS = 3  # each maps a whole shard
@@ -41,7 +41,7 @@ def verify(store: StrPath = "store", repair: bool = False) -> Findings:
     root = manifest.locate(store)
     findings = Findings(problems=verify_manifest.check(root, repair))
     for name in ["catalog", *manifest.recipes(root)]:
-        if recipes.is_dead_link(root / name):
+        if set_folders.is_dead_link(root / name):
             raise DamagedStore(
                 f"{root / name} is a link to {(root / name).readlink()}, which is not there. Mount its disk. "
                 "If it is gone for good, delete the link and run `pool5 verify --repair`."
@@ -106,7 +106,7 @@ def _check_runs(root: Path, findings: Findings, repair: bool) -> None:
         findings.problems.append(f"{path}: missing or damaged")
         if repair:
             if path.exists():
-                aside.keep_copy(root, path)
+                damaged_folder.keep_copy(root, path)
             records: list[runs.Run] = []
             with suppress(DamagedStore, FileNotFoundError):
                 records = runs.parse(spare)
@@ -131,7 +131,7 @@ def _check_removals(root: Path, marked: list[str], findings: Findings, repair: b
         findings.problems.append(f"{path}: missing, or short of {lacking:,} removed images")
     if repair:
         if path.exists():
-            aside.keep_copy(root, path)
+            damaged_folder.keep_copy(root, path)
         removals.write(root, hashes)
         if not lacking:
             findings.problems.append(f"{path}: had a line that is not a content hash")
@@ -167,10 +167,10 @@ def _check_shards(root: Path, name: str, recipe: manifest.Recipe, findings: Find
         findings.problems += [problem for problem in pool.map(check, shard_names) if problem]
     if misindexed:
         _reject_index(root, name, findings, repair)
-    for path in aside.stray_shards(folder, shard_type.suffix):
+    for path in damaged_folder.stray_shards(folder, shard_type.suffix):
         findings.problems.append(f"{path}: no part of {name}")
         if repair:
-            aside.move(root, path)
+            damaged_folder.move(root, path)
 
 
 def _fits(rows: Rows, recipe: manifest.Recipe) -> bool:
@@ -179,7 +179,7 @@ def _fits(rows: Rows, recipe: manifest.Recipe) -> bool:
 
 def _replace_shard(root: Path, path: Path, folder: Path, sound_rows: Rows | None) -> None:
     """Take a damaged shard out of use, and write its sound rows into its feature set's folder."""
-    aside.keep_copy(root, path)
+    damaged_folder.keep_copy(root, path)
     saved = sound_rows.save(folder) if sound_rows is not None and len(sound_rows.keys) else None
     if saved != path:
         path.unlink()

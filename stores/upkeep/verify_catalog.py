@@ -13,7 +13,7 @@ from stores.catalog.reader import Catalog
 from stores.catalog.writer import CatalogWriter
 from stores.errors import DamagedStore
 from stores.files import copy_file
-from stores.upkeep import aside
+from stores.upkeep import damaged_folder
 
 
 def check(root: Path, repair: bool) -> tuple[list[str], bool]:
@@ -35,13 +35,13 @@ def check(root: Path, repair: bool) -> tuple[list[str], bool]:
             outcome = f"{len(salvaged[part.name]):,} of its rows are readable"
         problems.append(_problem(path, outcome))
         if repair and path.exists():
-            aside.keep_copy(root, path)
+            damaged_folder.keep_copy(root, path)
         if repair and copy:
             copy_file(copy, path)
     if repair:
         _replace_by_salvaged(root, salvaged)
         for path in strays:
-            aside.move(root, path)
+            damaged_folder.move(root, path)
     return problems, repair or not damaged
 
 
@@ -145,10 +145,10 @@ def _check_without_list(root: Path, repair: bool) -> list[str]:
         if not has_all_rows:
             _mark_archives_for_retry(writer, list(writer.parts))
         for path in damaged:
-            aside.keep_copy(root, path)
+            damaged_folder.keep_copy(root, path)
         writer.commit()
         for path in others:
-            aside.move(root, path)
+            damaged_folder.move(root, path)
     return problems
 
 

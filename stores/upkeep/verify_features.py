@@ -36,7 +36,7 @@ def check(store: FeatureStore, snapshot: Catalog, tags_too: bool = True) -> Feat
         is_wrong = np.zeros(len(rows), bool)
         for name in names:
             named_as = name if name in arrays else manifest.EMBEDDING  # a row does not name its tag sets
-            is_missing = catalog.promises(rows["features"], named_as) & ~has_key[name]
+            is_missing = catalog.names_set(rows["features"], named_as) & ~has_key[name]
             if is_missing.any():
                 # The parts are read again, which fails if `forget` has just dropped them with their features.
                 paths = snapshot.table(["path"], batch)["path"]
@@ -67,7 +67,7 @@ def _rows_to_check(store: FeatureStore, snapshot: Catalog, batch: list[str]) -> 
     keys = as_keys(rows["content_hash"])
     is_wanted = ~removals.among(keys, removals.read(store.root))  # a `remove` may be at work
     rows = rows.filter(is_wanted)
-    if unknown := catalog.promised_sets(rows["features"]) - store.recipes.keys():
+    if unknown := catalog.named_sets(rows["features"]) - store.recipes.keys():
         raise manifest.damage_error(store.root, f"has lost the feature set {unknown.pop()}")
     return rows, keys[is_wanted]
 

@@ -11,7 +11,7 @@ from stores.errors import DamagedStore
 from stores.files import exclusive
 from stores.shard_folder import ShardFolder
 from stores.shards import ArrayShard
-from stores.upkeep import aside, recipes
+from stores.upkeep import damaged_folder, set_folders
 
 
 def check(root: Path, repair: bool) -> list[str]:
@@ -24,9 +24,9 @@ def check(root: Path, repair: bool) -> list[str]:
         with exclusive(root / ".lock"):
             problems, corrected = _examine(root)  # another command may have written since
             if problems and path.exists():
-                aside.keep_copy(root, path)
+                damaged_folder.keep_copy(root, path)
             manifest.write(root, corrected)
-    recipes.require_listed(root)
+    set_folders.require_listed(root)
     return [f"{path}: {problem}" for problem in problems]
 
 
@@ -41,7 +41,7 @@ def _examine(root: Path) -> tuple[list[str], dict[str, Any]]:
         return [f"damaged ({error})"], spare
     sets = found["feature_sets"]
     spare_sets = spare.get("feature_sets", {})
-    if lost := [name for name in recipes.unlisted_sets(root, sets) if name in spare_sets]:
+    if lost := [name for name in set_folders.unlisted_sets(root, sets) if name in spare_sets]:
         return [f"it has lost the feature set {lost[0]}"], spare
     problems = []
     for name, entry in sets.items():

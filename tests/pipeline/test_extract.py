@@ -124,7 +124,7 @@ def test_features_that_are_not_finite_are_never_stored(extract, crawl, monkeypat
 
     def overflow(self, *arguments):
         slot = real(self, *arguments)
-        self._pooled.lane._lanes.slots[slot]["resnet50"][0][2, 0, 0, 5] = np.inf
+        self._pooled.device_shard._resources.slots[slot]["resnet50"][0][2, 0, 0, 5] = np.inf
         return slot
 
     monkeypatch.setattr(Services, "compute", overflow)

@@ -20,8 +20,8 @@ from stores.upkeep.compact import compact
 from stores.upkeep.export import export
 from stores.upkeep.status import status
 from stores.upkeep.verify import verify
+from tests.pipeline.helpers import everything
 from tests.pipeline.pictures import jpeg, write
-from tests.pipeline.test_remove import everything
 
 FORMAT_1 = Path(__file__).with_name("format1")
 FORMAT_2 = Path(__file__).with_name("format2")

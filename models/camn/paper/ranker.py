@@ -25,8 +25,7 @@ from models.tensors import prefixed, under
 from models.text.words import STOP_WORDS, Vocabulary
 from models.training.loader import Batch, prefetch, to_device
 from models.training.loop import Trainer
-from stores.errors import InputError
-from stores.sets import Absent
+from stores.errors import InputError, MissingRow
 from stores.tables import Table
 
 MAX_WORDS = 100_000
@@ -221,7 +220,7 @@ class PaperRanker(Ranker):
         assert self.features
         try:
             return self.resources.pictures.bank(self.features, self.memory_hashes)
-        except Absent as error:
+        except MissingRow as error:
             raise InputError(
                 f"The {self.config.variant} variant reads its users' earlier pictures from the store, and "
                 f"{self.resources.store.path} lacks some. Use the store that it was trained on, with the new "

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from models.resources import Resources
@@ -18,7 +17,6 @@ from pipeline.networks.siglip_text import TextTokenizer, text_network
 from pipeline.networks.weights import Weights
 from pipeline.specs import choose
 from stores import hub, manifest
-from stores.errors import InputError
 
 BATCH = 16
 MAX_CHARACTERS = 500  # far more than fit into the tower's tokens

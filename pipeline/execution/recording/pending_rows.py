@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.execution import members
+from pipeline.execution.recording import archive_rows
 from pipeline.inputs import metadata
 from pipeline.items import WHOLE, Task, concat_results
 from stores import catalog
@@ -81,4 +81,4 @@ class PendingRows:
         """One table, in which archives' names and links are resolved and pictures have their sidecars' metadata."""
         rows = concat_results([rows_by_task[task] for task in sorted(rows_by_task)])
         rows = catalog.with_values(rows, True, metadata_stamp=self._metadata_stamp)
-        return metadata.attach(members.settle(rows))
+        return metadata.attach(archive_rows.resolve_names_and_links(rows))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pipeline.execution.contents import StoredContents
+from pipeline.execution.tasks.hash_lookup import StoredContents
 from pipeline.items import UNKNOWN, Item, Refusal
 from stores import catalog
 

@@ -12,9 +12,9 @@ from pipeline.decoding import jpeg, pillow
 from pipeline.decoding.screen import screen
 from pipeline.decoding.shard import Shard
 from pipeline.decoding.shared import BATCH, JPEG_BYTES, Inputs, Setup, Slot, feature_slots
-from pipeline.execution.contents import StoredContents
-from pipeline.execution.guard import HUGE_PIXELS, Guard, ParserGuard, release_free_memory
 from pipeline.execution.tasks.deduplicate import Deduplicator
+from pipeline.execution.tasks.hash_lookup import StoredContents
+from pipeline.execution.tasks.limits import HUGE_PIXELS, Guard, ParserGuard, release_free_memory
 from pipeline.execution.tasks.write import note_paths, write_features
 from pipeline.inputs.read import read
 from pipeline.items import Item, Job, Refusal, Task, grouped, refusing, to_table

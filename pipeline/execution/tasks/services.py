@@ -13,7 +13,7 @@ from pipeline.execution.tasks.crash_log import CrashLog
 from pipeline.execution.tasks.shared_state import SharedState
 
 if TYPE_CHECKING:
-    from pipeline.networks.lane import Lane
+    from pipeline.networks.device_shard import DeviceShard
 
 
 @dataclass
@@ -21,7 +21,7 @@ class PooledProcess:
     """A worker process that is kept from task to task, with the device buffers that it gets at its first picture."""
 
     process: WorkerProcess
-    lane: "Lane | None" = None
+    device_shard: "DeviceShard | None" = None
 
 
 class Services:
@@ -62,7 +62,7 @@ class Services:
         self._reservation.enter_context(self._shared.large_pictures.reserve(pixels))
 
     def decode(self, entries: np.ndarray) -> np.ndarray:
-        return self._lane().decode(entries)
+        return self._device_shard().decode(entries)
 
     def announce_shard(self, files: int, size: int) -> None:
         """Give the size of the shard that `compute` gets next, for the progress bar."""
@@ -74,7 +74,7 @@ class Services:
             self._shared.first_error.raise_if_set()
             self._shared.on_progress(self._task, share * self._shard_files, share * self._shard_bytes)
 
-        return self._lane().compute(decoded_here, rows, advance)
+        return self._device_shard().compute(decoded_here, rows, advance)
 
     def report(self, rows: pa.Table) -> None:
         """Take the task's next rows, whose features are written."""
@@ -92,12 +92,12 @@ class Services:
     def end_trial(self) -> None:
         self._trial.close()
 
-    def _lane(self) -> "Lane":
+    def _device_shard(self) -> "DeviceShard":
         engine = self._shared.engine.wait()
-        if self._pooled.lane is None:
-            self._pooled.lane = engine.lane(self._pooled.process.memory)
-        return self._pooled.lane
+        if self._pooled.device_shard is None:
+            self._pooled.device_shard = engine.device_shard(self._pooled.process.memory)
+        return self._pooled.device_shard
 
     def _release_features(self) -> None:
-        if self._pooled.lane is not None:
-            self._pooled.lane.release()
+        if self._pooled.device_shard is not None:
+            self._pooled.device_shard.release()

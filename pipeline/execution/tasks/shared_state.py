@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pipeline.execution.contents import ClaimUnlessRemoved
 from pipeline.execution.tasks.budget import Budget
+from pipeline.execution.tasks.hash_lookup import ClaimUnlessRemoved
 
 if TYPE_CHECKING:
     from pipeline.networks.engine import Engine

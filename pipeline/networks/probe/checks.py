@@ -15,7 +15,7 @@ from pipeline.decoding.shard import Shard, item_in_memory
 from pipeline.decoding.shared import BATCH, Setup
 from pipeline.items import Item
 from pipeline.networks.backbone import Backbone
-from pipeline.networks.lane import Lane, lane_here
+from pipeline.networks.device_shard import DeviceShard, local_device_shard
 from pipeline.networks.probe import pictures, values
 from pipeline.networks.runner import Runner
 from pipeline.networks.spec import TIMM
@@ -43,13 +43,13 @@ def check_decoder(device: torch.device, setup: Setup, decoder: "Decoder", full_b
 
     Baseline files, progressive ones and the cut one make three batches, which builds each pipeline in turn.
     """
-    files = {kind: data for kind, data in pictures.whole_jpegs().items() if setup.gives_dali(kind == "progressive")}
+    files = {kind: data for kind, data in pictures.whole_jpegs().items() if setup.sends_to_dali(kind == "progressive")}
     first_kind = next(iter(files))
     baseline_files = sum(kind != "progressive" for kind in files)
     filler_rows = BATCH - baseline_files if full_batch else 0
     kinds = [first_kind] * filler_rows + list(files)  # by row
 
-    with shard_here(device, replace(setup, shard_rows=len(kinds) + 1), decoder, None) as (shard, lane):
+    with local_shard(device, replace(setup, shard_rows=len(kinds) + 1), decoder, None) as (shard, device_shard):
         shard.add([item_of(files[kind], setup) for kind in kinds])
         with _silencing_stderr():
             shard.add([item_of(pictures.cut_jpeg(files[first_kind]), setup)])
@@ -62,7 +62,7 @@ def check_decoder(device: torch.device, setup: Setup, decoder: "Decoder", full_b
     for row, (kind, data) in enumerate(files.items(), start=filler_rows):
         squares = pillow.resized(data, screen(data), setup.sides)
         for side, expected in zip(setup.sides, squares, strict=True):
-            _compare_pixels(kind, lane.pictures[side][row].cpu().numpy(), expected)
+            _compare_pixels(kind, device_shard.pictures[side][row].cpu().numpy(), expected)
 
 
 def _compare_pixels(kind: str, found: np.ndarray, expected: np.ndarray) -> None:
@@ -79,7 +79,7 @@ def check_networks(device: torch.device, setup: Setup, networks: Runner, weights
     are_timm = any(spec.architecture == TIMM for spec in setup.specs.values())
     files = pictures.for_timm_models() if are_timm else pictures.for_networks()
     compare = _compare_timm_model if are_timm else _compare_built_in
-    with shard_here(device, replace(setup, shard_rows=ROWS), None, networks) as (shard, _):
+    with local_shard(device, replace(setup, shard_rows=ROWS), None, networks) as (shard, _):
         shard.add([item_of(data, setup) for data in files])
         for name, (_, arrays) in shard.compute().items():
             compare(name, networks.backbones[name], arrays, weights)
@@ -125,9 +125,9 @@ def item_of(data: bytes, setup: Setup) -> Item:
 
 
 @contextmanager
-def shard_here(
+def local_shard(
     device: torch.device, setup: Setup, decoder: "Decoder | None", networks: Runner | None
-) -> Iterator[tuple[Shard, Lane]]:
+) -> Iterator[tuple[Shard, DeviceShard]]:
     """A shard and its buffers on the device, in this process and not in a worker process."""
-    with lane_here(device, setup, decoder, networks) as lane:
-        yield lane.new_shard(), lane
+    with local_device_shard(device, setup, decoder, networks) as device_shard:
+        yield device_shard.new_shard(), device_shard

@@ -102,7 +102,7 @@ def default_vocabulary(tower: TextTower, centre: np.ndarray) -> Vocabulary:
         centre=centre,
         settings=SETTINGS,
     )
-    return weighted(vocabulary, label_traits(vocabulary, tower.log_probabilities(labels)), TRAIT_WEIGHTS)
+    return weighted(vocabulary, label_traits(vocabulary, tower.tokenizer.log_probabilities(labels)), TRAIT_WEIGHTS)
 
 
 def mean_embedding(stores: Sequence[str]) -> np.ndarray:

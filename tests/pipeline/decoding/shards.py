@@ -9,7 +9,7 @@ from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.screen import screen
 from pipeline.decoding.shared import Setup
 from pipeline.items import Item, refusing
-from pipeline.networks.probe.checks import shard_here
+from pipeline.networks.probe.checks import local_shard
 from pipeline.specs import Spec
 from stores.keys import content_hash
 
@@ -27,8 +27,8 @@ def decoded(device, files, side=224, dali=True, dali_progressive=True):
     for item in items:
         with refusing(item):
             item.header = screen(item.data)
-    with shard_here(device, setup, Decoder(device, [side], 2), None) as (shard, lane):
+    with local_shard(device, setup, Decoder(device, [side], 2), None) as (shard, device_shard):
         shard.add(items)
-        pixels = lane.pictures[side].cpu().numpy()
-        pixels[shard.decoded_here] = lane.inputs.pictures[side][: len(shard.decoded_here)]
+        pixels = device_shard.pictures[side].cpu().numpy()
+        pixels[shard.decoded_here] = device_shard.inputs.pictures[side][: len(shard.decoded_here)]
         return Decoded(items, pixels, shard.decoded_here)

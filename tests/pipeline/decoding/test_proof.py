@@ -44,7 +44,7 @@ def test_an_earlier_pictures_pixels_do_not_prove_a_later_one():
     strip = np.zeros((1, proof.STRIP_WIDTH, 3), np.uint8)
     last_line = simplejpeg.decode_jpeg(b"".join(earlier.pieces))[-1]
     strip[0, : len(last_line)] = last_line
-    assert proof.spelled(strip, [earlier])[0] and not proof.spelled(strip, [later])[0]
+    assert proof.shows_number(strip, [earlier])[0] and not proof.shows_number(strip, [later])[0]
 
 
 def test_a_missing_restart_interval_is_noticed(device):

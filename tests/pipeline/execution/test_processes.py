@@ -28,9 +28,9 @@ POISON = encode(scene(0, 77), "PNG")
 MEETS_POISON = """
 import os, resource, signal
 from pipeline.decoding import pillow
-from pipeline.execution import guard
+from pipeline.execution.tasks import limits
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-guard.SECONDS, guard.MEMORY_BYTES = 3, 200_000_000
+limits.SECONDS, limits.MEMORY_BYTES = 3, 200_000_000
 def resized(data, header, sides, real=pillow.resized):
     if header.width == 77:
         {}

@@ -5,8 +5,8 @@ import random
 import pyarrow as pa
 import pytest
 
-from pipeline.execution import contents
 from pipeline.execution.plan import plan
+from pipeline.execution.tasks import hash_lookup
 from pipeline.inputs import listing
 from pipeline.inputs.listing import Listing, Part
 from stores import InputError
@@ -64,8 +64,8 @@ def test_a_bad_part_is_refused(text):
 
 
 def test_claims_agree_with_a_dictionary(monkeypatch):
-    monkeypatch.setattr(contents, "RECENT_CLAIMS", 7)
-    chance, claims, owners = random.Random(0), contents.Claims(), {}
+    monkeypatch.setattr(hash_lookup, "RECENT_CLAIMS", 7)
+    chance, claims, owners = random.Random(0), hash_lookup.Claims(), {}
     for task in range(60):
         hashes = [content_hash(b"%d" % chance.randrange(150)) for _ in range(5)]
         assert claims(task, hashes) == [owners.setdefault(key, task) for key in hashes]

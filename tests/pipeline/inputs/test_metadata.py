@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from pipeline.execution import members, split
+from pipeline.execution import archive_parts
+from pipeline.execution.recording import archive_rows
 from pipeline.inputs import metadata, read
 from pipeline.items import to_table
 from pipeline.remove import remove
@@ -19,7 +20,7 @@ NIGHT = [Download(f"http://x.org/{n}", f"secret number {n}", picture) for n, pic
 
 def described(folder, files, fields=()):
     listed = [file._replace(fields=fields) for file in found_files(write(folder, files))]
-    rows = metadata.attach(members.settle(to_table(list(read.read(listed))))).to_pylist()
+    rows = metadata.attach(archive_rows.resolve_names_and_links(to_table(list(read.read(listed))))).to_pylist()
     found = {row["path"]: (row["key"], row["url"], row["caption"], json.loads(row["metadata"] or "{}")) for row in rows}
     return {path: values for path, values in found.items() if any(values)}
 
@@ -74,8 +75,8 @@ def test_a_tables_columns(tmp_path):
 
 
 def test_a_tar_that_is_cut_into_parts_keeps_its_captions(extract, tmp_path, monkeypatch):
-    monkeypatch.setattr(split, "ARCHIVED_IMAGE_BYTES", 1)
-    monkeypatch.setattr(split, "PARTS_A_SLOT", 100)
+    monkeypatch.setattr(archive_parts, "ARCHIVED_IMAGE_BYTES", 1)
+    monkeypatch.setattr(archive_parts, "PARTS_PER_RUNNING_TASK", 100)
     files = {f"{n}.{suffix}": data for n in range(5) for suffix, data in [("jpg", jpeg(n)), ("txt", b"%d" % n)]}
     store = extract(write(tmp_path / "crawl", {"a.tar": plain_tar(files)})).store
     assert captions(store) == {f"a.tar/{n}.jpg": str(n) for n in range(5)}

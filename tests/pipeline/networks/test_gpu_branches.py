@@ -14,7 +14,7 @@ from pipeline.networks.backbone import Backbone
 from pipeline.networks.ops.gpu import CudnnOps, TritonOps
 from pipeline.networks.ops.plain import Ops
 from pipeline.networks.probe import pictures
-from pipeline.networks.probe.checks import item_of, shard_here
+from pipeline.networks.probe.checks import item_of, local_shard
 from pipeline.networks.runner import Runner
 from pipeline.networks.timm_models import model
 from pipeline.specs import SPECS, choose
@@ -47,9 +47,9 @@ def stand_in_for_dali(self, jpegs, entries):
 def test_a_batch_is_mended_turned_and_scattered_with_one_wait(cuda, monkeypatch):
     monkeypatch.setattr(dali.Dali, "__call__", stand_in_for_dali)
     baseline = [data for kind, data in pictures.whole_jpegs().items() if kind != "progressive"]
-    with shard_here(DEVICE, SETUP, Decoder(DEVICE, [224], 4), None) as (shard, lane):
+    with local_shard(DEVICE, SETUP, Decoder(DEVICE, [224], 4), None) as (shard, device_shard):
         shard.add([item_of(data, SETUP) for data in baseline])
-        assert lane.pictures[224].device == DEVICE
+        assert device_shard.pictures[224].device == DEVICE
     assert cuda.waits == [] and cuda.Event.return_value.synchronize.call_count == 1
     assert shard.decoded_here == [0, 1, 2, 3]  # no number can be seen in these strips, so the CPU took over
 
@@ -67,7 +67,7 @@ def test_the_networks_run_and_their_features_come_back_to_pinned_memory(
         backbone.capture(None)
     cuda.waits.clear()
     setup = replace(SETUP, dali=False)
-    with shard_here(DEVICE, setup, None, Runner(DEVICE, backbones, 4)) as (shard, _):
+    with local_shard(DEVICE, setup, None, Runner(DEVICE, backbones, 4)) as (shard, _):
         shard.add([item_of(data, setup) for data in list(pictures.whole_jpegs().values())[:3]])
         features = shard.compute()
     assert {name: arrays[0].shape[1:] for name, (_, arrays) in features.items()} == {
@@ -100,7 +100,7 @@ def test_a_timm_model_and_its_mean_run_with_no_wait(as_graph, own_sets, cuda, mo
     setup = Setup(specs, 8, dali=False, dali_progressive=False)
     items = [item_of(data, setup) for data in pictures.for_timm_models()]
     items[1].needs = ("mine",)
-    with shard_here(DEVICE, setup, None, Runner(DEVICE, {"mine": backbone}, 4)) as (shard, _):
+    with local_shard(DEVICE, setup, None, Runner(DEVICE, {"mine": backbone}, 4)) as (shard, _):
         shard.add(items)
         shapes = {name: arrays[0].shape for name, (_, arrays) in shard.compute().items()}
     assert shapes == {"mine": (4, 2, 2, 64), "mine-mean": (3, 64)} and cuda.waits == []

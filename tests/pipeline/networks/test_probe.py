@@ -30,7 +30,7 @@ def broken(*arguments, **options):
     raise RuntimeError("it broke\nat length")
 
 
-def blue_for_red(*arguments, real=decoder._mended):
+def blue_for_red(*arguments, real=decoder._with_pillows_border):
     return real(*arguments).flip(-1)
 
 
@@ -95,11 +95,11 @@ def test_a_run_without_dali_keeps_and_refuses_the_same_files(extract, crawl, tmp
     [
         (dali.Dali, "_build", broken, "(it broke)"),
         (dali, "feed", broken, "did not decode a whole 4:2:0 JPEG"),
-        (decoder, "_mended", blue_for_red, "JPEG is off by"),
-        (decoder, "_mended", not_mended, "JPEG is off by"),
+        (decoder, "_with_pillows_border", blue_for_red, "JPEG is off by"),
+        (decoder, "_with_pillows_border", not_mended, "JPEG is off by"),
         (dali.fn, "resize", skipping_pixels, "JPEG is off by"),
-        (proof, "spelled", never_proved, "did not decode a whole"),
-        (proof, "spelled", always_proved, "took a cut JPEG for whole"),
+        (proof, "shows_number", never_proved, "did not decode a whole"),
+        (proof, "shows_number", always_proved, "took a cut JPEG for whole"),
     ],
 )
 def test_a_decoder_that_fails_gives_way_to_the_cpus(owner, name, fault, cause, load, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 
 from stores.errors import InputError
 from stores.tables import read_table
-from stores.tables.remembered import TrainingColumns, column_record
+from stores.tables.training_columns import TrainingColumns, column_record
 
 EXPORT = {"id": "1", "user": "Ann", "body": "hi @bo", "text": "a summary", "timestamp": "2024-01-31", "likes": "3"}
 MAPPING = {"post_id": "id", "author": "user", "text": "body", "created_at": "timestamp"}

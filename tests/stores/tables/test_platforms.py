@@ -6,7 +6,7 @@ from models.text.words import strip_handles
 from stores.errors import InputError
 from stores.tables import import_table, imported_table, read_table
 from stores.tables.mentions import handles
-from stores.tables.remembered import TrainingColumns, column_record
+from stores.tables.training_columns import TrainingColumns, column_record
 
 
 @pytest.mark.parametrize(

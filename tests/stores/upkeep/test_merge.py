@@ -10,12 +10,12 @@ from pipeline.tags import tagging, vocabulary
 from stores import Busy, DamagedStore, FeatureStore, InputError, catalog, manifest, runs
 from stores.files import exclusive
 from stores.tables import import_table, imported_table
-from stores.upkeep import aside
+from stores.upkeep import damaged_folder
 from stores.upkeep.export import export
 from stores.upkeep.remove import remove
 from stores.upkeep.verify import verify
 from tests.builders import build_store, keys_in, put_rows
-from tests.pipeline.test_remove import everything
+from tests.pipeline.helpers import everything
 from tests.stores.builders import overwrite
 from tests.stores.test_format import FORMAT_1
 
@@ -127,7 +127,7 @@ def test_a_part_that_was_mended_is_exported_after_the_next_merge(ours, tmp_path)
 def test_a_removal_that_a_merge_brings_reaches_the_files_out_of_use(ours, theirs):
     put_rows(ours, catalog.with_values(FeatureStore(ours).catalog()[2:], True, caption="a secret"))
     for path in *ours.glob("catalog/*.parquet"), *ours.glob("vgg16/*.h5"):
-        aside.keep_copy(ours, path)
+        damaged_folder.keep_copy(ours, path)
     remove(["2.jpg"], theirs)
     merge(theirs, ours)
     assert not any(b"a secret" in data or MAPS[2].tobytes() in data for data in everything(ours).values())

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.execution.guard import HUGE_PIXELS, ParserGuard
+from pipeline.execution.tasks.limits import HUGE_PIXELS, ParserGuard
 from pipeline.items import File
 from stores import FeatureStore
 from tests.pipeline.inputs.containers import COMPRESSORS, arrow, deflate64_zip, parquet, plain_tar, tar, zipped
@@ -36,9 +36,9 @@ SEEDS = {
 }
 CAPS = """
 import os, resource, signal
-from pipeline.execution import guard
+from pipeline.execution.tasks import limits
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-guard.SECONDS, guard.PARSER_BYTES, guard.LARGE_PARSER_BYTES = 2, 50_000_000, 200_000_000
+limits.SECONDS, limits.PARSER_BYTES, limits.LARGE_PARSER_BYTES = 2, 50_000_000, 200_000_000
 """
 # What pyarrow does when it meets the second row group of a file that has a column `poison`.
 MEETS_POISON = """

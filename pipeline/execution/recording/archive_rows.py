@@ -11,7 +11,7 @@ from stores import catalog
 LONGEST_CHAIN = 8  # of links to links
 
 
-def settle(rows: pa.Table) -> pa.Table:
+def resolve_names_and_links(rows: pa.Table) -> pa.Table:
     """Give every row a path of its own, and every link the row of its target."""
     has_archives = rows["archive"].null_count < len(rows)
     if not has_archives:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pipeline.decoding.decoder import Decoder
 
 
-class Lanes:
+class DeviceResources:
     """Holds what all shards share: the decoder, the networks, and the slots of memory that features are returned in."""
 
     def __init__(
@@ -54,13 +54,13 @@ class Lanes:
             pinned.close()
 
 
-class Lane:
+class DeviceShard:
     """Holds one shard's pictures on the device, from their decoding until the networks have seen them."""
 
-    def __init__(self, lanes: Lanes, memory: int) -> None:
-        self.inputs = Inputs(memory, lanes.setup)
-        self._lanes = lanes
-        self._device = lanes.device
+    def __init__(self, resources: DeviceResources, memory: int) -> None:
+        self.inputs = Inputs(memory, resources.setup)
+        self._resources = resources
+        self._device = resources.device
         self._slot: int | None = None
         with explaining_out_of_memory():
             self.pictures = {  # by side: uint8 (rows, side, side, 3)
@@ -70,9 +70,9 @@ class Lane:
 
     def decode(self, entries: np.ndarray) -> np.ndarray:
         """Decode the JPEGs in shared memory. Returns whether each was decoded, and leaves its strip there."""
-        assert self._lanes.decoder is not None
+        assert self._resources.decoder is not None
         with explaining_out_of_memory():
-            return self._lanes.decoder(self.inputs.jpegs, entries, self.pictures, self.inputs.strips)
+            return self._resources.decoder(self.inputs.jpegs, entries, self.pictures, self.inputs.strips)
 
     def compute(
         self,
@@ -81,12 +81,12 @@ class Lane:
         advance: Callable[[float], None] = lambda share: None,
     ) -> int:
         """Add the pictures that the worker process decoded, and compute each set's rows. Returns their slot."""
-        assert self._lanes.networks is not None
-        with explaining_out_of_memory(), self._lanes.copy_stream.current():
-            self._slot = self._lanes.take_slot()
+        assert self._resources.networks is not None
+        with explaining_out_of_memory(), self._resources.copy_stream.current():
+            self._slot = self._resources.take_slot()
             if len(decoded_here):
                 self._upload_pictures(decoded_here)
-            self._lanes.networks(self.pictures, rows, self._lanes.slots[self._slot], advance)
+            self._resources.networks(self.pictures, rows, self._resources.slots[self._slot], advance)
         return self._slot
 
     def _upload_pictures(self, rows: np.ndarray) -> None:
@@ -97,22 +97,24 @@ class Lane:
     def release(self) -> None:
         """Free the slot, once its features are written or no longer wanted."""
         if self._slot is not None:
-            self._lanes.free_slot(self._slot)
+            self._resources.free_slot(self._slot)
             self._slot = None
 
     def new_shard(self) -> Shard:
         """An empty shard, for a caller that decodes in this process."""
-        return Shard(self, self._lanes.setup, self.inputs, self._lanes.slots, refusing)
+        return Shard(self, self._resources.setup, self.inputs, self._resources.slots, refusing)
 
 
 @contextmanager
-def lane_here(device: torch.device, setup: Setup, decoder: "Decoder | None", networks: Runner | None) -> Iterator[Lane]:
+def local_device_shard(
+    device: torch.device, setup: Setup, decoder: "Decoder | None", networks: Runner | None
+) -> Iterator[DeviceShard]:
     """Buffers with memory of their own, for use with no worker process."""
     with ExitStack() as stack:
         input_memory = memory_file()
         stack.callback(os.close, input_memory)
         feature_memory = memory_file()
         stack.callback(os.close, feature_memory)
-        lanes = Lanes(device, setup, feature_memory, decoder, networks)
-        stack.callback(lanes.close)
-        yield Lane(lanes, input_memory)
+        resources = DeviceResources(device, setup, feature_memory, decoder, networks)
+        stack.callback(resources.close)
+        yield DeviceShard(resources, input_memory)

@@ -5,20 +5,22 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 
-from pipeline.execution.guard import Guard, ParserGuard
 from pipeline.execution.plan import ARCHIVED_IMAGE_BYTES, Plan
 from pipeline.execution.processes import ParentProxy, ProcessDied, ProcessLauncher
+from pipeline.execution.tasks.limits import Guard, ParserGuard
 from pipeline.inputs import read
 from pipeline.items import File, Span, Task
 
-PARTS_A_SLOT = 4  # more would even out the end of a run, but each part reads a zip's whole index
+PARTS_PER_RUNNING_TASK = 4  # more would even out the end of a run, but each part reads a zip's whole index
 
 
 def tasks_with_archives_cut(
     plan: Plan, images_per_task: int, tasks_at_once: int, launcher: ProcessLauncher
 ) -> Generator[Task, None, None]:
     """The plan's tasks, numbered again. An archive is cut only if it is a large share of the whole run."""
-    part_bytes = max(images_per_task * ARCHIVED_IMAGE_BYTES, plan.total_bytes // (PARTS_A_SLOT * tasks_at_once))
+    part_bytes = max(
+        images_per_task * ARCHIVED_IMAGE_BYTES, plan.total_bytes // (PARTS_PER_RUNNING_TASK * tasks_at_once)
+    )
     numbers = count()
     for task in plan.tasks(images_per_task):
         first_id = next(numbers)

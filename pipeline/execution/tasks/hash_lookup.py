@@ -27,7 +27,7 @@ class StoredContents:
         """For each hash, the names of the sets that have it."""
         if not self._sets:
             return [()] * len(hashes)
-        flags_by_set = [feature_set.had(hashes).tolist() for feature_set in self._sets.values()]
+        flags_by_set = [feature_set.has_without_refresh(hashes).tolist() for feature_set in self._sets.values()]
         flags_by_hash = list(zip(*flags_by_set, strict=True))
         names = {flags: tuple(compress(self._sets, flags)) for flags in set(flags_by_hash)}
         return [names[flags] for flags in flags_by_hash]

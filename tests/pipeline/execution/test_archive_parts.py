@@ -5,15 +5,16 @@ import tarfile
 
 import pytest
 
-from pipeline.execution import local, members, split
+from pipeline.execution import archive_parts, local
+from pipeline.execution.recording import archive_rows
 from pipeline.execution.worker import Worker
 from pipeline.inputs import read
 from pipeline.inputs.archives.member import whole_archive
 from pipeline.items import File, Refusal, Span, to_table
 from stores import FeatureStore, catalog
 from stores.upkeep.verify import verify
+from tests.pipeline.inputs.archives.test_tars import STARTS, TAR, zeroed
 from tests.pipeline.inputs.test_inputs import parquet, tar, zipped
-from tests.pipeline.inputs.test_tars import STARTS, TAR, zeroed
 from tests.pipeline.pictures import jpeg, write
 
 PHOTOS = {f"{'long/' * 30 * (n % 2)}{n}.jpg": jpeg(n % 20) for n in range(24)}
@@ -34,7 +35,7 @@ ARCHIVES = {
 def small_parts(monkeypatch):
     """The tasks of the next runs, whose archives are cut every few pictures."""
     tasks, real = [], Worker.run
-    monkeypatch.setattr(split, "ARCHIVED_IMAGE_BYTES", 100)
+    monkeypatch.setattr(archive_parts, "ARCHIVED_IMAGE_BYTES", 100)
     monkeypatch.setattr(local, "FEWEST_TASK_IMAGES", 1)
     monkeypatch.setattr(Worker, "run", lambda self, task: tasks.append(task) or real(self, task))
     return tasks
@@ -68,7 +69,9 @@ def test_the_gravest_of_an_archives_complaints_is_kept():
     file = File("crawl", "a.tar", 0, 0, 0)
     refusals = [Refusal("sidecar", "ignored"), Refusal("truncated"), Refusal("could not be read", retry=True)]
     for count in (2, 3):
-        rows = members.settle(to_table([whole_archive(file, refusal) for refusal in refusals[:count]]))
+        rows = archive_rows.resolve_names_and_links(
+            to_table([whole_archive(file, refusal) for refusal in refusals[:count]])
+        )
         assert rows["reason"].to_pylist() == [str(refusals[count - 1])]
 
 
