@@ -81,7 +81,7 @@ def _array_type(element: DTypeLike, *shape: int) -> np.dtype:
 def _map_arrays(descriptor: int, array_types: list[np.dtype]) -> list[np.ndarray]:
     """Size the file for these arrays, and map them. Each begins a page, as direct I/O needs."""
     starts = []
-    size = mmap.PAGESIZE  # the first page is left for the note of `execution.guard`
+    size = mmap.PAGESIZE  # the first page is left for the note of `execution.tasks.limits`
     for array_type in array_types:
         starts.append(size)
         size += math.ceil(array_type.itemsize / mmap.PAGESIZE) * mmap.PAGESIZE
