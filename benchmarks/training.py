@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset
 from models import train
 from models.camn.history import History
 from models.camn.model import Camn
-from models.camn.paper.ranker import PaperRanker
+from models.camn.paper.scorer import PaperScorer
 from models.camn.paper.slots import plan
 from models.devices import inference
 from models.resources import Resources
@@ -84,48 +84,48 @@ def timed(function, device):
     return time.perf_counter() - started
 
 
-def paper_ranker(folder, scale, device):
+def paper_scorer(folder, scale, device):
     table = synthetic_posts(scale)
     synthetic_store(folder, "vgg16", table.image_hashes)
     config = configure(Camn, {"preset": "paper", "epochs": 1})
     started = time.perf_counter()
-    ranker = PaperRanker(config, Resources(folder, device), History.of(table))
-    return ranker, ranker.prepare(table), time.perf_counter() - started
+    scorer = PaperScorer(config, Resources(folder, device), History.of(table))
+    return scorer, scorer.prepare(table), time.perf_counter() - started
 
 
-def fit(ranker, batches, loss, epochs=1):
+def fit(scorer, batches, loss, epochs=1):
     """Seconds of each epoch in the shared loop."""
-    trainer = Trainer(ranker.config, ranker.resources.device)
-    trainer.fit("timed", ranker.network, batches, loss, epochs=epochs)
+    trainer = Trainer(scorer.config, scorer.resources.device)
+    trainer.fit("timed", scorer.network, batches, loss, epochs=epochs)
     return [epoch["seconds"] for epoch in trainer.curves["timed"]]
 
 
 def epoch(folder, options):
-    ranker, asked, preparing = paper_ranker(folder, options.scale or 1, options.device)
-    device, size = ranker.resources.device, ranker.batch_size(len(asked.authors))
+    scorer, arrays, preparing = paper_scorer(folder, options.scale or 1, options.device)
+    device, size = scorer.resources.device, scorer.batch_size(len(arrays.authors))
 
     def batches(rng, limit=None):
-        return ranker.batches(asked, plan(asked.authors, asked.candidates, size, rng)[:limit], remembering=True)
+        return scorer.batches(arrays, plan(arrays.authors, arrays.candidates, size, rng)[:limit], with_memories=True)
 
-    first, second = fit(ranker, batches, ranker.loss, epochs=2)
-    steps = len(plan(asked.authors, asked.candidates, size, np.random.default_rng(0)))
+    first, second = fit(scorer, batches, scorer.loss, epochs=2)
+    steps = len(plan(arrays.authors, arrays.candidates, size, np.random.default_rng(0)))
     result = {
-        "posts": len(ranker.history),
-        "queries": len(asked.authors),
-        "users": len(ranker.history.users),
-        "pairs": len(asked.truth),
+        "posts": len(scorer.history),
+        "queries": len(arrays.authors),
+        "users": len(scorer.history.users),
+        "pairs": len(arrays.truth),
         "steps": steps,
         "tokenising s": preparing,
         "first epoch, with loading the pictures, s": first,
         "second epoch s": second,
         "loader alone s": timed(lambda: sum(1 for _ in prefetch(batches(np.random.default_rng(0)), device)), device),
-        "predicting all s": timed(lambda: ranker.logits(asked, ranker.new_cache()), device),
+        "predicting all s": timed(lambda: scorer.logits(arrays, scorer.new_cache()), device),
     }
     if device.type == "cuda":
         result["peak GPU GB"] = torch.cuda.max_memory_allocated() / 1e9
         print(json.dumps(result), flush=True)  # the profiler is not available on every machine
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            fit(ranker, lambda rng: batches(rng, 10), ranker.loss)
+            fit(scorer, lambda rng: batches(rng, 10), scorer.loss)
         busy = sum(event.self_device_time_total for event in profile.key_averages()) / 1e6 / 10
         result = {"GPU ms a step": 1e3 * busy, "share of an epoch that the GPU is busy": busy * steps / second}
     return result
@@ -134,31 +134,31 @@ def epoch(folder, options):
 def forms(folder, options):
     """Both forms go through the same loop, loader and precision. Each is warmed up first."""
     on_gpu = Resources(folder, options.device).device.type == "cuda"
-    ranker, asked, _ = paper_ranker(folder, options.scale or (0.1 if on_gpu else 0.002), options.device)
-    device, network, count = ranker.resources.device, ranker.network, len(asked.truth)
+    scorer, arrays, _ = paper_scorer(folder, options.scale or (0.1 if on_gpu else 0.002), options.device)
+    device, network, count = scorer.resources.device, scorer.network, len(arrays.truth)
     size, literal_size = (512, 1024) if on_gpu else (32, 32)
     sample = in_order(min(count, 6 * literal_size), literal_size)
 
     def pair_batches(rng=None):
-        return (literal.pair_batch(ranker, asked, pairs) for pairs in sample)
+        return (literal.pair_batch(scorer, arrays, pairs) for pairs in sample)
 
     def shared_batches(rng):
-        return ranker.batches(asked, plan(asked.authors, asked.candidates, size, rng), remembering=True)
+        return scorer.batches(arrays, plan(arrays.authors, arrays.candidates, size, rng), with_memories=True)
 
     def predict_literally():
-        with inference(ranker.resources.device, ranker.config.precision):
+        with inference(scorer.resources.device, scorer.config.precision):
             for batch in prefetch(pair_batches(), device):
                 literal.logits(network, batch)
 
     def warm(function):
         return [timed(function, device) for _ in range(2)][-1]
 
-    pairs, cache = sum(map(len, sample)), ranker.new_cache()
+    pairs, cache = sum(map(len, sample)), scorer.new_cache()
     rates = {
-        "training, shared": count / fit(ranker, shared_batches, ranker.loss, 2)[-1],
-        "training, literal": pairs / fit(ranker, pair_batches, lambda batch: literal.loss(network, batch), 2)[-1],
-        "prediction, cache empty": count / warm(lambda: ranker.logits(asked, ranker.new_cache())),
-        "prediction, cache filled": count / warm(lambda: ranker.logits(asked, cache)),
+        "training, shared": count / fit(scorer, shared_batches, scorer.loss, 2)[-1],
+        "training, literal": pairs / fit(scorer, pair_batches, lambda batch: literal.loss(network, batch), 2)[-1],
+        "prediction, cache empty": count / warm(lambda: scorer.logits(arrays, scorer.new_cache())),
+        "prediction, cache filled": count / warm(lambda: scorer.logits(arrays, cache)),
         "prediction, literal": pairs / warm(predict_literally),
     }
     ratios = {name: rate / rates[f"{name.partition(',')[0]}, literal"] for name, rate in rates.items()}

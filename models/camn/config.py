@@ -8,11 +8,14 @@ from stores.errors import InputError
 MEMORY_VARIANTS = ("coa", "tva", "ita", "au-hmnn")
 QUERY_VARIANTS = ("lstm-cnn", "dan", "mlan")  # networks without memories
 LINEAR_VARIANTS = ("pmpr", "car")
+TEXT_ONLY_VARIANTS = ("au-hmnn", *LINEAR_VARIANTS, "nb")
 VARIANTS = ("relevance", *MEMORY_VARIANTS, *QUERY_VARIANTS, *LINEAR_VARIANTS, "nb")
 
 
 @dataclass(kw_only=True)
 class CamnConfig(Config):
+    """The settings of every variant. The values here are those of the default, `relevance`."""
+
     dimension: int = 32  # d
     hops: int = 1  # K
     memories: int = 3  # N, posts in a user's memory; under `relevance`, of each of its three kinds
@@ -39,26 +42,27 @@ class CamnConfig(Config):
 
 def configure(preset: str, variant: str | None) -> CamnConfig:
     """The variant chooses the model; the preset chooses the split, the candidates and the default variant."""
-    if variant in (None, "default"):
+    if variant is None or variant == "default":
         variant = "coa" if preset == "paper" else "relevance"
     config = CamnConfig(
-        learning_rate_decay=0.9,
         preset=preset,
-        variant=str(variant),
+        variant=variant,
         batch_size=128,
         learning_rate=3e-3,
+        learning_rate_decay=0.9,
         weight_decay=3e-2 if variant == "relevance" else 1e-3,
     )
     if variant in MEMORY_VARIANTS + QUERY_VARIANTS:
         config = _published_network(config)
     if variant != "relevance":
-        config = replace(config, encoder=None, pictures=variant not in ("au-hmnn", "nb", *LINEAR_VARIANTS))
+        config = replace(config, encoder=None, pictures=variant not in TEXT_ONLY_VARIANTS)
     if preset == "paper":  # section 4.2: 80/20, and 20% of the 80 for development
         config = replace(config, test_share=0.2, validation_share=0.16, min_candidates=0)
     return config
 
 
 def _published_network(config: CamnConfig) -> CamnConfig:
+    """With the paper's sizes and training settings."""
     return replace(
         config,
         dimension=300,

@@ -1,1 +1,1 @@
-"""CAMN's default ranker: its vectors, its evidence and its network."""
+"""CAMN's default scorer. It turns posts into vectors, gathers evidence for each candidate, and scores the evidence."""

@@ -1,173 +1,203 @@
-"""From a table to its posts' vectors."""
+"""Turns a table's posts into vectors."""
 
 from collections import Counter
-from itertools import chain, pairwise
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 from torch import Tensor
 
 from models.camn.config import CamnConfig
-from models.camn.default.vectors import Dense, Vectors
-from models.camn.history import Change, History, mentions_of
-from models.camn.ranker import State
+from models.camn.default.terms import LEXICAL_CHANNELS, Terms, terms_of
+from models.camn.default.vectors import NO_VECTOR, PICTURE, TEXT_EMBEDDING, DenseChannel, PostVectors
+from models.camn.history import History, mentions_of
+from models.camn.merge import Merge
+from models.camn.scorer import State
 from models.pictures.choice import choose_sets
 from models.resources import Resources
 from models.tensors import prefixed, under
 from models.text.encoder import choose_encoder
 from models.text.tfidf import Tfidf, inverse_frequency, sparse_from, sparse_state, unit_rows
-from models.text.words import words
 from stores.tables import Table
 
-MAX_TERMS = {"words": 200_000, "pairs": 500_000}
-IDF_POWERS = {"words": 2, "pairs": 1}  # a rare word, such as a bill's name, says most about whom to mention
+WHITENING = "whitening"
+POSTS_PER_DIRECTION = 20  # that it takes to estimate the variance of one direction of the text embeddings
 
 
-Terms = dict[str, list[list[str]]]  # by lexical channel and post
-Parts = dict[str, tuple[np.ndarray, np.ndarray]]  # by encoder or feature set: the posts that it read, and their values
+class Embeddings(NamedTuple):
+    """The output of the text encoder or of one feature set, for the posts that have a text or a picture."""
+
+    posts: np.ndarray
+    values: np.ndarray
 
 
 class Vectoriser:
-    """Fitted on the training posts alone."""
+    """Holds what is learned from the training posts to make vectors: lexicons, centres and a whitening matrix."""
 
-    def __init__(self, config: CamnConfig, resources: Resources, history: History) -> None:
+    def __init__(self, config: CamnConfig, resources: Resources) -> None:
         self.config = config
         self.resources = resources
-        self.history = history
         self.encoder: str | None = None
-        self.lexicons: dict[str, Tfidf] = {}
-        self.sets: list[str] = []
-        self.arrays: dict[str, np.ndarray] = {}  # each dense part's centre, and the whitening of meaning
-        self.rare: dict[str, dict[str, int]] = {}  # the terms of updates that are not yet in `min_count` posts
+        self.feature_sets: list[str] = []
+        self.lexicons: dict[str, Tfidf] = {}  # by lexical channel
+        self.rare_terms: dict[str, dict[str, int]] = {}  # likewise: terms from updates, in under `min_count` posts
+        self.arrays: dict[str, np.ndarray] = {}  # the mean of TEXT_EMBEDDING and of each feature set, and WHITENING
 
-    def fit(self, table: Table) -> Vectors:
-        texts = self.history.texts(table)
+    def fit(self, table: Table, history: History) -> PostVectors:
+        """Learn from the history's own table, and give its vectors."""
+        texts = history.texts(table)
+        terms = terms_of(texts)
+        for name, channel in LEXICAL_CHANNELS.items():
+            self.lexicons[name] = Tfidf.fit(terms[name], self.config.min_count, channel.max_terms)
+            self.lexicons[name].idf **= channel.idf_power
+
         self.encoder = choose_encoder(self.config.encoder, texts)
-        terms = _terms(texts)
-        for name, size in MAX_TERMS.items():
-            self.lexicons[name] = Tfidf.fit(terms[name], self.config.min_count, size)
-            self.lexicons[name].idf **= IDF_POWERS[name]
-        self.sets = self._choose_sets(table) if table.has_images and self.config.pictures else []
-        parts = self._dense_parts(table, _mentioning(table, texts))
-        for name, (_, values) in parts.items():
-            present = values.any(axis=1)
-            self.arrays[name] = values.sum(axis=0) / np.float32(max(present.sum(), 1))
-            if name == "meaning":
-                self.arrays["whitening"] = _whitening(values[present] - self.arrays[name])
-        return self._assemble(terms, parts)
+        if table.has_images and self.config.pictures:
+            chosen = self.config.features or choose_sets(self.resources.pictures, table, favourite="vgg16")
+            self.feature_sets = list(chosen)
+        embeddings = self._embed(table, _only_labelled(table, texts))
+        for name, (_, values) in embeddings.items():
+            is_vector = values.any(axis=1)
+            self.arrays[name] = values.sum(axis=0) / np.float32(max(is_vector.sum(), 1))
+            if name == TEXT_EMBEDDING:
+                self.arrays[WHITENING] = _whitening(values[is_vector] - self.arrays[name])
+        return self._vectors(terms, embeddings, len(table))
 
-    def transform(self, table: Table) -> Vectors:
-        texts = self.history.texts(table)
-        return self._assemble(_terms(texts), self._dense_parts(table, texts))
+    def transform(self, table: Table, history: History) -> PostVectors:
+        texts = history.texts(table)
+        return self._vectors(terms_of(texts), self._embed(table, texts), len(table))
 
-    def update(self, posts: Vectors, table: Table, change: Change) -> Vectors:
-        """The vectors of the changed history. New terms join the lexicons, and all are weighted as a fit would."""
-        self.history = change.history
-        texts = self.history.texts(table)
-        terms = _terms(texts)
+    def update(self, old: PostVectors, table: Table, merge: Merge) -> PostVectors:
+        """The vectors of the merged history. New terms join the lexicons, and all are weighted as a fit would."""
+        texts = merge.history.texts(table)
+        terms = terms_of(texts)
         for name in self.lexicons:
-            self._add_terms(name, [terms[name][row] for row in np.flatnonzero(change.is_new)])
-        added = self._assemble(terms, self._dense_parts(table, _mentioning(table, texts)))
+            self._add_terms(name, [terms[name][row] for row in np.flatnonzero(merge.is_new)])
+        added = self._vectors(terms, self._embed(table, _only_labelled(table, texts)), len(table))
+
         lexical = {}
-        for name, lexicon in self.lexicons.items():
-            old = posts.lexical[name]
-            widened = sparse.csr_matrix((old.data, old.indices, old.indptr), (old.shape[0], len(lexicon.words)))
-            matrix = sparse.vstack([widened, added.lexical[name]], format="csr")[change.sources]
-            counts = np.bincount(matrix.indices, minlength=len(lexicon.words)).clip(self.config.min_count)
-            idf = (inverse_frequency(counts, len(self.history)) ** IDF_POWERS[name]).astype(np.float32)
-            matrix.data *= (idf / lexicon.idf)[matrix.indices]
-            lexical[name], lexicon.idf = unit_rows(matrix), idf
-        dense = {name: (x + added.dense[name])[change.sources] for name, x in posts.dense.items()}
-        no_picture = np.array([not picture for picture in self.history.pictures])
-        return Vectors(lexical, {name: x.without(no_picture & (name == "picture")) for name, x in dense.items()})
+        for name, matrix in old.lexical.items():
+            combined = sparse.vstack([_widened(matrix, added.lexical[name].shape[1]), added.lexical[name]], "csr")
+            lexical[name] = self._reweigh(name, combined[merge.sources])
+        dense = {name: channel.followed_by(added.dense[name])[merge.sources] for name, channel in old.dense.items()}
+        if PICTURE in dense:
+            has_no_picture = [not picture for picture in merge.history.pictures]  # true once a picture is removed
+            dense[PICTURE].rows[has_no_picture] = NO_VECTOR
+        return PostVectors(lexical, {name: channel.compacted() for name, channel in dense.items()})
 
     def region_matches(self, table: Table, directions: np.ndarray) -> np.ndarray | None:
-        """(posts, regions): how far each region leans towards a direction in the picture channel."""
-        if not self.sets or not table.has_images:
+        """(posts, regions): each region's dot product with its post's direction in the picture channel."""
+        if not table.has_images:
             return None
-        bank, centre = self.resources.pictures.bank(self.sets[0], table), self.arrays[self.sets[0]]
-        if len(bank.shape) == 1:
+        bank = self.resources.pictures.bank(self.feature_sets[0], table)
+        if len(bank.shape) == 1:  # a pooled set has no regions
             return None
         regions = bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
-        return np.einsum("prc,pc->pr", regions, directions[:, : len(centre)])
+        return np.einsum("prc,pc->pr", regions, directions[:, : regions.shape[-1]])
 
-    def state(self, vectors: Vectors) -> State:
+    def state(self, posts: PostVectors) -> State:
+        """The state of the vectoriser and of the history's vectors."""
+        vocabulary = {"sets": self.feature_sets, "encoder": self.encoder, "rare": self.rare_terms}
         tensors = prefixed("vectoriser", self.arrays)
-        for name, channel in vectors.dense.items():
+        for name, channel in posts.dense.items():
             tensors |= {f"posts/{name}": channel.values, f"post rows/{name}": channel.rows}
         for name, lexicon in self.lexicons.items():
-            tensors |= prefixed(name, {"idf": lexicon.idf, **sparse_state(vectors.lexical[name])})
-        lexicons = {name: lexicon.words for name, lexicon in self.lexicons.items()}
-        return {"sets": self.sets, "encoder": self.encoder, "rare": self.rare, **lexicons}, tensors
+            vocabulary[name] = lexicon.words
+            tensors |= prefixed(name, {"idf": lexicon.idf, **sparse_state(posts.lexical[name])})
+        return vocabulary, tensors
 
-    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> Vectors:
-        self.sets, self.encoder = vocabulary["sets"], vocabulary["encoder"]
+    def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> PostVectors:
+        """Take back what `state` gave, and give the history's vectors."""
+        self.feature_sets = vocabulary["sets"]
+        self.encoder = vocabulary["encoder"]
+        self.rare_terms = vocabulary.get("rare", {})
         self.arrays = {name: values.numpy() for name, values in under("vectoriser", tensors).items()}
-        self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}/idf"].numpy()) for name in ("words", "pairs")}
-        self.rare = vocabulary.get("rare", {})
+        self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}/idf"].numpy()) for name in LEXICAL_CHANNELS}
+        lexical = {name: sparse_from(under(name, tensors)) for name in self.lexicons}
         dense = {}
         for name, values in sorted(under("posts", tensors).items()):
-            if (rows := tensors.get(f"post rows/{name}")) is None:  # format 1 has a row for every post
-                dense[name] = Dense.of(values.numpy(), np.arange(len(values)), len(values))
-            else:
-                dense[name] = Dense(values.numpy(), rows.numpy())
-        return Vectors({name: sparse_from(under(name, tensors)) for name in self.lexicons}, dense)
-
-    def _choose_sets(self, table: Table) -> list[str]:
-        return list(self.config.features) or choose_sets(self.resources.pictures, table, favourite="vgg16")
+            if f"post rows/{name}" in tensors:
+                dense[name] = DenseChannel(values.numpy(), tensors[f"post rows/{name}"].numpy())
+            else:  # format 1 has a row for every post
+                dense[name] = DenseChannel.of(values.numpy(), np.arange(len(values)), len(values))
+        return PostVectors(lexical, dense)
 
     def _add_terms(self, name: str, posts: list[list[str]]) -> None:
-        lexicon, counts = self.lexicons[name], Counter(self.rare.get(name))
-        counts.update(term for term in chain.from_iterable(map(dict.fromkeys, posts)) if term not in lexicon.numbers)
+        """Count these posts' unknown terms, and add to the lexicon those that have reached `min_count` posts."""
+        lexicon = self.lexicons[name]
+        counts = Counter(self.rare_terms.get(name))
+        once_per_post = chain.from_iterable(map(dict.fromkeys, posts))
+        counts.update(term for term in once_per_post if term not in lexicon.numbers)
         lexicon.add([term for term, count in counts.items() if count >= self.config.min_count])
-        self.rare[name] = {term: count for term, count in counts.items() if count < self.config.min_count}
+        self.rare_terms[name] = {term: count for term, count in counts.items() if count < self.config.min_count}
 
-    def _dense_parts(self, table: Table, texts: list[str]) -> Parts:
-        parts = {}
+    def _reweigh(self, name: str, matrix: sparse.csr_matrix) -> sparse.csr_matrix:
+        """Give the lexicon and these posts the inverse frequencies that the terms have in these posts."""
+        lexicon = self.lexicons[name]
+        post_counts = np.bincount(matrix.indices, minlength=len(lexicon.words)).clip(self.config.min_count)
+        idf = inverse_frequency(post_counts, matrix.shape[0]) ** LEXICAL_CHANNELS[name].idf_power
+        idf = idf.astype(np.float32)
+        matrix.data *= (idf / lexicon.idf)[matrix.indices]
+        lexicon.idf = idf
+        return unit_rows(matrix)
+
+    def _embed(self, table: Table, texts: list[str]) -> dict[str, Embeddings]:
+        """The unit vectors of TEXT_EMBEDDING and of each feature set, not yet centred."""
+        embeddings = {}
         if self.encoder:
-            written = np.flatnonzero([bool(text) for text in texts])
+            with_text = np.flatnonzero([bool(text) for text in texts])
             encoder = self.resources.encoders.open(self.encoder)
-            parts["meaning"] = written, encoder.encode([texts[row] for row in written], self.config.words)
-        pictured = np.flatnonzero([bool(picture) for picture in table.image_hashes])
-        for name in self.sets:
-            if len(pictured):
-                parts[name] = pictured, _unit(self.resources.pictures.pooled(name, table.take(pictured)))
+            values = encoder.encode([texts[row] for row in with_text], self.config.words)
+            embeddings[TEXT_EMBEDDING] = Embeddings(with_text, values)
+        with_picture = np.flatnonzero([bool(picture) for picture in table.image_hashes])
+        for name in self.feature_sets:
+            if len(with_picture):
+                values = _normalise(self.resources.pictures.pooled(name, table.take(with_picture)))
             else:
-                parts[name] = pictured, np.zeros((0, len(self.arrays[name])), np.float32)
-        return parts
+                values = np.zeros((0, len(self.arrays[name])), np.float32)
+            embeddings[name] = Embeddings(with_picture, values)
+        return embeddings
 
-    def _assemble(self, terms: Terms, parts: Parts) -> Vectors:
-        for name, (_, values) in parts.items():
+    def _vectors(self, terms: Terms, embeddings: dict[str, Embeddings], post_count: int) -> PostVectors:
+        """It centres the embeddings in place."""
+        for name, (_, values) in embeddings.items():
             values[values.any(axis=1)] -= self.arrays[name]
-        dense, count = {}, len(terms["words"])
-        if "meaning" in parts:
-            posts, values = parts["meaning"]
-            dense["meaning"] = Dense.of(_unit(values @ self.arrays["whitening"]), posts, count)
-        if self.sets:  # not whitened: what kind of thing a picture shows lies in the largest components
-            values = _unit(np.hstack([_unit(parts[name][1]) for name in self.sets]))
-            dense["picture"] = Dense.of(values, parts[self.sets[0]][0], count)
-        return Vectors({name: lexicon.transform(terms[name]) for name, lexicon in self.lexicons.items()}, dense)
+        dense = {}
+        if self.encoder:
+            posts, values = embeddings[TEXT_EMBEDDING]
+            dense[TEXT_EMBEDDING] = DenseChannel.of(_normalise(values @ self.arrays[WHITENING]), posts, post_count)
+        if self.feature_sets:  # not whitened: what kind of thing a picture shows lies in the largest components
+            posts = embeddings[self.feature_sets[0]].posts
+            values = np.hstack([_normalise(embeddings[name].values) for name in self.feature_sets])
+            dense[PICTURE] = DenseChannel.of(_normalise(values), posts, post_count)
+        lexical = {name: lexicon.transform(terms[name]) for name, lexicon in self.lexicons.items()}
+        return PostVectors(lexical, dense)
 
 
-def _mentioning(table: Table, texts: list[str]) -> list[str]:
-    """The texts to embed. The encoder is most of the cost of training, and validation gains nothing from the others."""
+def _only_labelled(table: Table, texts: list[str]) -> list[str]:
+    """The texts, with an empty one for each post that mentions no one.
+
+    The encoder is most of the cost of training, and embedding those posts too gained nothing on validation.
+    """
     return [text if users else "" for text, users in zip(texts, mentions_of(table), strict=True)]
 
 
-def _terms(texts: list[str]) -> Terms:
-    posts = [words(text) for text in texts]
-    return {"words": posts, "pairs": [[" ".join(pair) for pair in pairwise(post)] for post in posts]}
+def _widened(matrix: sparse.csr_matrix, width: int) -> sparse.csr_matrix:
+    return sparse.csr_matrix((matrix.data, matrix.indices, matrix.indptr), (matrix.shape[0], width))
 
 
-def _unit(rows: np.ndarray) -> np.ndarray:
-    """Scaled in place. A row of zeros stays one."""
-    rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-6)[:, None]
+def _normalise(rows: np.ndarray) -> np.ndarray:
+    """Scale the rows to unit length, in place. A row of zeros stays zeros."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    rows /= np.maximum(lengths, 1e-6)[:, None]
     return rows
 
 
 def _whitening(centred: np.ndarray) -> np.ndarray:
-    """Damps the directions that all posts share, such as tone. The fewer the posts, the less."""
-    variances, directions = np.linalg.eigh((centred.T @ centred).astype(np.float64) / max(len(centred), 1))
-    floor = 0.5 * variances.sum() / np.clip(len(centred) / 20, 1, len(variances))
-    return (directions / np.sqrt(variances.clip(0) + floor + 1e-9)).astype(np.float32)
+    """A matrix that damps the directions in which all posts vary, such as tone. With few posts it damps less."""
+    covariance = (centred.T @ centred).astype(np.float64) / max(len(centred), 1)
+    variances, directions = np.linalg.eigh(covariance)
+    estimated_directions = np.clip(len(centred) / POSTS_PER_DIRECTION, 1, len(variances))
+    added_variance = 0.5 * variances.sum() / estimated_directions
+    return (directions / np.sqrt(variances.clip(0) + added_variance + 1e-9)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Posts as unit vectors in up to four channels: words, word pairs, meaning and picture."""
+"""Posts as unit vectors in several channels. The TF-IDF channels are sparse; text embeddings and pictures are dense."""
 
 from dataclasses import dataclass
 
@@ -8,94 +8,105 @@ from scipy import sparse
 
 from models.text.tfidf import product
 
+# The channels, by the names under which a run saves them.
+WORDS = "words"
+WORD_PAIRS = "pairs"
+TEXT_EMBEDDING = "meaning"
+PICTURE = "picture"
+NO_VECTOR = -1
+
 
 @dataclass
-class Dense:
-    """One channel's vectors. Most posts have no picture, so only those that have a vector take room."""
+class DenseChannel:
+    """The vectors of one dense channel. A post without one, as most are for pictures, takes no room."""
 
     values: np.ndarray  # (vectors, width) float16
-    rows: np.ndarray  # each post's row of `values`, or -1
+    rows: np.ndarray  # each post's row of `values`, or NO_VECTOR
 
     @classmethod
-    def of(cls, values: np.ndarray, posts: np.ndarray, count: int) -> "Dense":
-        """The values of some of `count` posts. A row of zeros is no vector."""
-        present = values.any(axis=1)
-        rows = np.full(count, -1, np.int32)
-        rows[posts[present]] = np.arange(present.sum())
-        return cls(values[present].astype(np.float16, copy=False), rows)
+    def of(cls, values: np.ndarray, posts: np.ndarray, post_count: int) -> "DenseChannel":
+        """`values[i]` belongs to post `posts[i]`. A row of zeros is no vector."""
+        is_vector = values.any(axis=1)
+        rows = np.full(post_count, NO_VECTOR, np.int32)
+        rows[posts[is_vector]] = np.arange(is_vector.sum())
+        return cls(values[is_vector].astype(np.float16, copy=False), rows)
 
-    def __getitem__(self, posts: np.ndarray) -> "Dense":
-        return Dense(self.values, self.rows[posts])
+    def __getitem__(self, posts: np.ndarray) -> "DenseChannel":
+        return DenseChannel(self.values, self.rows[posts])
 
-    def __add__(self, other: "Dense") -> "Dense":
-        """These posts, then the others."""
-        later = np.where(other.rows < 0, -1, other.rows + len(self.values))
-        return Dense(np.concatenate([self.values, other.values]), np.concatenate([self.rows, later]))
+    def followed_by(self, other: "DenseChannel") -> "DenseChannel":
+        other_rows = np.where(other.rows == NO_VECTOR, NO_VECTOR, other.rows + len(self.values))
+        return DenseChannel(np.concatenate([self.values, other.values]), np.concatenate([self.rows, other_rows]))
 
     def present(self) -> tuple[np.ndarray, np.ndarray]:
         """The posts that have a vector, and their vectors."""
-        posts = np.flatnonzero(self.rows >= 0)
+        posts = np.flatnonzero(self.rows != NO_VECTOR)
         return posts, self.values.take(self.rows[posts], axis=0)
 
-    def without(self, dropped: np.ndarray) -> "Dense":
-        """A copy that holds nothing of the marked posts, nor any vector that no post has."""
-        posts, values = Dense(self.values, np.where(dropped, -1, self.rows)).present()
-        return Dense.of(values, posts, len(self.rows))
+    def compacted(self) -> "DenseChannel":
+        """A copy without the vectors that no post uses."""
+        posts, values = self.present()
+        return DenseChannel.of(values, posts, len(self.rows))
 
 
 @dataclass
-class Vectors:
-    """One row per post. A post matches nothing in a channel that it lacks."""
+class PostVectors:
+    """Some posts' vectors in every channel. A post matches nothing in a channel in which it has no vector."""
 
-    lexical: dict[str, sparse.csr_matrix]
-    dense: dict[str, Dense]
+    lexical: dict[str, sparse.csr_matrix]  # (posts, terms) TF-IDF
+    dense: dict[str, DenseChannel]
 
-    def __getitem__(self, rows: np.ndarray) -> "Vectors":
-        lexical = {name: x[rows] for name, x in self.lexical.items()}
-        return Vectors(lexical, {name: x[rows] for name, x in self.dense.items()})
+    def __getitem__(self, posts: np.ndarray) -> "PostVectors":
+        lexical = {name: matrix[posts] for name, matrix in self.lexical.items()}
+        dense = {name: channel[posts] for name, channel in self.dense.items()}
+        return PostVectors(lexical, dense)
 
     @property
     def channels(self) -> list[str]:
         return [*self.lexical, *self.dense]
 
     @property
-    def widths(self) -> dict[str, int]:
-        """Of the dense channels."""
-        return {name: x.values.shape[1] for name, x in self.dense.items()}
+    def dense_widths(self) -> dict[str, int]:
+        return {name: channel.values.shape[1] for name, channel in self.dense.items()}
 
     @property
     def has_picture(self) -> np.ndarray:
-        if "picture" not in self.dense:
-            return np.zeros(self.lexical["words"].shape[0], bool)
-        return self.dense["picture"].rows >= 0
+        if PICTURE not in self.dense:
+            return np.zeros(self.lexical[WORDS].shape[0], bool)
+        return self.dense[PICTURE].rows != NO_VECTOR
 
     @property
     def log_lengths(self) -> np.ndarray:
-        """In distinct known words."""
-        return np.log1p(np.diff(self.lexical["words"].indptr))
+        """The log of one plus each post's number of distinct known words."""
+        return np.log1p(np.diff(self.lexical[WORDS].indptr))
 
-    def similarities(self, posts: "Vectors") -> np.ndarray:
-        """(channels, these, posts)"""
-        lexical = [_overlap(x, posts.lexical[name]) for name, x in self.lexical.items()]
-        return np.stack([*lexical, *(_cosines(x, posts.dense[name]) for name, x in self.dense.items())])
+    def similarities(self, others: "PostVectors") -> np.ndarray:
+        """(channels, these posts, the others): the cosine of every two."""
+        lexical = [_sparse_cosines(matrix, others.lexical[name]) for name, matrix in self.lexical.items()]
+        dense = [_dense_cosines(channel, others.dense[name]) for name, channel in self.dense.items()]
+        return np.stack([*lexical, *dense])
 
 
-def _overlap(queries: sparse.csr_matrix, posts: sparse.csr_matrix) -> np.ndarray:
+def _sparse_cosines(queries: sparse.csr_matrix, posts: sparse.csr_matrix) -> np.ndarray:
     """queries @ posts.T over the queries' own terms, so that the cost hardly grows with the vocabulary."""
-    terms, columns = np.unique(queries.indices, return_inverse=True)
-    table = np.zeros((1 + len(terms), queries.shape[0]), np.float32)  # row 0 stands for every other term
-    table[1 + columns, np.repeat(np.arange(queries.shape[0]), np.diff(queries.indptr))] = queries.data
-    places = np.zeros(posts.shape[1], np.int32)
-    places[terms] = np.arange(1, len(table))
-    narrow = sparse.csr_matrix((posts.data, places.take(posts.indices), posts.indptr), (posts.shape[0], len(table)))
-    return product(narrow, table).T
+    terms, term_places = np.unique(queries.indices, return_inverse=True)
+    query_of_entry = np.repeat(np.arange(queries.shape[0]), np.diff(queries.indptr))
+    weights = np.zeros((1 + len(terms), queries.shape[0]), np.float32)  # row 0 stands for every other term
+    weights[1 + term_places, query_of_entry] = queries.data
+
+    row_of_term = np.zeros(posts.shape[1], np.int32)
+    row_of_term[terms] = np.arange(1, len(weights))
+    shape = posts.shape[0], len(weights)
+    narrow_posts = sparse.csr_matrix((posts.data, row_of_term.take(posts.indices), posts.indptr), shape)
+    return product(narrow_posts, weights).T
 
 
-def _cosines(queries: Dense, posts: Dense) -> np.ndarray:
-    found = np.zeros((len(queries.rows), len(posts.rows)), np.float32)
-    rows, left = queries.present()
+def _dense_cosines(queries: DenseChannel, posts: DenseChannel) -> np.ndarray:
+    cosines = np.zeros((len(queries.rows), len(posts.rows)), np.float32)
+    rows, query_values = queries.present()
     if len(rows):
-        columns, right = posts.present()
+        columns, post_values = posts.present()
         # torch converts float16 many times faster than numpy does.
-        found[np.ix_(rows, columns)] = (torch.from_numpy(left).float() @ torch.from_numpy(right).float().T).numpy()
-    return found
+        products = torch.from_numpy(query_values).float() @ torch.from_numpy(post_values).float().T
+        cosines[np.ix_(rows, columns)] = products.numpy()
+    return cosines

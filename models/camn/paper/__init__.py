@@ -1,1 +1,1 @@
-"""CAMN as published, and the methods that the paper compares it with."""
+"""CAMN's network as published, and the neural and naive Bayes methods that the paper compares it with."""

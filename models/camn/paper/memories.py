@@ -1,21 +1,26 @@
-"""Which posts each user is remembered by."""
+"""Chooses the posts in each user's memory."""
 
 import numpy as np
 
-from models.camn.history import Groups, History
+from models.camn.arrays import NO_POST, Groups
+from models.camn.history import History
 
 
-def choose_memories(history: History, pictured: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """(users + 1, count) posts, padded with -1. Section 4.2 draws a user's own at random; pictures go first here.
+def choose_memories(history: History, has_picture: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """(users + 1, count) posts, padded with NO_POST.
 
-    The paper crawled every mentioned user. One who wrote nothing is remembered by posts that mention them,
-    or the network could not tell any two such users apart.
+    Section 4.2 draws a user's own posts at random. Here those with a picture are drawn first. The paper crawled
+    every mentioned user. Here a user who wrote nothing gets posts that mention them, or the network could not
+    tell any two such users apart.
     """
-    order = np.random.default_rng(seed).permutation(len(history))
-    order = order[np.argsort(pictured[order], kind="stable")]
+    shuffled = np.random.default_rng(seed).permutation(len(history))
+    posts = shuffled[np.argsort(has_picture[shuffled], kind="stable")]  # the last are drawn first
     users = np.arange(len(history.users) + 1)
-    written = Groups(history.authors[order], order).last(users, count)
-    places = np.argsort(order)
-    mentions = np.argsort(places[history.mention_posts], kind="stable")
+    written = Groups(history.authors[posts], posts).last(users, count)
+
+    post_places = np.argsort(posts)
+    mentions = np.argsort(post_places[history.mention_posts], kind="stable")
     mentioning = Groups(history.mention_users[mentions], history.mention_posts[mentions]).last(users, count)
-    return np.where((written >= 0).any(axis=1, keepdims=True), written, mentioning)
+
+    has_written = (written != NO_POST).any(axis=1, keepdims=True)
+    return np.where(has_written, written, mentioning)

@@ -23,22 +23,22 @@ def mean(items, allowed):
     return (items * allowed[..., None]).sum(-2) / allowed.sum(-1, keepdim=True).clamp_min(1)
 
 
-def pair_batch(ranker, asked, pairs):
-    queries = asked.candidates.queries[pairs]
-    rows = asked.pictures.rows[queries]
+def pair_batch(scorer, arrays, pairs):
+    queries = arrays.candidates.queries[pairs]
+    rows = arrays.pictures.rows[queries]
     batch = {
-        "words": asked.words[queries],
-        "pictures": asked.pictures.gather(rows),
-        "pictured": rows >= 0,
-        "truth": asked.truth[pairs].astype("float32"),
-        "learned": asked.learned[pairs],
+        "words": arrays.words[queries],
+        "pictures": arrays.pictures.gather(rows),
+        "has_picture": rows >= 0,
+        "truth": arrays.truth[pairs].astype("float32"),
+        "in_loss": arrays.in_loss[pairs],
     }
-    for side, users in (("author", asked.authors[queries]), ("candidate", asked.candidates.users[pairs])):
-        posts, rows = ranker.memory_posts[users], ranker.memory_rows[users]
-        batch[f"{side} words"] = ranker.memory_words[users]
-        batch[f"{side} pictures"] = ranker.memory_pictures.gather(rows)
-        batch[f"{side} readable"] = (posts >= 0) & (posts != asked.posts[queries, None])
-        batch[f"{side} pictured"] = rows >= 0
+    for side, users in (("author", arrays.authors[queries]), ("candidate", arrays.candidates.users[pairs])):
+        posts, rows = scorer.memory_posts[users], scorer.memory_picture_rows[users]
+        batch[f"{side} words"] = scorer.memory_words[users]
+        batch[f"{side} pictures"] = scorer.memory_pictures.gather(rows)
+        batch[f"{side} readable"] = (posts >= 0) & (posts != arrays.posts[queries, None])
+        batch[f"{side} has_picture"] = rows >= 0
     return batch
 
 
@@ -46,7 +46,7 @@ def logits(network, batch):
     encoder, is_word = network.encoder, batch["words"] != PAD
     words = encoder.text(batch["words"])  # eq. 1 to 3
     regions = torch.tanh(encoder.project(batch["pictures"].flatten(1, 2).float()))
-    is_region = batch["pictured"][:, None].expand(regions.shape[:2])
+    is_region = batch["has_picture"][:, None].expand(regions.shape[:2])
     u, v = mean(words, is_word), mean(regions, is_region)
     if network.variant != "ita":
         v = attend(network.text_guides_image, regions, u, is_region)  # eq. 4 to 6
@@ -59,7 +59,7 @@ def logits(network, batch):
         history, readable = batch[f"{side} words"], batch[f"{side} readable"]
         memory = network.region_memory(batch[f"{side} pictures"].flatten(2, 3).float())
         inputs, outputs = network.input_memory(history), network.output_memory(history)
-        sides.append((history != PAD, inputs, outputs, memory, readable, readable & batch[f"{side} pictured"]))
+        sides.append((history != PAD, inputs, outputs, memory, readable, readable & batch[f"{side} has_picture"]))
     for hop in network.hops:
         next_u, next_v = u, v
         for density, text_gate, side in zip(network.density, network.text_gates, sides, strict=True):
@@ -80,4 +80,4 @@ def logits(network, batch):
 
 def loss(network, batch):
     losses = F.cross_entropy(logits(network, batch), batch["truth"].long(), reduction="none")  # eq. 28 and 29
-    return (losses * batch["learned"]).sum() / batch["learned"].sum()
+    return (losses * batch["in_loss"]).sum() / batch["in_loss"].sum()

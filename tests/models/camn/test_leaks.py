@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from models.camn.candidates import choose_candidates
+from models.camn.config import CamnConfig
 from models.camn.history import History
-from models.camn.ranker import Queries
+from models.camn.queries import Queries
 from stores.tables import read_table
 
 
@@ -59,16 +61,17 @@ def test_the_test_part_gives_no_candidates_counts_or_words(world, variant):
 
 @pytest.mark.parametrize("by_time", [True, False])
 def test_a_training_post_is_in_none_of_its_own_evidence(world, run, by_time):
-    ranker, table = run.model.ranker, read_table("posts", world.posts)
-    history = ranker.history
+    scorer, table = run.model.scorer, read_table("posts", world.posts)
+    history = scorer.history
     parts = list(history.training_views(by_time))
-    assert sorted(np.concatenate([posts for posts, _ in parts])) == history.queries.tolist()
+    assert sorted(np.concatenate([posts for posts, _ in parts])) == history.labelled_posts.tolist()
     for posts, view in parts:
         assert not view.visible[posts].any()
         assert not by_time or not view.visible[posts.min() :].any()
-        assert view.counts.sum() == view.visible[history.mention_posts].sum()
-        memories = ranker._lists(Queries(table.take(posts), view, ranker.config), ranker.posts[posts], False)
-        assert view.visible[memories.evidence.memories[memories.evidence.memories >= 0]].all()
+        assert view.mention_counts.sum() == view.visible[history.mention_posts].sum()
+        queries = Queries(table.take(posts), view, scorer.config)
+        evidence = scorer.evidence_builder(view).build(scorer.posts[posts], queries.authors, queries.candidates)
+        assert view.visible[evidence.memory_posts[evidence.memory_posts >= 0]].all()
 
 
 def test_mentions_that_nothing_predicts_are_not_learned(world):
@@ -96,9 +99,10 @@ def test_candidates_are_the_authors_own_then_popular_users():
     history = History.of(read_table("posts", rows))
 
     def listed(author, least=0, most=9):
-        candidates = history.everything.candidates(history.numbers([author]), least, most, for_new=2)
+        config = CamnConfig(variant="nb", min_candidates=least, max_candidates=most, new_author_candidates=2)
+        candidates = choose_candidates(history.full_view, history.numbers([author]), config)
         return [
-            history.users[user] + "*" * bool(own) for user, own in zip(candidates.users, candidates.own, strict=True)
+            history.users[user] + "*" * bool(own) for user, own in zip(candidates.users, candidates.is_own, strict=True)
         ]
 
     assert listed("a", least=9) == ["y*", "z*", "x*"]

@@ -8,7 +8,7 @@ from scipy.special import expit
 from models.camn.history import History
 from models.camn.model import Camn
 from models.camn.paper.memories import choose_memories
-from models.camn.paper.ranker import PaperRanker
+from models.camn.paper.scorer import PaperScorer
 from models.camn.paper.slots import plan
 from models.resources import Resources
 from models.training.loader import prefetch
@@ -26,40 +26,40 @@ def prepared(posts, variant="coa"):
     table = read_table("posts", posts)
     config = configure(Camn, SMALL | {"preset": "paper", "variant": variant, "min_count": 1})
     torch.manual_seed(0)
-    ranker = PaperRanker(config, Resources(device="cpu"), History.of(table))
-    asked = ranker.prepare(table)
-    ranker.network.eval()
-    return ranker, asked
+    scorer = PaperScorer(config, Resources(device="cpu"), History.of(table))
+    arrays = scorer.prepare(table)
+    scorer.network.eval()
+    return scorer, arrays
 
 
-def whole_batch(ranker, asked):
-    groups = [group for batch in plan(asked.authors, asked.candidates, 64) for group in batch]
-    return next(prefetch(ranker.batches(asked, [groups], remembering=True), torch.device("cpu")))
+def whole_batch(scorer, arrays):
+    groups = [group for batch in plan(arrays.authors, arrays.candidates, 64) for group in batch]
+    return next(prefetch(scorer.batches(arrays, [groups], with_memories=True), torch.device("cpu")))
 
 
 def test_a_user_whom_only_the_query_made_a_candidate_is_not_in_its_loss():
-    ranker, asked = prepared(posts_of(("a", "tax @x"), ("a", "farm @x @y"), ("a", "navy @z"), ("b", "tax @y")))
-    users = [ranker.history.users[user] for user in asked.candidates.users]
-    pairs = list(zip(asked.candidates.queries.tolist(), users, strict=True))
-    left_out = [pair for pair, learned in zip(pairs, asked.learned, strict=True) if not learned]
+    scorer, arrays = prepared(posts_of(("a", "tax @x"), ("a", "farm @x @y"), ("a", "navy @z"), ("b", "tax @y")))
+    users = [scorer.history.users[user] for user in arrays.candidates.users]
+    pairs = list(zip(arrays.candidates.queries.tolist(), users, strict=True))
+    left_out = [pair for pair, learned in zip(pairs, arrays.in_loss, strict=True) if not learned]
     assert left_out == [(1, "y"), (2, "z"), (3, "y")]
 
-    chances = expit(ranker.logits(asked, ranker.new_cache()))
-    losses = -np.log(np.where(asked.truth, chances, 1 - chances))
-    assert ranker.loss(whole_batch(ranker, asked)).item() == pytest.approx(losses[asked.learned].mean(), abs=1e-5)
+    chances = expit(scorer.logits(arrays, scorer.new_cache()))
+    losses = -np.log(np.where(arrays.truth, chances, 1 - chances))
+    assert scorer.loss(whole_batch(scorer, arrays)).item() == pytest.approx(losses[arrays.in_loss].mean(), abs=1e-5)
 
 
 @pytest.mark.parametrize("variant", ["coa", "lstm-cnn"])
 def test_training_starts_from_the_base_rate(variant):
-    ranker, asked = prepared(posts_of(*(("a", f"word{i} @u{i % 20}") for i in range(60))), variant)
-    assert expit(ranker.network.bias.item()) == pytest.approx(1 / 20, abs=0.001)
-    assert expit(ranker.logits(asked, ranker.new_cache())).mean() < 0.15
+    scorer, arrays = prepared(posts_of(*(("a", f"word{i} @u{i % 20}") for i in range(60))), variant)
+    assert expit(scorer.network.bias.item()) == pytest.approx(1 / 20, abs=0.001)
+    assert expit(scorer.logits(arrays, scorer.new_cache())).mean() < 0.15
 
 
 def test_without_pictures_author_and_candidate_are_not_interchangeable():
-    ranker, asked = prepared(posts_of(("a", "tax @b"), ("b", "tax @a"), ("a", "farm"), ("b", "navy")))
-    asked.posts[:] = -1  # both read the same two whole memories, with the same words
-    one_way, other_way = ranker.logits(asked, ranker.new_cache())
+    scorer, arrays = prepared(posts_of(("a", "tax @b"), ("b", "tax @a"), ("a", "farm"), ("b", "navy")))
+    arrays.posts[:] = -1  # both read the same two whole memories, with the same words
+    one_way, other_way = scorer.logits(arrays, scorer.new_cache())
     assert abs(one_way - other_way) > 0.01
 
 

@@ -9,6 +9,7 @@ import torch
 
 from models import load
 from models.camn.history import History
+from models.camn.merge import merge_posts
 from models.camn.model import Camn
 from stores.tables import read_table
 from stores.upkeep.remove import remove
@@ -53,22 +54,30 @@ def test_a_history_after_updates_is_that_of_the_latest_rows_in_time_order(seed):
         ]
         latest |= {row["post_id"]: row for row in rows}
         table = read_table("posts", sorted(rows, key=lambda row: row["created_at"]) if history is None else rows)
-        history = History.of(table) if history is None else history.changed(table, frozenset()).history
+        history = History.of(table) if history is None else merge_posts(history, table, frozenset()).history
     whole = read_table("posts", sorted(latest.values(), key=lambda row: row["created_at"]))
     assert described(history) == described(History.of(whole))
 
 
 def test_an_undated_new_post_is_the_latest_and_an_undated_edit_keeps_its_place():
     history = History.of(read_table("posts", [post(i, f"@u{i}", created_at=f"202{i}-01-01") for i in range(3)]))
-    change = history.changed(read_table("posts", [post(9, "@new"), post(1, "@edited")]), frozenset())
+    change = merge_posts(history, read_table("posts", [post(9, "@new"), post(1, "@edited")]), frozenset())
     assert described(change.history)[-1] == [["u0"], ["edited"], ["u2"], ["new"]]
 
 
 def test_deleted_accounts_stay_apart_across_updates():
     history = History.of(read_table("posts", [post(i, "@b", "[deleted]") for i in range(3)]))
     for name in (7, 8):
-        history = history.changed(read_table("posts", [post(name, "@b", "[deleted]")]), frozenset()).history
+        history = merge_posts(history, read_table("posts", [post(name, "@b", "[deleted]")]), frozenset()).history
     assert len(set(history.authors)) == 5
+
+
+def test_deleted_accounts_stay_apart_when_an_update_has_more_rows_than_there_are_users():
+    def posts(names):
+        return read_table("posts", [post(name, "@b", "[deleted]" if name in (5, 12) else "a") for name in names])
+
+    history = merge_posts(History.of(posts(range(6))), posts(range(10, 16)), frozenset()).history
+    assert len(set(history.authors)) == 3
 
 
 def test_new_users_and_words_are_used_though_they_come_a_post_at_a_time(world):
@@ -96,7 +105,7 @@ def test_rows_that_a_run_already_has_change_nothing(world, model):
 def test_a_run_keeps_a_vector_only_for_a_post_that_has_a_picture_that_is_not_removed(world, run, tmp_path):
     store = shutil.copytree(world.store, tmp_path / "store")
     model = load(run.folder, store, device="cpu").model
-    pictures = model.ranker.posts.dense["picture"]
+    pictures = model.scorer.posts.dense["picture"]
     vector, (erased,) = pictures.values[pictures.rows[0]], model.history.pictures[:1]
     remove([erased], store)
     kept = sum(picture not in (None, erased) for picture in model.history.pictures)
