@@ -50,8 +50,10 @@ def configure(preset: str, variant: str | None) -> CamnConfig:
         batch_size=128,
         learning_rate=3e-3,
         learning_rate_decay=0.9,
-        weight_decay=3e-2 if variant == "relevance" else 1e-3,
+        weight_decay=1e-3,
     )
+    if variant == "relevance":
+        config = replace(config, epochs=10, learning_rate=6e-3, learning_rate_decay=0.75, weight_decay=3e-2)
     if variant in MEMORY_VARIANTS + QUERY_VARIANTS:
         config = _published_network(config)
     if variant != "relevance":

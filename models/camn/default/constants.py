@@ -12,6 +12,8 @@ class Constants:
     """One run's constants. The values here are those of a new run."""
 
     half_lives: Sequence[float] = (0.03, 0.12, 0.4)  # of a mention's weight in the counts
+    half_lives_in_days: Sequence[float] = (5, 30, 180)  # likewise, before the author's last post
+    typical_half_life: float = 0.05  # of a post's weight in what its author has lately written about
     recent: float = 0.1  # the half-life of a post's weight in the recent matches
     # A query is compared with a bounded number of posts for each candidate, so the work is linear in the table's size.
     mentions_kept: int = 400  # the latest posts that mention the candidate

@@ -1,4 +1,4 @@
-"""The evidence that needs no comparison of posts: how often, how lately and how steadily users mention each other."""
+"""The evidence about an author and a user: how often, how lately and how steadily they mention each other."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from scipy import sparse
 
 from models.camn.arrays import entries, row_sums
 from models.camn.default.constants import Constants
-from models.camn.default.vectors import PostVectors
+from models.camn.default.typicality import typicality
+from models.camn.default.vectors import TEXT_EMBEDDING, PostVectors
 from models.camn.history import View
 
 Columns = dict[str, np.ndarray]  # features by name, each with a value for every pair
@@ -16,6 +17,7 @@ Columns = dict[str, np.ndarray]  # features by name, each with a value for every
 COUNT_FLOOR = 0.1
 AGE_FLOOR = 0.01
 CHANCE_FLOOR = 1e-4
+MICROSECONDS_IN_DAY = 86_400_000_000
 
 
 class DecayedCounts(NamedTuple):
@@ -68,6 +70,9 @@ class Counts:
         two_steps = self._step_chances[distinct_authors] @ self._step_chances
         two_steps.sort_indices()
         columns["friends of friends"] = np.log(CHANCE_FLOOR + entries(two_steps, rows, users))
+        mentions = entries(self.view.mention_counts, authors, users)
+        for name, sums in self._summed_typicality.items():
+            columns[name] = entries(sums, authors, users) / np.sqrt(mentions * (mentions + 1)).clip(1)
         return columns
 
     def form_columns(self, queries: PostVectors, rows: np.ndarray, authors: np.ndarray, users: np.ndarray) -> Columns:
@@ -149,6 +154,8 @@ class Counts:
         view = self.view
         ages = self.ages_by_author[view.mention_posts]
         counts = {f"author's clock {life}": view.sum_by_pair(decay(ages, life)) for life in self.constants.half_lives}
+        days = self._days_before_last_post()
+        counts |= {f"{life} days": view.sum_by_pair(decay(days, life)) for life in self.constants.half_lives_in_days}
 
         # All of a pair's mentions in one period count as one.
         periods = (ages * self.constants.periods).astype(np.int64)
@@ -163,6 +170,26 @@ class Counts:
         ones = np.ones(len(shared.posts))
         counts["together"] = sparse.csr_matrix((ones, (shared.mentioned, shared.others)), view.mention_counts.shape)
         return counts
+
+    def _days_before_last_post(self) -> np.ndarray:
+        """For each mention, the days from it to its author's last visible post. Without times, all are 0."""
+        view = self.view
+        visible = np.flatnonzero(view.visible)
+        last_posts = np.zeros(view.user_count, np.int64)
+        np.maximum.at(last_posts, view.history.authors[visible], visible)
+        days = view.history.times / MICROSECONDS_IN_DAY * self.by_time
+        return days[last_posts[view.mention_authors]] - days[view.mention_posts]
+
+    @cached_property
+    def _summed_typicality(self) -> dict[str, sparse.csr_matrix]:
+        """(author, user) matrices, by feature name. There are none without a text encoder."""
+        if TEXT_EMBEDDING not in self.posts.dense:
+            return {}
+        sums = {}
+        for half_life in (np.inf, self.constants.typical_half_life):
+            cosines = typicality(self.view, self.posts.dense[TEXT_EMBEDDING], decay(self.ages_by_author, half_life))
+            sums[f"typical {half_life}"] = self.view.sum_by_pair(cosines[self.view.mention_posts])
+        return sums
 
     @cached_property
     def _group_sizes(self) -> np.ndarray:

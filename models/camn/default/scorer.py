@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -35,6 +35,7 @@ from stores.tables import Table
 
 SAMPLING = 5  # past a list's leading candidates, one false user in so many is trained on, and counts for them all
 PAIRS_TO_STANDARDISE = 50_000  # at most
+AUTHORS_AT_FULL_DECAY = 20  # with more, the weight decay shrinks
 POSTS_TO_JUDGE_LANGUAGE = 100  # at least, in an update
 
 
@@ -59,6 +60,7 @@ class DefaultScorer(Scorer):
         if validation:
             validate = partial(self._validation_score, self._labelled_lists(validation, self._vectors(validation)))
         batch_size = self.batch_size(len(lists))
+        trainer = replace(trainer, config=replace(trainer.config, weight_decay=self._weight_decay()))
         trainer.fit(
             "camn",
             self.network,
@@ -145,6 +147,13 @@ class DefaultScorer(Scorer):
 
     def _uses_times(self, table: Table) -> bool:
         return table.is_dated and self.config.splits_by_time(has_times=True)
+
+    def _weight_decay(self) -> float:
+        """Less for more authors. With few, the network learns their own habits, which do not last."""
+        if self._is_linear:
+            return self.config.weight_decay
+        authors = len(np.unique(self.history.full_view.mention_authors))
+        return self.config.weight_decay * min(1, math.sqrt(AUTHORS_AT_FULL_DECAY / authors))
 
     def _build_network(self, feature_count: int) -> None:
         if self._is_linear:

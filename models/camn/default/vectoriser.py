@@ -8,9 +8,17 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from models.camn.config import CamnConfig
+from models.camn.config import LINEAR_VARIANTS, CamnConfig
 from models.camn.default.terms import LEXICAL_CHANNELS, Terms, terms_of
-from models.camn.default.vectors import NO_VECTOR, PICTURE, TEXT_EMBEDDING, DenseChannel, PostVectors
+from models.camn.default.vectors import (
+    CAPITALS,
+    NO_VECTOR,
+    PICTURE,
+    TEXT_EMBEDDING,
+    DenseChannel,
+    PostVectors,
+    normalise,
+)
 from models.camn.history import History, mentions_of
 from models.camn.merge import Merge
 from models.camn.scorer import State
@@ -47,8 +55,11 @@ class Vectoriser:
     def fit(self, table: Table, history: History) -> PostVectors:
         """Learn from the history's own table, and give its vectors."""
         texts = history.texts(table)
-        terms = terms_of(texts)
-        for name, channel in LEXICAL_CHANNELS.items():
+        channels = dict(LEXICAL_CHANNELS)
+        if self.config.variant in LINEAR_VARIANTS:
+            del channels[CAPITALS]
+        terms = terms_of(texts, channels)
+        for name, channel in channels.items():
             self.lexicons[name] = Tfidf.fit(terms[name], self.config.min_count, channel.max_terms)
             self.lexicons[name].idf **= channel.idf_power
 
@@ -66,12 +77,12 @@ class Vectoriser:
 
     def transform(self, table: Table, history: History) -> PostVectors:
         texts = history.texts(table)
-        return self._vectors(terms_of(texts), self._embed(table, texts), len(table))
+        return self._vectors(terms_of(texts, self.lexicons), self._embed(table, texts), len(table))
 
     def update(self, old: PostVectors, table: Table, merge: Merge) -> PostVectors:
         """The vectors of the merged history. New terms join the lexicons, and all are weighted as a fit would."""
         texts = merge.history.texts(table)
-        terms = terms_of(texts)
+        terms = terms_of(texts, self.lexicons)
         for name in self.lexicons:
             self._add_terms(name, [terms[name][row] for row in np.flatnonzero(merge.is_new)])
         added = self._vectors(terms, self._embed(table, _only_labelled(table, texts)), len(table))
@@ -113,7 +124,8 @@ class Vectoriser:
         self.encoder = vocabulary["encoder"]
         self.rare_terms = vocabulary.get("rare", {})
         self.arrays = {name: values.numpy() for name, values in under("vectoriser", tensors).items()}
-        self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}/idf"].numpy()) for name in LEXICAL_CHANNELS}
+        saved_channels = [name for name in LEXICAL_CHANNELS if name in vocabulary]
+        self.lexicons = {name: Tfidf(vocabulary[name], tensors[f"{name}/idf"].numpy()) for name in saved_channels}
         lexical = {name: sparse_from(under(name, tensors)) for name in self.lexicons}
         dense = {}
         for name, values in sorted(under("posts", tensors).items()):
@@ -153,7 +165,7 @@ class Vectoriser:
         with_picture = np.flatnonzero([bool(picture) for picture in table.image_hashes])
         for name in self.feature_sets:
             if len(with_picture):
-                values = _normalise(self.resources.pictures.pooled(name, table.take(with_picture)))
+                values = normalise(self.resources.pictures.pooled(name, table.take(with_picture)))
             else:
                 values = np.zeros((0, len(self.arrays[name])), np.float32)
             embeddings[name] = Embeddings(with_picture, values)
@@ -166,11 +178,11 @@ class Vectoriser:
         dense = {}
         if self.encoder:
             posts, values = embeddings[TEXT_EMBEDDING]
-            dense[TEXT_EMBEDDING] = DenseChannel.of(_normalise(values @ self.arrays[WHITENING]), posts, post_count)
+            dense[TEXT_EMBEDDING] = DenseChannel.of(normalise(values @ self.arrays[WHITENING]), posts, post_count)
         if self.feature_sets:  # not whitened: what kind of thing a picture shows lies in the largest components
             posts = embeddings[self.feature_sets[0]].posts
-            values = np.hstack([_normalise(embeddings[name].values) for name in self.feature_sets])
-            dense[PICTURE] = DenseChannel.of(_normalise(values), posts, post_count)
+            values = np.hstack([normalise(embeddings[name].values) for name in self.feature_sets])
+            dense[PICTURE] = DenseChannel.of(normalise(values), posts, post_count)
         lexical = {name: lexicon.transform(terms[name]) for name, lexicon in self.lexicons.items()}
         return PostVectors(lexical, dense)
 
@@ -185,13 +197,6 @@ def _only_labelled(table: Table, texts: list[str]) -> list[str]:
 
 def _widened(matrix: sparse.csr_matrix, width: int) -> sparse.csr_matrix:
     return sparse.csr_matrix((matrix.data, matrix.indices, matrix.indptr), (matrix.shape[0], width))
-
-
-def _normalise(rows: np.ndarray) -> np.ndarray:
-    """Scale the rows to unit length, in place. A row of zeros stays zeros."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    rows /= np.maximum(lengths, 1e-6)[:, None]
-    return rows
 
 
 def _whitening(centred: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from models.text.tfidf import product
 # The channels, by the names under which a run saves them.
 WORDS = "words"
 WORD_PAIRS = "pairs"
+CAPITALS = "capitals"
 TEXT_EMBEDDING = "meaning"
 PICTURE = "picture"
 NO_VECTOR = -1
@@ -85,6 +86,13 @@ class PostVectors:
         lexical = [_sparse_cosines(matrix, others.lexical[name]) for name, matrix in self.lexical.items()]
         dense = [_dense_cosines(channel, others.dense[name]) for name, channel in self.dense.items()]
         return np.stack([*lexical, *dense])
+
+
+def normalise(rows: np.ndarray) -> np.ndarray:
+    """Scale the rows to unit length, in place. A row of zeros stays zeros."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    rows /= np.maximum(lengths, 1e-6)[:, None]
+    return rows
 
 
 def _sparse_cosines(queries: sparse.csr_matrix, posts: sparse.csr_matrix) -> np.ndarray:
