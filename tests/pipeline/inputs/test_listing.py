@@ -1,3 +1,5 @@
+"""The listing on disk, and the parts that `--shard` selects."""
+
 import random
 
 import pyarrow as pa
@@ -14,8 +16,9 @@ from stores.keys import content_hash
 def listing_of(paths, part=None):
     found = Listing(part)
     for number, path in enumerate(paths):
-        found.add(("/crawl", path, number, 0, 0, None))
-    return found.finish()
+        found.add("/crawl", path, size=number)
+    found.flush()
+    return found
 
 
 @pytest.mark.parametrize("seed", range(5))
