@@ -36,7 +36,10 @@ def main() -> None:
     later = pq.read_table(options.later).sort_by("created_at")
     cut = 2 * len(later) // 3
     with tempfile.TemporaryDirectory() as temporary:
-        added, whole, updated, trained = (Path(temporary, name) for name in ("a.parquet", "w.parquet", "u", "t"))
+        added = Path(temporary, "added.parquet")
+        whole = Path(temporary, "whole.parquet")
+        updated = Path(temporary, "updated")
+        trained = Path(temporary, "trained")
         pq.write_table(later[:cut], added)
         pq.write_table(pa.concat_tables([pq.read_table(options.train), later[:cut]]), whole)
         store = "--store", options.store

@@ -71,9 +71,8 @@ class EvidenceBuilder:
         rows = candidates.queries
         authors = query_authors[rows]
         users = candidates.users
-        column_names = list(self._columns(queries, rows[:0], authors[:0], users[:0]))
-        evidence = self._empty_evidence(len(users), column_names)
-        first_summary = len(column_names)
+        evidence = self._empty_evidence(len(users))
+        first_summary = len(self._column_names)
 
         for pairs in in_order(len(users), PAIRS_COUNTED_AT_ONCE):
             columns = self._columns(queries, rows[pairs], authors[pairs], users[pairs])
@@ -87,9 +86,9 @@ class EvidenceBuilder:
             evidence.memory_matches[pairs] = matches.memory_matches
         return evidence
 
-    def _empty_evidence(self, pair_count: int, column_names: list[str]) -> Evidence:
+    def _empty_evidence(self, pair_count: int) -> Evidence:
         channels = self.posts.channels
-        names = column_names + self.matcher.summary_names(channels)
+        names = self._column_names + self.matcher.summary_names(channels)
         slots = len(MEMORY_KINDS) * self.matcher.slots_per_kind
         return Evidence(
             names,
@@ -119,6 +118,11 @@ class EvidenceBuilder:
         if self.constants.extended:
             columns |= self.counts.tie_columns(authors[first], users[first])
         return {name: values[inverse] for name, values in columns.items()}
+
+    @cached_property
+    def _column_names(self) -> list[str]:
+        no_pairs = np.zeros(0, np.int64)
+        return list(self._columns(self.posts, no_pairs, no_pairs, no_pairs))
 
     @cached_property
     def _term_odds(self) -> dict[tuple[str, str], TermOdds]:
