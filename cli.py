@@ -302,7 +302,7 @@ def reading_options(command: Command) -> Command:
         callback=lambda *arguments: key_values(*arguments) or None,
         help="Read the table's column THEIRS as OURS; OURS= reads none for it. Repeatable.",
     )
-    encoding = click.option("--encoding", metavar="NAME", help="Of a text file, such as cp1252.  [default: UTF-8]")
+    encoding = click.option("--encoding", metavar="NAME", help="The text's encoding.  [default: UTF-8]")
     return column(encoding(command))
 
 
@@ -387,7 +387,9 @@ def import_(**options: Any) -> None:
 @training_options
 @click.option("--variant", metavar="NAME", help="An ablation or comparison from the model's paper.")
 @click.option("--seed", type=click.IntRange(0), help="[default: 0]")
-@click.option("--refit/--no-refit", default=None, help="Finish by training on all rows.  [default: not under paper]")
+@click.option(
+    "--refit/--no-refit", default=None, help="Finish by training on all rows.  [default: on, unless --preset paper]"
+)
 @click.option("--out", metavar="RUN", help="The run folder.  [default: a new one under runs/]")
 def train(**options: Any) -> None:
     """Train a model and measure it on held-out rows. The same command resumes an interrupted run."""
@@ -448,7 +450,7 @@ def evaluate(
 @click.option("--out", required=True, metavar="FILE", help="Where to write: .jsonl, .parquet or .csv.")
 @click.option("--top", default=5, show_default=True, type=click.IntRange(1), help="How many users or experts to list.")
 @click.option("--exclude", multiple=True, metavar="USERS", help="Never list these, joined by commas. Repeatable.")
-@click.option("--exclude-file", metavar="FILE", help="Nor these: a text file with one user on each line.")
+@click.option("--exclude-file", metavar="FILE", help="A file of users never to list, one on each line.")
 @picture_options
 @device_option
 @weights_option

@@ -87,13 +87,17 @@ class LinearModel(Model[LinearConfig]):
             }
         )
         evaluation.counts = {"with a category": int(labelled.sum())}
-        evaluation.headlines = {"precision@1": "with a category"}
+        evaluation.headlines = {"precision@1": "with a category"}  # the key of `counts` that it is measured over
 
         questions = table.take(np.flatnonzero(labelled))
         labels, ranked_scores = self._ranked(scores[labelled])
         keys = [{"question_id": question_id} for question_id in questions.ids]
-        predicted = labels[:, :1].tolist()
-        evaluation.predictions = [Predictions(TASK, keys, labels, ranked_scores, predicted, questions[TASK])]
+        best = labels[:, :1].tolist()
+        evaluation.predictions = [
+            Predictions(
+                task=TASK, keys=keys, labels=labels, scores=ranked_scores, predicted=best, truth=questions[TASK]
+            )
+        ]
         return evaluation
 
     def predict(self, table: Table, top: int, exclude: frozenset[str] = frozenset()) -> list[dict[str, Any]]:
@@ -120,6 +124,7 @@ class LinearModel(Model[LinearConfig]):
         self.tfidf = Tfidf(vocabulary["words"], tensors.pop("idf").numpy())
         self.network = nn.Linear(tensors["weight"].shape[1], len(self.labels), device=self.resources.device)
         self.network.load_state_dict(tensors)
+        self.network.eval()
 
     def _inputs(self, table: Table) -> np.ndarray:
         """Each question's TF-IDF vector, followed by its pooled picture."""

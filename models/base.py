@@ -20,7 +20,7 @@ class Model(ABC, Generic[C]):
     """One of the trainable models, with all its presets and variants."""
 
     kind: ClassVar[str]  # the table that it reads: posts, questions or pairs
-    columns: ClassVar[tuple[str, ...]] = ()  # of `predict`, for a model that may have no rows to write
+    columns: ClassVar[tuple[str, ...]] = ()  # the output's column names, needed only if `predict` can give no rows
 
     def __init__(self, config: C, resources: Resources) -> None:
         self.config = config
@@ -73,7 +73,7 @@ class Model(ABC, Generic[C]):
 
     @abstractmethod
     def predict(self, table: Table, top: int, exclude: frozenset[str] = frozenset()) -> list[dict[str, Any]]:
-        """The rows that `predict` writes. None lists a user in `exclude`, whose names are normalised."""
+        """The rows that `predict` writes. No row may list a user in `exclude`, whose names are normalised."""
 
     @property
     def can_update(self) -> bool:
@@ -81,10 +81,10 @@ class Model(ABC, Generic[C]):
         return False
 
     def update(self, table: Table) -> list[str]:
-        """Fold labelled new rows into a restored model, in place and in time that follows the new rows.
+        """Add labelled rows to a restored model in place, and return the reasons why a full `train` is due.
 
-        A row whose id the model knows replaces it, where the model can tell. What it holds of the contents in
-        `resources.store.removed()` is dropped. Gives sentences that say why a full `train` is due, if it is.
+        It should take time in proportion to their number. A row with a known id replaces the earlier row. The
+        features of the pictures in `resources.store.removed()` must be dropped.
         """
         raise NotImplementedError
 
@@ -94,7 +94,7 @@ class Model(ABC, Generic[C]):
 
     @abstractmethod
     def restore(self, vocabulary: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        """Take back what `state` gave. The tensors are on the CPU."""
+        """Take back what `state` gave. The tensors are on the CPU: move each network to the device, in eval mode."""
 
     @staticmethod
     def combine(folds: list[Evaluation]) -> Evaluation:

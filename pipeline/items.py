@@ -71,6 +71,7 @@ def stamp_of(size: int, mtime_ns: int, change: int) -> int:
     """One number that changes when a file does. A rerun compares it with the catalog's, and reads no bytes to do so.
 
     `change` is the inode's change time, which catches an overwrite that keeps the size and the mtime.
+    READER_VERSION is added, so that a rerun can tell by subtraction which version of pool5 wrote a row.
     """
     mixed = size * 0x9E3779B97F4A7C15 + mtime_ns * 0xC2B2AE3D27D4EB4F + change * 0x165667B19E3779F9
     return (mixed + READER_VERSION) & (2**63 - 1)
@@ -158,7 +159,7 @@ class Item:
     needs: tuple[str, ...] = ()  # the array sets to compute
     computed: bool = False  # this item goes through the networks
     owner: int | None = None  # if it is a copy of another item of this run, the task that computes that one
-    described: dict[str, str | None] | None = None  # the crawl's metadata: a row's own, or a sidecar's for its picture
+    metadata: dict[str, str | None] | None = None  # the crawl's metadata: a row's own, or a sidecar's for its picture
     is_sidecar: bool = False
 
     def refuse(self, refusal: Refusal) -> "Item":
@@ -255,6 +256,6 @@ def _result_row(item: Item) -> dict[str, object]:
         row["height"] = header.width if is_sideways else header.height
         row["format"] = header.format
         row["progressive"] = header.progressive
-    if item.described:
-        row.update(item.described)
+    if item.metadata:
+        row.update(item.metadata)
     return row

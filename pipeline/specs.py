@@ -41,7 +41,7 @@ _STORE_FOLDERS = ("catalog", "tables", "vocabularies", "damaged")
 _EXPORTED_COLUMNS = ("source", "path", "content_hash", "run", "key", "url", "caption")
 
 
-class Source(NamedTuple):
+class TimmChoice(NamedTuple):
     """A timm model that the user has given as `NAME=ORIGIN` or `NAME=ORIGIN:map`."""
 
     origin: str
@@ -59,9 +59,9 @@ def split(features: Features) -> list[tuple[str, str | None]]:
     """Each name that a user gave, and what follows its equals sign."""
     entries = []
     for given in as_list(features):
-        name, equals, source = given.partition("=")
+        name, equals, choice = given.partition("=")
         if given.strip():
-            entries.append((name.strip().lower(), source.strip() if equals else None))
+            entries.append((name.strip().lower(), choice.strip() if equals else None))
     if not entries:
         raise InputError("--features names no feature set.")
     return entries
@@ -78,9 +78,9 @@ def array_names(features: Features, stored: dict[str, Recipe]) -> list[str]:
     return list(dict.fromkeys(names + pooled))
 
 
-def _sources(features: Features) -> dict[str, Source]:
+def _timm_choices(features: Features) -> dict[str, TimmChoice]:
     """The timm models in `features` by the name of the network, which for a pooled set is that of its map."""
-    sources: dict[str, Source] = {}
+    timm_choices: dict[str, TimmChoice] = {}
     for name, given in split(features):
         if given is None:
             continue
@@ -89,12 +89,12 @@ def _sources(features: Features) -> dict[str, Source]:
         model = given.removesuffix(AS_MAP)
         if not model:
             raise InputError(f"{name}= names no model. Write {name}=timm/MODEL or {name}=FOLDER.")
-        source = Source(files.origin_of(model), given.endswith(AS_MAP))
-        if name.endswith(MEAN) and not source.as_map:
+        choice = TimmChoice(files.origin_of(model), given.endswith(AS_MAP))
+        if name.endswith(MEAN) and not choice.as_map:
             raise InputError(f"A name that ends in {MEAN} is the mean of a map. Add {AS_MAP}, or name it {network}.")
-        if sources.setdefault(network, source) != source:
+        if timm_choices.setdefault(network, choice) != choice:
             raise InputError(f"--features gives two models for {network}. Give each its own name.")
-    return sources
+    return timm_choices
 
 
 def _check_own_name(name: str) -> None:
@@ -112,14 +112,14 @@ def choose(
     if dtype not in (None, "float16", "uint8"):
         raise InputError(f"Unknown dtype {dtype!r}. Choose float16 or uint8.")
     features = as_list(features, default=stored or DEFAULT)
-    sources = _sources(features)
+    timm_choices = _timm_choices(features)
     if weights is not None:
-        on_the_hub = [source.origin for source in sources.values() if not files.is_folder(source.origin)]
+        on_the_hub = [choice.origin for choice in timm_choices.values() if not files.is_folder(choice.origin)]
         files.check_places(on_the_hub, weights)
     specs = {}
     for name in array_names(features, stored):
         network = name.removesuffix(MEAN)
-        spec = _network(network, sources.get(network), stored, weights)
+        spec = _network(network, timm_choices.get(network), stored, weights)
         if name.endswith(MEAN):
             if not spec.is_map:
                 raise InputError(
@@ -134,12 +134,12 @@ def choose(
     return specs
 
 
-def _network(name: str, source: Source | None, stored: dict[str, Recipe], weights: StrPath | None) -> Spec:
+def _network(name: str, choice: TimmChoice | None, stored: dict[str, Recipe], weights: StrPath | None) -> Spec:
     """The network behind a set and its pooled set. It must match the recipe of each one that the store has."""
     recipes = {set_name: stored[set_name] for set_name in (name, name + MEAN) if set_name in stored}
     first_recipe = next(iter(recipes.values()), {})
     known = Spec.of_timm_recipe(first_recipe).unpooled() if TIMM in first_recipe else SPECS.get(name)
-    spec = known if source is None else _timm_model(source, known, weights)
+    spec = known if choice is None else _timm_model(choice, known, weights)
     if spec is None:
         raise _unknown(name, stored)
     for set_name, recipe in recipes.items():
@@ -166,19 +166,19 @@ def _unknown(name: str, stored: dict[str, Recipe]) -> InputError:
     )
 
 
-def _timm_model(source: Source, known: Spec | None, weights: StrPath | None) -> Spec:
+def _timm_model(choice: TimmChoice, known: Spec | None, weights: StrPath | None) -> Spec:
     """The spec of a model that the user gave. `known` is what the store has under the same name."""
-    if known and known.is_map != source.as_map:
+    if known and known.is_map != choice.as_map:
         has = "maps" if known.is_map else "pooled vectors"
         remedy = "Add" if known.is_map else "Leave out"
         raise InputError(
-            f"The store has {has} under the name given to {source.origin}. {remedy} {AS_MAP}, or rename it."
+            f"The store has {has} under the name given to {choice.origin}. {remedy} {AS_MAP}, or rename it."
         )
-    if known and not files.is_folder(source.origin) and source.origin in (known.repo, files.repo_of(known.repo)):
+    if known and not files.is_folder(choice.origin) and choice.origin in (known.repo, files.repo_of(known.repo)):
         return known  # at the store's revision, so that a nightly command outlives a change on the hub
     if not known:
-        files.require_original(source.origin, weights)
-    origin = files.pinned(source.origin, weights)
+        files.require_original(choice.origin, weights)
+    origin = files.pinned(choice.origin, weights)
     config = files.read_config(origin, weights)
     spec = Spec(origin, TIMM, (), config.side, config.mean, config.std, timm=json.dumps(config.model))
     path = spec.weights_file(weights)
@@ -187,7 +187,7 @@ def _timm_model(source: Source, known: Spec | None, weights: StrPath | None) -> 
         return replace(spec, shape=known.shape)  # it can differ only if another field does
     from pipeline.networks.timm_models.model import row_shape
 
-    return replace(spec, shape=row_shape(spec, path, source.as_map))
+    return replace(spec, shape=row_shape(spec, path, choice.as_map))
 
 
 def _dtype_of_map(name: str, spec: Spec, asked: str | None, stored: dict[str, Recipe]) -> str:
@@ -226,11 +226,11 @@ def download(folder: StrPath, features: Features | None = None) -> list[str]:
     """
     text_encoders = list(hub.TEXT_ENCODERS) if features is None else []
     features = as_list(features, default=(*DEFAULT, "inception"))
-    sources = _sources(features)
-    origins = [source.origin for source in sources.values()]
+    timm_choices = _timm_choices(features)
+    origins = [choice.origin for choice in timm_choices.values()]
     files.check_places(origins, folder)
     networks = [name.removesuffix(MEAN) for name in array_names(features, {})]
-    built_in = [_network(name, None, {}, None).repo for name in networks if name not in sources]
+    built_in = [_network(name, None, {}, None).repo for name in networks if name not in timm_choices]
     repos = list(dict.fromkeys(built_in + text_encoders))
     pinned = [repo for repo in repos if repo in hub.PINNED]
     unpinned = [repo for repo in repos if repo not in hub.PINNED]

@@ -18,7 +18,7 @@ from stores.tables import Table
 
 TASK = "users"
 HEADLINES = {"precision@1": "counted", "mrr": "counted", "precision@1 of all": "that mention someone"}
-COUNTED_NOTE = "A post is counted if it mentions a candidate whom its author had mentioned; coverage is their share."
+COUNTED_NOTE = "The counted posts are those that mention a candidate whom their author had mentioned before."
 POSTS_CHECKED_FOR_NAMES = 1000
 
 

@@ -16,6 +16,7 @@ from models.resources import Resources
 from models.runs.folder import CONFIG, METRICS, differences, held_out, read_finished
 from models.runs.results import Evaluation
 from models.training.train import configure, describe_run, load_table, merge_settings, train
+from stores import hub
 from stores.errors import InputError
 from stores.tables import ColumnMapping, Table, TableSource
 
@@ -92,7 +93,9 @@ def _folder_name(name: str) -> str:
 def _require_same(folder: Path, model: str, config: Config, table: Table, resources: Resources) -> None:
     found = read_finished(folder, CONFIG)
     changed = differences(found, describe_run(model, config, table, resources))
-    if any(resources.encoders.open(name).digest != digest for name, digest in found.get("encoders", {}).items()):
+    hashes = found.get("encoders", {})
+    sentence_encoders = hashes.keys() - {hub.SIGLIP}  # SigLIP's recipe is among the run's inputs
+    if any(resources.encoders.open(name).digest != hashes[name] for name in sentence_encoders):
         changed.append("encoder")
     if changed:
         raise InputError(f"{folder} holds a run that differs in {', '.join(changed)}. Give another --out.")

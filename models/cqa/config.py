@@ -74,7 +74,7 @@ class CqaConfig(Config):
     encoder: str = "auto"  # auto, english, multilingual, none, or a folder with a BERT sentence encoder
     max_tokens: int = 128  # that the encoder reads of a question
     history: bool = True  # use who asks and when
-    siglip_titles: int = 800  # training titles that SigLIP reads at most; more are slower and more accurate
+    siglip_titles: int = 500  # training titles that SigLIP reads at most; more are slower and more accurate
 
     # The paper's networks.
     length: int = 160  # words read of a question

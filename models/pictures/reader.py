@@ -14,7 +14,7 @@ from models.pictures.source import PictureSource
 from models.pictures.store import OptionalStore
 from pipeline.networks.spec import map_and_mean
 from stores import Tag, manifest, removals
-from stores.errors import Pool5Error
+from stores.errors import InputError, Pool5Error
 from stores.manifest import Recipe
 from stores.tables import Table, pictures
 
@@ -28,6 +28,7 @@ class PictureReader:
         """`run_recipes` are those that a trained run saved. Training passes None."""
         self.store = store
         self.device = device
+        self.training_cells: Cells = []  # of the whole table, within `training_on`
         self._run_recipes = run_recipes
         self._new: list[NewPictures] = []  # one for each `including` block that is open
         self._pooled_cache: dict[str, dict[str | None, np.ndarray]] | None = None  # by feature set and cell
@@ -61,6 +62,14 @@ class PictureReader:
             cache.update(zip(missing, self._read_pooled(name, missing), strict=True))
         return np.stack([cache[cell] for cell in cells])
 
+    def regions(self, name: str, table: Table) -> np.ndarray | None:
+        """(rows, regions, channels), to explain a few predictions. None unless the set has a map of each picture."""
+        is_map = name in self.recipes and len(self.recipes[name]["shape"]) > 1
+        if not is_map or not self.is_complete(name, table.image_hashes):
+            return None
+        bank = self.bank(name, table)
+        return bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
+
     def tags(self, table: Table) -> list[list[Tag]]:
         """Each row's tags, best first. A row without a picture has none."""
         source = self._source(manifest.DEFAULT_TAGS, table.image_hashes)
@@ -72,7 +81,10 @@ class PictureReader:
 
     def width(self, name: str) -> int:
         """The number of channels in a feature set."""
-        return self._source(self._set_to_pool(name, []), []).recipe["shape"][-1]
+        recipe = self._source(self._set_to_pool(name, []), []).recipe
+        if "shape" not in recipe:
+            raise InputError(f"{name} holds tags, not arrays. Name a set such as resnet50 or siglip.")
+        return recipe["shape"][-1]
 
     def is_complete(self, name: str, cells: Cells) -> bool:
         """Whether the store's set has every one of these pictures that must come from the store."""
@@ -97,12 +109,14 @@ class PictureReader:
             self._new.remove(new)
 
     @contextmanager
-    def caching(self) -> Iterator[None]:
-        """Within the block, each picture is pooled once. Training reads the same rows in every fold and the refit."""
+    def training_on(self, table: Table) -> Iterator[None]:
+        """Within the block, a run's folds and refit all choose their sets for this table, and pool a picture once."""
+        self.training_cells = table.image_hashes
         self._pooled_cache = {}
         try:
             yield
         finally:
+            self.training_cells = []
             self._pooled_cache = None
 
     def _read_pooled(self, name: str, cells: Cells) -> np.ndarray:

@@ -61,7 +61,8 @@ class ProbeScorer(Scorer):
         """The loss is convex and penalised, so it is run to its optimum with no early stopping."""
         self.choose_inputs(train.pairs.table)
         self.cue_reach = CUE_REACH
-        reads_siglip = self.reads_tags and self.config.siglip_weight and SIGLIP in self.resources.pictures.recipes
+        wants_siglip = self.reads_tags and self.config.siglip_weight and self.picture != SIGLIP  # not twice
+        reads_siglip = wants_siglip and SIGLIP in self.resources.pictures.recipes
         self.siglip_width = self.resources.pictures.width(SIGLIP) if reads_siglip else 0
 
         blocks = self._feature_blocks(train.pairs)

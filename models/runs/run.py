@@ -66,7 +66,7 @@ class Run:
         data: TableSource,
         top: int = 5,
         *,
-        exclude: Iterable[str] = (),
+        exclude: Iterable[str] | None = None,
         images_root: Path | str | None = None,
         missing_images: str = "error",
         columns: ColumnMapping | None = None,
@@ -163,8 +163,10 @@ class Run:
             yield table
 
 
-def _user_names(users: Iterable[str]) -> frozenset[str]:
+def _user_names(users: Iterable[str] | None) -> frozenset[str]:
     """The names, normalised as those in a table are. A plain string counts as one name."""
+    if users is None:
+        return frozenset()
     if isinstance(users, str):
         users = [users]
     try:

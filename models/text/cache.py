@@ -27,20 +27,18 @@ class EmbeddingCache:
     def __init__(self) -> None:
         self._rows: dict[bytes, np.ndarray] = {}
 
-    def clear_if_full(self) -> None:
-        if len(self._rows) > LIMIT:
-            self._rows.clear()
+    def count_missing(self, keys: Sequence[bytes]) -> int:
+        return sum(key not in self._rows for key in set(keys))
 
-    def missing(self, keys: Sequence[bytes]) -> list[bytes]:
-        """The distinct keys that have no embedding here."""
-        return [key for key in dict.fromkeys(keys) if key not in self._rows]
-
-    def fill(self, keys: list[bytes], embed: Embed) -> None:
-        for start in range(0, len(keys), KEYS_PER_PASS):
-            self._rows |= _read_or_embed(keys[start : start + KEYS_PER_PASS], embed)
-
-    def stack(self, keys: Sequence[bytes]) -> np.ndarray:
-        return np.stack([self._rows[key] for key in keys])
+    def get(self, keys: Sequence[bytes], embed: Embed, keep_all: bool = False) -> np.ndarray:
+        """A row for each key, calling `embed` for those that are missing. Several threads may call it at once."""
+        if len(self._rows) > LIMIT and not keep_all:
+            self._rows = {}  # and not `clear`, as another thread may be reading the old dict
+        rows = self._rows
+        missing = [key for key in dict.fromkeys(keys) if key not in rows]
+        for start in range(0, len(missing), KEYS_PER_PASS):
+            rows.update(_read_or_embed(missing[start : start + KEYS_PER_PASS], embed))
+        return np.stack([rows[key] for key in keys])
 
 
 def _read_or_embed(keys: list[bytes], embed: Embed) -> dict[bytes, np.ndarray]:

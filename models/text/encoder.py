@@ -73,17 +73,15 @@ class SentenceEncoder:
         settings = (self.digest, max_tokens, layers)
         keys = [xxhash.xxh3_128_digest(ascii((settings, item)).encode()) for item in items]
         items_by_key = dict(zip(keys, items, strict=True))
-        if not self.keep_all:
-            self.cache.clear_if_full()
-        missing = self.cache.missing(keys)
-        hidden = None if self.progress and len(missing) > TEXTS_FOR_A_BAR else True
-        with tqdm(desc="embedding text", total=len(missing), leave=False, disable=hidden) as bar:
+        missing = self.cache.count_missing(keys)
+        hidden = None if self.progress and missing > TEXTS_FOR_A_BAR else True
+        with tqdm(desc="embedding text", total=missing, leave=False, disable=hidden) as bar:
 
             def embed(some_keys: list[bytes]) -> np.ndarray:
                 return self.embedder.embed([items_by_key[key] for key in some_keys], max_tokens, layers, bar)
 
-            self.cache.fill(missing, embed)
-        return self.cache.stack(keys).astype(np.float32).reshape(len(keys), -1, self.dimension)
+            means = self.cache.get(keys, embed, self.keep_all)
+        return means.astype(np.float32).reshape(len(keys), -1, self.dimension)
 
 
 class TextEncoders:
@@ -102,13 +100,16 @@ class TextEncoders:
         """`name` is english, multilingual, their name on the hub, or a folder."""
         folder = _folder(name, self.weights)
         encoder = _shared_encoder(folder, self.device, _file_stamps(folder))
-        pinned_hash = self.hashes.setdefault(name, encoder.digest)
-        if encoder.digest != pinned_hash:
+        self.pin(name, encoder.digest, folder)
+        return replace(encoder, progress=self.progress, keep_all=self._keep_all)
+
+    def pin(self, name: str, digest: str, folder: Path) -> None:
+        """Record an encoder's hash, or refuse it if the run has recorded another."""
+        if self.hashes.setdefault(name, digest) != digest:
             raise InputError(
                 f"The files of the text encoder in {folder} are not those that the run was trained with. "
                 "Restore them, or train again."
             )
-        return replace(encoder, progress=self.progress, keep_all=self._keep_all)
 
     @contextmanager
     def caching(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ class Measurement:
     train: Table  # the rows that `model` was fitted on
     test: Evaluation
     test_predictions: list[list[Predictions]]  # calibrated, by split
-    metrics: dict[str, Any]  # for metrics.json
+    metrics: dict[str, Any]  # for metrics.json, apart from `test`
 
 
 def measure(model_type: type[Model[Any]], table: Table, splits: list[Split], phases: Phases) -> Measurement:
@@ -49,7 +49,6 @@ def measure(model_type: type[Model[Any]], table: Table, splits: list[Split], pha
     test.notes = [describe_split(record), *held_out.notes(model.calibration), *test.notes]
     metrics: dict[str, Any] = {
         "split": record,
-        "test": test.to_json(),
         "validation": _combined(model_type, validations).to_json(),
     }
     if len(splits) > 1:

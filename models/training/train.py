@@ -67,7 +67,7 @@ def train_on(
 ) -> Run:
     """`train`, for a table that is already bound. `started` is the `perf_counter` at which the command began."""
     description = describe_run(model, config, table, resources)
-    with claim(out, description) as folder, resources.pictures.caching(), resources.encoders.caching():
+    with claim(out, description) as folder, resources.pictures.training_on(table), resources.encoders.caching():
         splits = model_class(model)(config, resources).splits(table)
         if resources.progress:
             print(f"{len(table):,} {table.kind}: {describe_pictures(table.picture_counts())}", file=sys.stderr)
@@ -76,10 +76,13 @@ def train_on(
         measured = measure(model_class(model), table, splits, phases)
         fitted = measured.model
         if config.refit:
+            measured_sets = fitted.feature_sets()
             phases.fit("refit", fitted, table, None)
+            measured.test.notes += _notes_on_refit(measured_sets, fitted.feature_sets())
         seen = fitted.learned_rows(table if config.refit else measured.train)
 
         metrics = measured.metrics | {
+            "test": measured.test.to_json(),
             "rows": {"all": len(table), "in the saved model": len(seen), **table.picture_counts()},
             "curves": phases.curves(),
             "seconds": round(time.perf_counter() - started, 1),
@@ -94,6 +97,17 @@ def train_on(
         run = Run(folder, fitted, metrics, seen, TrainingColumns(**description["columns"]), description)
         run.save(run.tag_vocabularies)
     return run
+
+
+def _notes_on_refit(measured_sets: list[str], saved_sets: list[str]) -> list[str]:
+    """The held-out rows may bring a table's first pictures, which only the refit then learns from."""
+    added = [name for name in saved_sets if name not in measured_sets]
+    if not added:
+        return []
+    return [
+        f"The saved model also reads {', '.join(added)}. These results and its calibration are from a model that did "
+        "not, because the training part has too few pictures. Set split to random to measure them."
+    ]
 
 
 def merge_settings(

@@ -1,6 +1,7 @@
 """`update`: add labelled rows to a finished run, in a new run folder."""
 
 import logging
+import re
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -105,7 +106,7 @@ def _add_rows(old: Run, new: Table, out: Path | str | None, started: float) -> R
     fingerprint = content_hash(f"{old.description['data']} {new.fingerprint()}".encode())
     description = old.description | {"data": fingerprint}
     with claim(out, description) as folder:
-        train_due = model.update(new) or old.train_due  # a cause lasts until the next `train`
+        train_due = _merged_reasons(old.train_due, model.update(new))
         seen = np.union1d(old.seen, model.learned_rows(new))
         test = Evaluation.from_json(old.metrics["test"])
         test.notes = list(dict.fromkeys([NOT_MEASURED_AGAIN, *test.notes]))
@@ -121,6 +122,12 @@ def _add_rows(old: Run, new: Table, out: Path | str | None, started: float) -> R
         run = Run(folder, model, metrics, seen, old.columns, description)
         run.save(old.tag_vocabularies)
     return run
+
+
+def _merged_reasons(earlier: list[str], new: list[str]) -> list[str]:
+    """A reason lasts until the next `train`. One that differs from an earlier one only in its counts replaces it."""
+    by_wording = {re.sub(r"\d[\d,]*", "", reason): reason for reason in (*earlier, *new)}
+    return list(by_wording.values())
 
 
 def _update_history(old: Run, new: Table, trained_again: bool, train_due: list[str]) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ class Plan:
     has_archives: bool = False
     estimated_images: int = 0
     estimated_rows: Counter[str] = field(default_factory=Counter)  # that each feature set will gain
-    # The last three are those of `rerun.Selection`, for the whole listing.
+    # The last three are those of `rerun.FilesToRead`, for the whole listing.
     unchanged: Counter[str] = field(default_factory=Counter)
     retried: set[str] = field(default_factory=set)
     outer_sources: dict[str, str] = field(default_factory=dict)

@@ -29,7 +29,7 @@ ROW_KINDS = ["any", *STATUSES, "retry", "archive member", "misjudged format", "o
 
 
 @dataclass(frozen=True)
-class Selection:
+class FilesToRead:
     """The files to read from one batch of the listing, and what the catalog says about the batch."""
 
     to_read: pa.Table  # with the listing's columns, and `fresh` and `was_stored` as in `items.File`
@@ -53,20 +53,20 @@ class KnownFiles:
         return self.rows[kind] > 0
 
 
-def select_all(files: pa.Table) -> Selection:
+def select_all(files: pa.Table) -> FilesToRead:
     """The selection when there is no store yet."""
     files = files.append_column("fresh", pa.repeat(True, len(files)))
     files = files.append_column("was_stored", pa.repeat(False, len(files)))
-    return Selection(to_read=files, unchanged={}, missing_rows={}, retried=[], outer_sources={})
+    return FilesToRead(to_read=files, unchanged={}, missing_rows={}, retried=[], outer_sources={})
 
 
-def select_files(store: FeatureStore, files: pa.Table, sets: list[str], fields: Sequence[str]) -> Selection:
+def select_files(store: FeatureStore, files: pa.Table, sets: list[str], fields: Sequence[str]) -> FilesToRead:
     """Decide which files of one batch to read, for a run that wants these feature sets and metadata fields."""
     known = _look_up(store, files, sets, fields)
     must_read = _must_read(files, known, sets, fields)
     files = files.append_column("fresh", pa.array(~known.has("any")))
     files = files.append_column("was_stored", pa.array(known.was_stored))
-    return Selection(
+    return FilesToRead(
         to_read=files.filter(must_read),
         unchanged={status: int(known.rows[status][~must_read].sum()) for status in STATUSES},
         missing_rows={name: int(known.rows[f"missing from {name}"].sum()) for name in sets},
@@ -170,7 +170,7 @@ def _row_kinds(store: FeatureStore, rows: pa.Table, sets: list[str], fields: Seq
 
 def _outer_sources(in_catalog: pa.ChunkedArray, as_listed: pa.ChunkedArray) -> dict[str, str]:
     """Given two sources for each row, the catalog's sources that this run lists under a parent folder."""
-    is_listed_by_parent = history.takes_over(as_listed, in_catalog) & pc.not_equal(in_catalog, "/").to_numpy()
+    is_listed_by_parent = history.is_outer_source(as_listed, in_catalog) & pc.not_equal(in_catalog, "/").to_numpy()
     if not is_listed_by_parent.any():
         return {}
     pairs = pa.table({"inner": in_catalog, "outer": as_listed}).filter(is_listed_by_parent)

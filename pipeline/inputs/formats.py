@@ -159,7 +159,7 @@ def has_picture_inside(data: bytes) -> bool:
     return bool(_PICTURE_INSIDE.search(data, 0, PEEK_BYTES))
 
 
-def must_be_unpacked(container: str) -> Refusal:
+def unpack_refusal(container: str) -> Refusal:
     return Refusal(f"unsupported format: {container}; unpack it into picture files")
 
 
@@ -182,7 +182,7 @@ def why_not_an_image(start: bytes, path: str) -> Refusal:
     if archive_format(head, path):
         return Refusal("not an image: an archive inside an archive")
     if container := _unsupported_container(head, path):
-        return must_be_unpacked(container)
+        return unpack_refusal(container)
     if _VIDEO.match(head):
         return Refusal("not an image: a video")
     if head.lstrip().startswith(b"<"):
@@ -197,11 +197,11 @@ def _why_not_a_sidecar(start: bytes, path: str) -> Refusal | None:
         return None
     if suffix["text"]:
         has_pictures = _BASE64_INSIDE.search(start, 0, PEEK_BYTES)
-        return must_be_unpacked(f"a {suffix[0]} file with pictures as base64 text") if has_pictures else None
+        return unpack_refusal(f"a {suffix[0]} file with pictures as base64 text") if has_pictures else None
     if start.startswith(_HDF5_SIGNATURE):
-        return must_be_unpacked("an HDF5 file inside an archive")
+        return unpack_refusal("an HDF5 file inside an archive")
     if pixels.npy_may_hold_pictures(start) or has_picture_inside(start):
-        return must_be_unpacked(f"a {suffix[0]} file with pictures")
+        return unpack_refusal(f"a {suffix[0]} file with pictures")
     pointer = pointers.describe(start)
     return Refusal(pointer) if pointer else None
 

@@ -77,7 +77,8 @@ class Backbone:
         if features.shape[1:] != self.spec.shape:
             raise InputError(
                 f"{self.path} gives features of shape {tuple(features.shape[1:])} and not {self.spec.shape}, so it "
-                f"holds another network than {self.spec.repo}. Run `pool5 download`."
+                f"holds another network than {self.spec.repo}. Run `pool5 download`, or if you added this set, "
+                "correct its shape in SPECS."
             )
         if self.spec.dtype == "float16":
             return (features.half(),)

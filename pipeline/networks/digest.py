@@ -32,13 +32,18 @@ def version_of(path: Path) -> tuple[int, ...]:
 def weights_hash(spec: Spec, path: Path) -> str:
     """The hash of the tensors that the network uses. If `spec` has a hash already, any other is refused."""
     pattern = ".*" if spec.architecture == TIMM else ARCHITECTURES[spec.architecture].tensors
-    found = _hash(path, version_of(path), pattern)
+    found = tensors_hash(path, pattern)
     if spec.weights_hash not in (None, found):
         raise InputError(
             f"{path} has weights_hash = {found!r}, and the features were made with {spec.weights_hash!r}. Features "
             "of two recipes cannot be mixed: use the same weights, or another name for the set, or another --store."
         )
     return found
+
+
+def tensors_hash(path: Path, pattern: str) -> str:
+    """The hash of those tensors in a file whose names match the pattern."""
+    return _hash(path, version_of(path), pattern)
 
 
 @functools.lru_cache(maxsize=32)

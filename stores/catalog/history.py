@@ -138,7 +138,7 @@ def _inherit_crawl_columns(rows: pa.Table, old: np.ndarray, new: np.ndarray) -> 
     return rows
 
 
-def takes_over(source: pa.ChunkedArray, other: pa.ChunkedArray) -> np.ndarray:
+def is_outer_source(source: pa.ChunkedArray, other: pa.ChunkedArray) -> np.ndarray:
     """Of two sources that list one file, whether the first gets its row: the outer one does, unless it is `/`."""
     length = pc.binary_length(source).to_numpy()
     other_length = pc.binary_length(other).to_numpy()
@@ -159,7 +159,7 @@ def under_source(rows: pa.Table, source: str) -> pa.Table:
 
 def _inherit_outer_source(rows: pa.Table, old: np.ndarray, new: np.ndarray) -> pa.Table:
     """The rows of a file, an archive's new members among them, keep the outer source that they had."""
-    outer_rows = old[takes_over(rows["source"].take(old), rows["source"].take(new))]
+    outer_rows = old[is_outer_source(rows["source"].take(old), rows["source"].take(new))]
     if not len(outer_rows):
         return rows
     files = columns.codes(columns.full_files(rows))

@@ -72,3 +72,43 @@ def test_a_run_trained_on_maps_refuses_the_means_of_other_weights(questions, tmp
 def test_a_trained_run_reads_no_set_whose_recipe_it_did_not_save(questions, tmp_path):
     with pytest.raises(Pool5Error, match="feature_sets"):
         Resources(tmp_path, "cpu", recipes={}).pictures.pooled("resnet50", questions[0])
+
+
+def test_a_set_that_lacks_pictures_is_passed_over_for_any_other(questions, tmp_path, caplog):
+    table, paths, means = questions
+    add_means(tmp_path, "siglip", paths, means)
+    assert choose_sets(Resources(tmp_path, "cpu").pictures, table) == ["siglip"]
+    assert "resnet50 lacks some" in caplog.text
+
+
+@pytest.mark.parametrize("complete", ["resnet50-mean", "resnet101"])
+@pytest.mark.parametrize("model", ["camn", "cqa"])
+def test_a_set_must_have_the_held_out_pictures_too(model, complete, tmp_path):
+    rows, maps = cqa.questions(80)
+    for number, row in enumerate(rows):
+        row |= {"created_at": f"2024-01-01T10:{number // 60:02}:{number % 60:02}", "image": f"{number}.jpg"}
+        row |= {"post_id": row["question_id"], "author": "al", "mentions": row["answerers"][:1]}
+    paths = [row["image"] for row in rows]
+    build_store(tmp_path, paths[:70], {"resnet50": maps[:70]})
+    build_store(tmp_path, paths[70:], tags=[["thing"]] * 10)
+    add_means(tmp_path, complete, paths, maps.mean((1, 2)), mean_over=[2, 2])
+    settings = {"encoder": "none", "epochs": 1}
+    run = train(model, rows, tmp_path, tmp_path / "run", settings=settings, device="cpu", progress=False)
+    assert list(run.description["recipes"]) == [complete]
+
+
+def test_pictures_that_only_the_refit_reads_are_noted_and_leave_no_mean(tmp_path):
+    rows = [
+        {"post_id": n, "author": "al", "text": f"hi @u{n % 2}", "created_at": f"2024-01-{n + 1:02}"} for n in range(30)
+    ]
+    rows[-1]["image"] = "a.jpg"
+    build_store(tmp_path, ["a.jpg"], {"vgg16": np.ones((1, 2, 2, 3))})
+    run = train("camn", rows, tmp_path, tmp_path / "run", settings={"encoder": "none", "epochs": 1}, progress=False)
+    assert any("also reads vgg16" in note for note in run.metrics["test"]["notes"])
+    assert not run.model.state()[1]["vectoriser/vgg16"].any()
+
+
+def test_a_tag_set_is_refused_as_picture_features(tmp_path):
+    build_store(tmp_path, ["a.jpg"], tags=[["thing"]])
+    with pytest.raises(InputError, match="holds tags"):
+        Resources(tmp_path, "cpu").pictures.width("tags")

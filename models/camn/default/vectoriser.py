@@ -22,7 +22,7 @@ from models.camn.default.vectors import (
 from models.camn.history import History, mentions_of
 from models.camn.merge import Merge
 from models.camn.scorer import State
-from models.pictures.choice import choose_sets
+from models.pictures.choice import MIN_PICTURES, choose_sets
 from models.resources import Resources
 from models.tensors import prefixed, under
 from models.text.encoder import choose_encoder
@@ -73,6 +73,8 @@ class Vectoriser:
             self.arrays[name] = values.sum(axis=0) / np.float32(max(is_vector.sum(), 1))
             if name == TEXT_EMBEDDING:
                 self.arrays[WHITENING] = _whitening(values[is_vector] - self.arrays[name])
+            elif is_vector.sum() < MIN_PICTURES:  # the mean stays in the run after a picture is removed
+                self.arrays[name][:] = 0
         return self._vectors(terms, embeddings, len(table))
 
     def transform(self, table: Table, history: History) -> PostVectors:
@@ -101,10 +103,9 @@ class Vectoriser:
         """(posts, regions): each region's dot product with its post's direction in the picture channel."""
         if not table.has_images:
             return None
-        bank = self.resources.pictures.bank(self.feature_sets[0], table)
-        if len(bank.shape) == 1:  # a pooled set has no regions
+        regions = self.resources.pictures.regions(self.feature_sets[0], table)
+        if regions is None:
             return None
-        regions = bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
         return np.einsum("prc,pc->pr", regions, directions[:, : regions.shape[-1]])
 
     def state(self, posts: PostVectors) -> State:

@@ -32,10 +32,8 @@ def region_weights(table: Table, likely: np.ndarray, probes: Probes, reader: Fea
     """(Q, regions), never negative, from the last feature set that is a map. None if all are pooled."""
     weights = None
     for name, columns in reader.picture_columns.items():
-        bank = reader.resources.pictures.bank(name, table)
-        is_map = len(bank.shape) > 1
-        if is_map:
-            regions = bank.gather(bank.rows).flatten(1, -2).float().cpu().numpy()
+        regions = reader.resources.pictures.regions(name, table)
+        if regions is not None:
             channel_gains = likely @ probes.picture_embedding[0, columns].T
             weights = np.einsum("qrc,qc->qr", regions, channel_gains).clip(0)
     return weights

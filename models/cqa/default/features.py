@@ -13,7 +13,7 @@ from models.cqa.config import CqaConfig
 from models.cqa.default.constants import FORMAT_1, Constants
 from models.cqa.labels import EXPERTS, authors, labels_of
 from models.cqa.text import QuestionTexts, question_texts, split
-from models.pictures.choice import choose_sets
+from models.pictures.choice import MIN_PICTURES, choose_sets
 from models.resources import Resources
 from models.text.encoder import choose_encoder
 from models.text.tfidf import Tfidf
@@ -23,7 +23,6 @@ from stores.tables import Table
 WORDS, STEMS, TITLE_STEMS = BLOCKS = ("words", "stems", "title")  # the TF-IDF blocks, in the order of their columns
 MAX_TERMS = 30_000  # in each block
 MIN_TERM_QUESTIONS = 2
-MIN_PICTURES = 10  # to learn from pictures at all
 NOBODY = 0  # the asker of a question that has no author
 UNKNOWN_COLUMN = -1
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.cqa.default.constants import Constants
-from models.cqa.default.features import MIN_PICTURES
+from models.pictures.choice import MIN_PICTURES
 from models.training.loader import Batch
 
 MIN_RATE = 1e-3  # a rarer label's bias starts as if it had this rate

@@ -103,8 +103,8 @@ class LabelledQuestions:
             if is_dated.any():
                 times[is_chosen & ~is_dated] = times[is_dated].max()
 
-    def drop_pictures(self, removed: frozenset[str]) -> int:
-        """Erase the picture features of the questions that show a removed picture, and return how many there were.
+    def drop_pictures(self, removed: frozenset[str]) -> None:
+        """Erase the picture features of the questions that show a removed picture.
 
         A question with several pictures loses them all, because only their mean is saved.
         """
@@ -113,7 +113,6 @@ class LabelledQuestions:
         self.features.has_picture[rows] = False
         for row in rows:
             self.image_hashes[row] = None
-        return len(rows)
 
     def add_experts(self, users: list[str]) -> None:
         """Add a column of truth for each user, which marks the questions that they have already answered."""

@@ -40,9 +40,7 @@ class SiglipTexts:
         def embed_keys(some_keys: list[bytes]) -> np.ndarray:
             return self._compute([texts_by_key[key] for key in some_keys], progress)
 
-        self.cache.clear_if_full()
-        self.cache.fill(self.cache.missing(keys), embed_keys)
-        return self.cache.stack(keys).astype(np.float32)
+        return self.cache.get(keys, embed_keys).astype(np.float32)
 
     def _compute(self, texts: list[str], progress: bool) -> np.ndarray:
         tokens = self.tokenizer.tokens(texts, cut=True)
@@ -54,11 +52,24 @@ class SiglipTexts:
 
 
 def embed_with_siglip(texts: Sequence[str], resources: Resources) -> np.ndarray:
-    """The texts' embeddings. Weights other than those that the run's pictures were embedded with are refused."""
+    """The texts' embeddings. Other weights than the run's are refused, for both of SigLIP's towers."""
     (spec,) = choose([manifest.EMBEDDING], None, dict(resources.pictures.recipes)).values()
     folder = _folder(resources.weights)
-    weights_hash = digest.weights_hash(spec, folder / hub.WEIGHTS)
+    digest.weights_hash(spec, folder / hub.WEIGHTS)
+    weights_hash = _text_tower_hash(folder)
+    resources.encoders.pin(hub.SIGLIP, weights_hash, folder)
     return _shared_tower(folder, resources.device, weights_hash).embed(texts, resources.progress)
+
+
+def _text_tower_hash(folder: Path) -> str:
+    tokenizer = folder / "tokenizer.json"
+    tensors_hash = digest.tensors_hash(folder / hub.WEIGHTS, r"text_model\..*")
+    return tensors_hash + _file_hash(tokenizer, digest.version_of(tokenizer))
+
+
+@cache
+def _file_hash(path: Path, version: tuple[int, ...]) -> str:
+    return xxhash.xxh3_128_hexdigest(path.read_bytes())
 
 
 @cache

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from models.cqa.default.evidence import EvidenceBuilder
-from models.cqa.default.features import MIN_PICTURES
 from models.cqa.default.names import NameMatcher, picture_prompts
 from models.cqa.default.new_labels import count_dropped_categories, new_experts
 from models.cqa.default.probes import Probes
 from models.cqa.default.questions import LabelledQuestions
 from models.cqa.default.scorer import DefaultScorer
 from models.cqa.labels import CATEGORIES, COLUMNS, EXPERTS, MIN_QUESTIONS, labels_of, min_questions
+from models.pictures.choice import MIN_PICTURES
 from stores.errors import InputError
 from stores.tables import Table
 
@@ -30,7 +30,9 @@ def update(scorer: DefaultScorer, table: Table) -> list[str]:
     for task in scorer.tasks:
         if not len(after.labelled_rows(task)):
             raise InputError(f"These rows would leave no question with the run's {task}. Run a full `train` on them.")
-    dropped_pictures = after.drop_pictures(scorer.resources.store.removed())
+    after.drop_pictures(scorer.resources.store.removed())
+    # A picture that leaves with its edited question may be one that is removed, now or later.
+    lost_pictures = set(before.image_hashes) - set(after.image_hashes) - {None}
 
     counts = scorer.counts
     counts.added += after.known_count - len(before)
@@ -42,7 +44,7 @@ def update(scorer: DefaultScorer, table: Table) -> list[str]:
     if EXPERTS in scorer.tasks:
         reasons += _add_new_experts(scorer, table, after)
 
-    probes_are_stale = dropped_pictures > 0 or counts.unlearned >= REFIT_SHARE * len(after)
+    probes_are_stale = bool(lost_pictures) or counts.unlearned >= REFIT_SHARE * len(after)
     # Probes that learned from more questions than the run saves would get worse by being fitted again.
     refit = probes_are_stale and counts.all_remembered
     if refit:

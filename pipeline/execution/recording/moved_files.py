@@ -25,9 +25,9 @@ from stores.index import Hits
 from stores.keys import packed
 from stores.names import holds
 
-MOST_COPIES = 20  # a content with more is a placeholder, which says nothing of a move
-LEAST_FOUND = 0.5  # of the old place's pictures
-LEAST_AGREEING = 0.9  # of the names that both places have
+MAX_COPIES = 20  # a content with more is a placeholder, which says nothing of a move
+MIN_FOUND_SHARE = 0.5  # of the old place's pictures
+MIN_AGREEING_SHARE = 0.9  # of the names that both places have
 COMPARED_COLUMNS = ["source", "path", "archive", "content_hash", "status", "url", "caption"]
 
 
@@ -99,7 +99,7 @@ def _copies(writer: CatalogWriter, sample: pa.Table) -> Iterator[tuple[Match, Ma
     hashes = sample["content_hash"].unique()
     hits = writer.index.find(packed(hashes))
     rows_with_same_hash = np.bincount(hits.queries, minlength=len(hashes))[hits.queries]
-    is_evidence = (rows_with_same_hash > 1) & (rows_with_same_hash <= MOST_COPIES)
+    is_evidence = (rows_with_same_hash > 1) & (rows_with_same_hash <= MAX_COPIES)
     hits = Hits(*(column[is_evidence] for column in hits))
     sampled_paths = set(catalog.full_paths(sample).to_pylist())
     for matches in writer.matches(hits, len(hashes)):
@@ -154,7 +154,7 @@ def _confirm_moves(writer: CatalogWriter, moves: Moves) -> Moves:
         keeps_its_name = os.path.basename(move.old) == os.path.basename(move.new)
         is_whole_source = move.old in sources
         fewest = 1 if keeps_its_name or is_whole_source else 2  # one picture in a folder of another name is a repost
-        needed = max(fewest, LEAST_FOUND * pictures[move.old], LEAST_AGREEING * same_name[move.old])
+        needed = max(fewest, MIN_FOUND_SHARE * pictures[move.old], MIN_AGREEING_SHARE * same_name[move.old])
         return agreeing[move.old] >= needed
 
     likely = [move for move in moves.values() if has_enough_agreeing(move)]
@@ -163,7 +163,9 @@ def _confirm_moves(writer: CatalogWriter, moves: Moves) -> Moves:
     found_again = Counter[str]()
     for move in likely:
         found_again[move.emptied_folder] += agreeing[move.old]
-    moved_folders = {name for name, count in found_again.items() if count >= LEAST_FOUND * pictures_in_emptied[name]}
+    moved_folders = {
+        name for name, count in found_again.items() if count >= MIN_FOUND_SHARE * pictures_in_emptied[name]
+    }
     return {move.old: move for move in likely if move.emptied_folder in moved_folders}
 
 

@@ -60,7 +60,7 @@ class SetAsideLimit:
         if not failures:
             return None
         return TooManySetAside(
-            f"{failures[0]}, which is more than --max-set-aside {max_set_aside:g} allows. The others were kept. "
+            f"{failures[0]}, which is more than --max-set-aside {max_set_aside:g} allows. Sound files were kept. "
             "`pool5 status` gives the reasons. Mend or delete those files, or accept them by one run with a higher "
             "--max-set-aside.",
             summary,

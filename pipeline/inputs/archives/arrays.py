@@ -28,7 +28,7 @@ def refusal_for_npz(stream: BinaryIO) -> Refusal:
             with archive.open(info) as array:
                 start = array.read(formats.PEEK_BYTES)
             if pixels.npy_may_hold_pictures(start) or formats.has_picture_inside(start):
-                return formats.must_be_unpacked(f"an npz file with pictures in {info.filename!r}")
+                return formats.unpack_refusal(f"an npz file with pictures in {info.filename!r}")
     return Refusal(formats.SIDECAR, IGNORED)
 
 
@@ -46,7 +46,7 @@ def _refusal_for_hdf5(stream: BinaryIO) -> Refusal:
         for name in names:
             entry = file[name]
             if isinstance(entry, h5py.Dataset) and _holds_pictures(entry):
-                return formats.must_be_unpacked(f"an HDF5 file with pictures in {name!r}")
+                return formats.unpack_refusal(f"an HDF5 file with pictures in {name!r}")
     return Refusal(formats.SIDECAR, IGNORED)
 
 

@@ -58,7 +58,7 @@ def refuse_non_picture(item: Item, refusal: Refusal, data: bytes) -> Item:
     extra_fields = item.file.fields
     if item.reason == formats.SIDECAR and metadata.may_describe_a_picture(item.path, item.size, extra_fields):
         try:
-            item.described = metadata.from_sidecar(item.path, data, extra_fields)
+            item.metadata = metadata.from_sidecar(item.path, data, extra_fields)
             item.is_sidecar = True
         except (ValueError, RecursionError):
             item.reason = metadata.UNREADABLE

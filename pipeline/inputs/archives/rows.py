@@ -51,7 +51,7 @@ def items(file: File, table: Table) -> Iterator[Item]:
     is_last_span = file.span.stop is None
     if not picture_fields and is_last_span:
         if name := columns.pixel_column(table.schema):
-            raise formats.must_be_unpacked(f"{table.format} with arrays of pixels in the column {name!r}")
+            raise formats.unpack_refusal(f"{table.format} with arrays of pixels in the column {name!r}")
         yield whole_archive(file, Refusal(f"sidecar: {table.format} with no images", IGNORED))
 
 
@@ -78,7 +78,7 @@ def _items_of_group(file: File, group: RowGroup, selection: Selection) -> Iterat
             row_items = row.pictures(selection.picture_fields) if selection.picture_fields else row.logged_failure()
             for item in row_items:
                 values = {name: row.value(name) for name in selection.metadata_columns}
-                item.described = metadata.from_values(values, file.fields)
+                item.metadata = metadata.from_values(values, file.fields)
                 yield item
         if stop <= batch_end < group_end:  # a span that has the group's end reads on, which checks its row count
             return

@@ -93,3 +93,7 @@ def test_the_tower_cuts_long_texts_and_refuses_other_weights():
     assert long @ short > empty @ short
     with pytest.raises(InputError, match="weights_hash"):
         embed_with_siglip(["dog"], Resources(device="cpu", recipes={"siglip": recipe | {"weights_hash": "other"}}))
+    assert list(resources.encoders.hashes) == [SPECS["siglip"].repo]
+    other_tower = dict.fromkeys(resources.encoders.hashes, "other")
+    with pytest.raises(InputError, match="not those that the run was trained with"):
+        embed_with_siglip(["dog"], Resources(device="cpu", recipes={"siglip": recipe}, encoder_hashes=other_tower))

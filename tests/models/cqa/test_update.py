@@ -168,7 +168,8 @@ def test_probes_that_learned_from_more_than_is_remembered_are_kept(tmp_path, mon
     np.testing.assert_array_equal(model.scorer.builders["experts"].probes.tfidf[..., :3], probes)
 
 
-def test_a_removed_picture_leaves_no_trace_in_the_memory_or_the_probes(pictured, tmp_path):
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_removed_picture_leaves_no_trace_in_the_memory_or_the_probes(pictured, tmp_path, is_edited):
     store, rows = shutil.copytree(pictured[0], tmp_path / "store"), pictured[1]
     run = fit(rows, tmp_path, store, tasks="categories", epochs=1)
     (gone,) = bind_images(table(rows[:1]), store).image_hashes
@@ -178,7 +179,7 @@ def test_a_removed_picture_leaves_no_trace_in_the_memory_or_the_probes(pictured,
     expected.update(bind_images(table([rows[0] | {"image": None}, *rows[1:]]), store))
 
     removals.add(store, [gone])
-    run.model.update(table([rows[3]]))  # which has no picture
+    run.model.update(table([rows[0] | {"image": None} if is_edited else rows[3]]))  # neither has a picture
     vocabulary, tensors = run.model.state()
     assert gone not in vocabulary["pictures"]
     assert len(tensors["memory/picture"]) == 149

@@ -13,8 +13,7 @@ def vectors(keys):
 def embedded():
     """The keys that a new process has to embed. What it gets must be right either way."""
     memo, asked = EmbeddingCache(), []
-    memo.fill(KEYS, lambda keys: asked.extend(keys) or vectors(keys))
-    assert (memo.stack(KEYS) == vectors(KEYS)).all()
+    assert (memo.get(KEYS, lambda keys: asked.extend(keys) or vectors(keys)) == vectors(KEYS)).all()
     return asked
 
 
@@ -41,3 +40,17 @@ def test_a_cache_that_cannot_be_made_is_done_without(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("POOL5_TEXT_CACHE", str(tmp_path / "file"))
     assert embedded() == KEYS
+
+
+def test_a_call_survives_another_that_empties_the_full_cache_meanwhile(monkeypatch):
+    monkeypatch.delenv("POOL5_TEXT_CACHE", raising=False)
+    monkeypatch.setattr("models.text.cache.LIMIT", 10)
+    cache = EmbeddingCache()
+    cache.get(KEYS[:5], vectors)
+
+    def embed_beside_other_calls(keys):
+        cache.get(KEYS[20:40], vectors)
+        cache.get(KEYS[40:], vectors)
+        return vectors(keys)
+
+    assert (cache.get(KEYS[:8], embed_beside_other_calls) == vectors(KEYS[:8])).all()

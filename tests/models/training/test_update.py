@@ -94,6 +94,12 @@ def in_place(monkeypatch):
     monkeypatch.setattr(Camn, "update", lambda _, table: ["Someone is new."] * (["newcomer"] in table["mentions"]))
 
 
+def test_a_new_reason_to_train_keeps_the_earlier_ones(in_place, bayes, monkeypatch):
+    reasons = iter([["Boats are new.", "It has 1,200 rows."], ["Planes are new.", "It has 1,300 rows."]])
+    monkeypatch.setattr(Camn, "update", lambda *_: next(reasons))
+    assert bayes.update(NEW).update(NEW).train_due == ["Boats are new.", "It has 1,300 rows.", "Planes are new."]
+
+
 def test_an_update_in_place_is_a_whole_run_that_remembers_why_a_train_is_due(in_place, bayes):
     write_rows(NEW, "new.csv")
     assert "A full `train` is due:\n  Someone is new." in pool5("update", "old", "--data", "new.csv", "--out", "first")

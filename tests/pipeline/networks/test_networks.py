@@ -39,6 +39,18 @@ def assert_match(store, name, photos, weights=None):
     assert np.linalg.norm(found.astype(np.float32)) == pytest.approx(np.linalg.norm(expected), rel=0.03)
 
 
+@pytest.mark.parametrize("name", [name for name in SPECS if SPECS[name].repo.startswith("timm/")])
+def test_an_entry_normalises_as_its_weights_were_trained(name):
+    import timm
+
+    spec = SPECS[name]
+    published = timm.get_pretrained_cfg(spec.repo.removeprefix("timm/"))
+    if spec.architecture == "inception":  # torchvision's model rescales the published normalisation to this one itself
+        assert spec.mean == spec.std == (0.5, 0.5, 0.5)
+    else:
+        assert (spec.mean, spec.std) == (published.mean, published.std)
+
+
 def test_pretrained_features_match_the_unfused_networks(photos, tmp_path):
     pipeline.extract(photos, tmp_path, PINNED, device="cpu", quiet=True)
     for name in PINNED:
