@@ -60,9 +60,10 @@ class PendingRows:
         self._archive_parts.clear()
         self._waiting_for_owners.clear()
 
-        was_computed = pc.field("computed") & (pc.field("status") == catalog.STORED)
-        is_of_unchanged_archive = pc.field("archive").is_valid() & ~pc.field("fresh")  # whose old rows stay
-        rows = rows.filter(was_computed & ~is_of_unchanged_archive)
+        # Masks, because a filter by `pc.field` prints a warning for each unaligned buffer that Dask has delivered.
+        was_computed = pc.and_(rows["computed"], pc.equal(rows["status"], catalog.STORED))
+        keeps_old_rows = pc.and_not(pc.is_valid(rows["archive"]), rows["fresh"])  # as an unchanged archive does
+        rows = rows.filter(pc.and_not(was_computed, keeps_old_rows))
         rows = catalog.with_values(rows, True, metadata_stamp=None)  # their sidecars may not have been read
         # With its real stamp, one member would make the next run skip the whole archive.
         return catalog.with_values(rows, pc.is_valid(rows["archive"]), stamp=0)
